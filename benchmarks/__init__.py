@@ -1,0 +1,1 @@
+"""Work-precision and compile-time benchmarks. Run them with `make bench`."""
