@@ -1,0 +1,97 @@
+"""Run the benchmarks, print their tables, and write tables, plots and raw results to a folder."""
+
+import argparse
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import jax
+
+from . import compile_time, report, work_precision
+from .settings import SMALL_ODES, Settings
+from .solvers import LIBRARY_NAMES
+
+# A suite is a module with TITLE, TARGETS, measure(settings), describe(results) and
+# plot(results, folder).
+SUITES = {"work-precision": work_precision, "compile": compile_time}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    for option, choices in (
+        ("--suites", list(SUITES)),
+        ("--problems", list(SMALL_ODES)),
+        ("--libraries", list(LIBRARY_NAMES)),
+    ):
+        parser.add_argument(
+            option,
+            nargs="+",
+            choices=choices,
+            default=choices,
+            metavar="NAME",
+            help=f"any of {', '.join(choices)} (default: all)",
+        )
+    parser.add_argument("--targets", action="store_true", help="measure only the speed targets")
+    parser.add_argument("--quick", action="store_true", help="a rough look: few repeats")
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/bench"), help="default: build/bench"
+    )
+    arguments = parser.parse_args()
+    for library in arguments.libraries:
+        if importlib.util.find_spec(library) is None:
+            parser.error(f"{library} is not installed: install it, or leave it out of --libraries")
+    return arguments
+
+
+def configure_jax() -> None:
+    # With libtpu installed, JAX would otherwise wait for a cloud metadata server.
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    # The peers run on the CPU, and the report names it.
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_compilation_cache", False)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    configure_jax()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    environment = report.environment(arguments.libraries)
+    measured, sections, targets = {}, [], []
+    for name in dict.fromkeys(arguments.suites):
+        suite = SUITES[name]
+        settings = Settings(
+            problems=arguments.problems,
+            libraries=arguments.libraries,
+            rounds=3 if arguments.quick else 8,
+            compile_rounds=1 if arguments.quick else 2,
+            whole_curves=not (arguments.quick or arguments.targets),
+            only_for=suite.TARGETS if arguments.targets else None,
+        )
+        results = measured[name] = suite.measure(settings)
+        # Written after each suite, so that an interrupted run keeps what it has measured.
+        raw = {"environment": environment, "suites": measured}
+        (arguments.out / "results.json").write_text(json.dumps(raw, indent=1) + "\n")
+        targets += [(suite.TITLE, target, results) for target in suite.TARGETS]
+        if results:
+            sections += [f"## {suite.TITLE}", suite.describe(results)]
+            suite.plot(results, arguments.out)
+
+    text = "\n\n".join(
+        [
+            "# Benchmarks",
+            "; ".join(f"{name}: {value}" for name, value in environment.items()) + ".",
+            "In brackets: each time divided by Isocline's first in its row.",
+            *sections,
+            "## Targets",
+            "Geometric means of the speed-up over the fastest listed peer on each problem.",
+            report.target_table(targets),
+        ]
+    )
+    (arguments.out / "results.md").write_text(text + "\n", encoding="utf-8")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Markdown tables of results, targets and the machine that they were measured on."""
+
+import importlib.metadata
+import math
+import os
+import platform
+import statistics
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# results[problem][solver label] holds "seconds" (None if out of reach) and a suite's own details.
+Results = dict[str, dict[str, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Target:
+    """`ours` should be `speed_up` times as fast as `peers`, as a geometric mean over `problems`.
+
+    On each problem, the fastest of `peers` counts.
+    """
+
+    problems: tuple[str, ...]
+    ours: str
+    peers: tuple[str, ...]
+    speed_up: float
+
+    def verdict(self, results: Results) -> tuple[str, str]:
+        """The measured speed-up, and whether it is enough."""
+        try:
+            ours = [results[name][self.ours]["seconds"] for name in self.problems]
+            peer = [
+                min(results[name][label]["seconds"] or math.inf for label in self.peers)
+                for name in self.problems
+            ]
+        except KeyError:
+            return "", "not measured"
+        if None in ours:
+            return f"{self.ours} fell short", "**missed**"
+        if math.inf in peer:
+            return "the peer fell short", "no comparison"
+        measured = statistics.geometric_mean(peer) / statistics.geometric_mean(ours)
+        return f"{_digits(measured)}×", "met" if measured >= self.speed_up else "**missed**"
+
+
+def log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def environment(libraries: Sequence[str]) -> dict[str, str]:
+    facts = {"CPU": f"{_cpu_model()}, {os.cpu_count()} cores", "Python": platform.python_version()}
+    for package in ("jax", "numpy", *libraries):
+        try:
+            facts[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            facts[package] = "from source"
+    return facts
+
+
+def ratio_table(results: Results, baseline: str) -> str:
+    """A row for each problem, with each time and its ratio to the time of `baseline`."""
+    if not results:
+        return ""
+    labels = list(dict.fromkeys(label for row in results.values() for label in row))
+
+    def cell(row: dict[str, dict[str, Any]], label: str) -> str:
+        if label not in row:
+            return "not run"
+        seconds, base = row[label]["seconds"], row.get(baseline, {}).get("seconds")
+        if seconds is None:
+            return "not reached"
+        duration = f"{_digits(seconds)} s" if seconds >= 1 else f"{_digits(1e3 * seconds)} ms"
+        return (
+            f"{duration} ({_digits(seconds / base)}×)" if base and label != baseline else duration
+        )
+
+    rows = ([name, *(cell(row, label) for label in labels)] for name, row in results.items())
+    return _table(["Problem", *labels], rows)
+
+
+def target_table(targets: Iterable[tuple[str, Target, Results]]) -> str:
+    """A row for each `(what is timed, target, results)`."""
+    rows = (
+        [
+            title,
+            ", ".join(target.problems),
+            f"{target.ours} against {' or '.join(target.peers)}",
+            f"{target.speed_up:g}×",
+            *target.verdict(results),
+        ]
+        for title, target, results in targets
+    )
+    return _table(["Measure", "Problems", "Solvers", "Target", "Measured", "Verdict"], rows)
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _digits(value: float) -> str:
+    return f"{float(f'{value:.3g}'):g}"
+
+
+def _cpu_model() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,34 @@
+"""What a benchmark run covers, and how thoroughly."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from .problems import PROBLEMS, Problem
+from .report import Target
+from .solvers import SOLVERS, Solver
+
+SMALL_ODES = tuple(
+    name for name, problem in PROBLEMS.items() if problem.mass is None and problem.y0.size <= 28
+)
+STIFF_TARGET_PROBLEMS = ("robertson", "hires", "orego", "pollution")
+
+
+@dataclass(frozen=True)
+class Settings:
+    problems: Sequence[str]
+    libraries: Sequence[str]
+    rounds: int
+    compile_rounds: int
+    whole_curves: bool  # or only the tolerances that give errors near the target
+    only_for: Sequence[Target] | None  # measure nothing that these targets do not need
+
+    def cases(self) -> Iterator[tuple[Problem, Solver]]:
+        for name in self.problems:
+            for solver in SOLVERS:
+                selected = solver.library in self.libraries and solver.stiff == PROBLEMS[name].stiff
+                needed = self.only_for is None or any(
+                    name in target.problems and solver.label in (target.ours, *target.peers)
+                    for target in self.only_for
+                )
+                if selected and needed:
+                    yield PROBLEMS[name], solver
