@@ -22,7 +22,7 @@ FIT_DECADES = 1.0
 MIN_FIT_POINTS = 5
 SLOWEST_SECONDS = 0.3  # a sweep ends after a solve that takes longer, once past the target
 SWEEP_SECONDS = 30.0  # and ends regardless after this long
-MAX_FAILURES = 6  # or after this many failures at tolerances below the target
+MAX_FAILURES = 4  # or after this many failures at tolerances below the target
 CHEAP_SECONDS = 0.02  # a quicker run gets every round, even if it is far from the target
 
 # Older XLA fuses less of a loop into one kernel.
@@ -135,8 +135,10 @@ def _sweep(runner: Runner, problem: Problem, smallest_error: float) -> list[tupl
     """The successful runs, tightening the tolerance until two in a row beat `smallest_error`."""
     sweep: list[tuple[Point, Run]] = []
     deadline = time.perf_counter() + SWEEP_SECONDS
-    failures = 0
+    failures, resume_below = 0, math.inf
     for rtol in TOLERANCES:
+        if rtol > resume_below:
+            continue
         run = runner(rtol)
         start = time.perf_counter()
         if start > deadline or failures == MAX_FAILURES:
@@ -144,8 +146,12 @@ def _sweep(runner: Runner, problem: Problem, smallest_error: float) -> list[tupl
             break
         ys = run.states()
         seconds = time.perf_counter() - start
-        failures += ys is None and rtol < TARGET_ERROR
-        if ys is None or not 0 < (error := reference_error(problem, ys)) < 1:
+        if ys is None:
+            failures += rtol < TARGET_ERROR
+            # A failure can use up the whole step limit, so move on by a decade.
+            resume_below = rtol / 9 if seconds > SLOWEST_SECONDS else math.inf
+            continue
+        if not 0 < (error := reference_error(problem, ys)) < 1:
             continue
         sweep.append((Point(rtol, error, seconds), run))
         enough = TARGET_ERROR / 10**FIT_DECADES if seconds > SLOWEST_SECONDS else smallest_error
