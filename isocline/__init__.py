@@ -1,0 +1,66 @@
+"""Isocline: fast ODE solvers for JAX that explain their failures."""
+
+from . import errors
+from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
+from .integrate.controllers import (
+    AbstractAdaptiveStepSizeController,
+    AbstractStepSizeController,
+    ConstantStepSize,
+    PIDController,
+    StepTo,
+)
+from .integrate.dense import DenseInterpolation
+from .integrate.diffeqsolve import diffeqsolve
+from .integrate.saveat import SaveAt, SubSaveAt
+from .integrate.solution import Solution
+from .solvers.base import AbstractAdaptiveSolver, AbstractSolver
+from .solvers.explicit import (
+    Bosh3,
+    Dopri5,
+    Dopri8,
+    Euler,
+    Heun,
+    Midpoint,
+    Ralston,
+    Tsit5,
+    Vern7,
+    Vern9,
+)
+from .solvers.rosenbrock import Rodas3P, Rodas4P, Rodas5P
+from .solvers.terms import AbstractTerm, ODETerm
+
+__all__ = [
+    "RESULTS",
+    "AbstractAdaptiveSolver",
+    "AbstractAdaptiveStepSizeController",
+    "AbstractSolver",
+    "AbstractStepSizeController",
+    "AbstractTerm",
+    "Bosh3",
+    "ConstantStepSize",
+    "DenseInterpolation",
+    "Dopri5",
+    "Dopri8",
+    "Euler",
+    "Heun",
+    "Midpoint",
+    "ODETerm",
+    "PIDController",
+    "Ralston",
+    "Rodas3P",
+    "Rodas4P",
+    "Rodas5P",
+    "SaveAt",
+    "Solution",
+    "SolverError",
+    "StepTo",
+    "SubSaveAt",
+    "Tsit5",
+    "Vern7",
+    "Vern9",
+    "diffeqsolve",
+    "errors",
+    "is_event",
+    "is_okay",
+    "is_successful",
+]

@@ -1,0 +1,17 @@
+"""What `vmap`, `shard_map` and tracing ask of a loop, kept out of the numerical code."""
+
+from .batching import any_member, select, when
+from .sharding import vary, vary_like, varying_axes
+from .tracing import Traced, equations, full_precision
+
+__all__ = [
+    "Traced",
+    "any_member",
+    "equations",
+    "full_precision",
+    "select",
+    "vary",
+    "vary_like",
+    "varying_axes",
+    "when",
+]

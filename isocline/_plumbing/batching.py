@@ -1,0 +1,47 @@
+"""Control flow that stays cheap under `vmap`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from .sharding import vary_like
+
+Tree = TypeVar("Tree")
+
+_any_member_p = Primitive("any_member")
+_any_member_p.def_impl(lambda flag: flag)
+_any_member_p.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(_any_member_p, lambda _, flag: [flag])
+batching.primitive_batchers[_any_member_p] = lambda flags, _: (any_member(jnp.any(*flags)), None)
+
+
+def any_member(flag: Array) -> Array:
+    """Whether the scalar `flag` holds for any member of any enclosing `vmap`.
+
+    A batched predicate makes `while_loop` copy its whole carry at each turn and `cond` run both
+    branches. This one is never batched, so the body must leave the other members unchanged.
+    """
+    return _any_member_p.bind(flag)
+
+
+def select(flag: Array, if_true: Tree, if_false: Tree) -> Tree:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
+
+
+def when(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) -> Tree:
+    """`compute()` if `flag` else `otherwise`, skipping the work if no batch member needs it.
+
+    Under `shard_map` the result varies like `model`.
+    """
+    otherwise = vary_like(otherwise, model)
+
+    def for_those_that_need_it() -> Tree:
+        return vary_like(select(flag, compute(), otherwise), model)
+
+    return lax.cond(any_member(flag), for_those_that_need_it, lambda: otherwise)

@@ -1,0 +1,34 @@
+"""Types for `shard_map`, which wants a loop's carry to vary over the same axes on entry and exit.
+
+Outside `shard_map` nothing varies and these functions return their arguments.
+"""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+
+Tree = TypeVar("Tree")
+
+
+def varying_axes(tree: Any) -> frozenset:
+    """The mesh axes over which any array of `tree` varies."""
+    tracers = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in tracers))
+
+
+def vary(tree: Tree, axes: frozenset) -> Tree:
+    """Marks each array of `tree` as varying over `axes`."""
+    if not axes:
+        return tree
+
+    def cast(leaf: Any) -> Any:
+        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
+        return jax.lax.pcast(leaf, missing, to="varying") if eqx.is_array(leaf) and missing else leaf
+
+    return jax.tree.map(cast, tree)
+
+
+def vary_like(tree: Tree, model: Any) -> Tree:
+    """Marks each array of `tree` as varying wherever `model` does."""
+    return vary(tree, varying_axes(model))

@@ -1,0 +1,64 @@
+"""Users' functions, traced once."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from .sharding import vary, varying_axes
+
+
+class Traced(eqx.Module):
+    """A function of arrays whose closure has become pytree leaves.
+
+    The Python function runs once, however many stages call it, and everything that it closed over
+    can be batched, sharded and differentiated as `constants`.
+    """
+
+    constants: list
+    jaxpr: Jaxpr = eqx.field(static=True)
+    _evaluate: Callable = eqx.field(static=True)
+    _axes: frozenset = eqx.field(static=True)
+
+    def __init__(self, function: Callable, *examples: Any):
+        closed, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
+        jaxpr, structure = closed.jaxpr, jax.tree.structure(outputs)
+
+        def evaluate(constants: list, arguments: tuple) -> Any:
+            flat = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
+            return jax.tree.unflatten(structure, flat)
+
+        self.constants = list(closed.consts)
+        self.jaxpr = jaxpr
+        self._evaluate = jax.jit(evaluate)
+        self._axes = varying_axes(examples)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._evaluate(self.constants, vary(arguments, self._axes))
+
+    def reads(self, position: int) -> bool:
+        """Whether the function looks at its array argument at `position` at all."""
+        argument = self.jaxpr.invars[position]
+        used = [var for equation in self.jaxpr.eqns for var in equation.invars]
+        return any(var is argument for var in (*used, *self.jaxpr.outvars))
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation of `jaxpr`, those inside calls, loops and branches included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def full_precision() -> contextlib.AbstractContextManager:
+    """Traces matrix products at the highest precision, unless the user has chosen one.
+
+    A TPU multiplies float32 matrices in bfloat16 by default, and that noise ruins step control.
+    """
+    if jax.default_matmul_precision.value is None:
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()

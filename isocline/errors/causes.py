@@ -1,0 +1,126 @@
+"""The causes of failure, which are finer than the result codes.
+
+A code says what a program should branch on; a cause says what a person should do.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .results import RESULTS
+
+
+class Cause(NamedTuple):
+    result: RESULTS
+    advice: str  # holds no numbers, so that a compiled program can raise it
+    facts: str  # a template over the fields of a `Diagnosis`
+
+
+CAUSES: list[Cause] = []
+
+
+def _cause(result: RESULTS, facts: str, advice: str | None = None) -> np.int32:
+    CAUSES.append(Cause(result, RESULTS[result] if advice is None else advice, facts))
+    return np.int32(len(CAUSES) - 1)
+
+
+NONE = _cause(RESULTS.successful, "")
+
+NONFINITE_Y0 = _cause(
+    RESULTS.nonfinite_input,
+    "y0{component} is {value}.",
+    "`y0` is non-finite. Start from a state with no NaN or infinity.",
+)
+NONFINITE_ARGS = _cause(
+    RESULTS.nonfinite_input,
+    "args{component} is {value}.",
+    "`args` holds a non-finite value, and so does the vector field at `t0`. Pass finite "
+    "parameters; in training, look for an update that diverged.",
+)
+NONFINITE_T0 = _cause(
+    RESULTS.nonfinite_input, "t0 is {value}.", "`t0` is non-finite. Start at a finite time."
+)
+NONFINITE_T1 = _cause(
+    RESULTS.nonfinite_input,
+    "t1 is {value}.",
+    "`t1` is non-finite. Give a finite end, or an infinite one together with `max_steps`.",
+)
+NONFINITE_DT0 = _cause(
+    RESULTS.nonfinite_input, "dt0 is {value}.", "`dt0` is non-finite. Give a finite first step."
+)
+DT0_MISDIRECTED = _cause(
+    RESULTS.invalid_times,
+    "dt0 is {value}.",
+    "`dt0` must be non-zero and point from `t0` to `t1`: positive if `t1 > t0`, negative if "
+    "`t1 < t0`.",
+)
+SAVE_TIME_OUTSIDE = _cause(
+    RESULTS.invalid_times,
+    "ts[{index}] is {value}.",
+    "A save time in `saveat.ts` lies outside the interval from `t0` to `t1`. Remove it or widen "
+    "the interval.",
+)
+SAVE_TIMES_UNSORTED = _cause(
+    RESULTS.invalid_times,
+    "ts[{index}] is {value}, which is out of order.",
+    "The save times `saveat.ts` must be sorted from `t0` to `t1`: increasing if `t1 > t0`, "
+    "decreasing if `t1 < t0`.",
+)
+STEP_TIMES = _cause(
+    RESULTS.invalid_times,
+    "ts[{index}] is {value}.",
+    "The `ts` of `StepTo` must start at `t0`, end at `t1` and be strictly monotone.",
+)
+STEP_BOUNDS = _cause(
+    RESULTS.invalid_times,
+    "The offending bound is {value}.",
+    "`dtmin` and `dtmax` are lengths in either direction of time. They must satisfy "
+    "0 <= dtmin <= dtmax and 0 < dtmax.",
+)
+TOLERANCE = _cause(RESULTS.invalid_tolerance, "A tolerance for y{component} is {value}.")
+
+NONFINITE_FIELD = _cause(
+    RESULTS.nonfinite,
+    "It gave {value} for y{component}, in the step from t = {time}.",
+    "The vector field returned a non-finite value (NaN or infinity). Look for a root, logarithm "
+    "or division that leaves its domain, or for overflow. With fixed steps, try shorter ones.",
+)
+NONFINITE_STEP = _cause(
+    RESULTS.nonfinite,
+    "The step began at t = {time}, where y{component} = {value} was changing fastest.",
+    "A step gave a non-finite state (NaN or infinity). It overflowed, or left the domain of the "
+    "vector field. Take shorter steps, or use a stiff solver such as `Rodas5P()`.",
+)
+SINGULAR = _cause(RESULTS.singular, "The step began at t = {time} and had size {step}.")
+_SHORT_STEP = (
+    "At t = {time} the step had shrunk to {step}, and y{component} = {value} was changing fastest."
+)
+STEP_VANISHED = _cause(RESULTS.step_vanished, _SHORT_STEP)
+DT_MIN = _cause(RESULTS.dt_min_reached, _SHORT_STEP)
+
+_PROGRESS = "It got to t = {time}, with steps of {step}."
+STEP_LIMIT = _cause(
+    RESULTS.max_steps_reached,
+    _PROGRESS,
+    "The solve reached `max_steps` before `t1`. Stability is not what limits the steps, so raise "
+    "`max_steps`, loosen the tolerances or use a method of higher order.",
+)
+STEP_LIMIT_FIXED = _cause(
+    RESULTS.max_steps_reached,
+    _PROGRESS,
+    "The solve reached `max_steps` before `t1`: there are more fixed steps than it allows. Raise "
+    "`max_steps` or take longer steps.",
+)
+STEP_LIMIT_COLLAPSING = _cause(
+    RESULTS.max_steps_reached,
+    _SHORT_STEP,
+    "The solve reached `max_steps` with a step size that had nearly vanished. The solution may "
+    "blow up or the field may be singular at this time, and then more steps will not help.",
+)
+STEP_LIMIT_STIFF = _cause(
+    RESULTS.max_steps_reached,
+    _PROGRESS + " The fastest mode there has a rate of about {value} and is largest in "
+    "y{component}.",
+    "The solve reached `max_steps` before `t1`, and the problem looks stiff: stability, not "
+    "accuracy, keeps the steps short. Use a stiff solver such as `Rodas5P()`.",
+)

@@ -1,0 +1,85 @@
+"""A failure as data, and that data in words."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .causes import CAUSES, NONE
+from .results import RESULTS
+
+# The path and shape of each array whose entries a `Diagnosis.index` counts through.
+Labels = tuple[tuple[str, tuple[int, ...]], ...]
+
+_MEMBERS_EXPLAINED = 3
+
+
+def labels_of(tree: Any) -> Labels:
+    leaves = jax.tree.leaves_with_path(tree)
+    return tuple((jax.tree_util.keystr(path), jnp.shape(leaf)) for path, leaf in leaves)
+
+
+class Diagnosis(eqx.Module):
+    """Why a computation failed, with the numbers that the cause's template asks for."""
+
+    cause: Array
+    time: Array
+    step: Array
+    index: Array
+    value: Array
+    labels: Labels = eqx.field(static=True, default=())
+
+    @property
+    def result(self) -> RESULTS:
+        codes = np.array([jax.tree.leaves(cause.result)[0] for cause in CAUSES])
+        return jax.tree.map(lambda _: jnp.asarray(codes)[self.cause], RESULTS.successful)
+
+    def explain(self) -> str:
+        """The outcome in words; for a batch, that of the first members that failed."""
+        if isinstance(self.cause, jax.core.Tracer):
+            raise TypeError(
+                "The outcome is not known while JAX traces. Return the solution from the "
+                "transformed function and ask there, or branch on `sol.result`."
+            )
+        host = jax.device_get(self)
+        failed = [tuple(map(int, member)) for member in np.argwhere(host.cause != NONE)]
+        if host.cause.ndim == 0:
+            return host._explain_member(()) if failed else "The solve succeeded."
+        if not failed:
+            return f"All {host.cause.size} solves succeeded."
+        lines = [f"{len(failed)} of {host.cause.size} solves failed."]
+        for member in failed[:_MEMBERS_EXPLAINED]:
+            name = member[0] if len(member) == 1 else member
+            lines.append(f"Batch member {name}: {host._explain_member(member)}")
+        if len(failed) > _MEMBERS_EXPLAINED:
+            lines.append("`sol.result` holds the codes of the others.")
+        return "\n".join(lines)
+
+    def _explain_member(self, member: tuple[int, ...]) -> str:
+        cause = CAUSES[int(self.cause[member])]
+        index = int(self.index[member])
+        facts = cause.facts.format(
+            time=f"{float(self.time[member]):.8g}",
+            step=f"{float(self.step[member]):.3g}",
+            value=_shortest(self.value[member]),
+            index=index,
+            component=self._component(index),
+        )
+        return f"{cause.advice} {facts}"
+
+    def _component(self, index: int) -> str:
+        for path, shape in self.labels:
+            if index < math.prod(shape):
+                position = ", ".join(map(str, np.unravel_index(index, shape))) if shape else ""
+                return f"{path}[{position}]" if shape else path
+            index -= math.prod(shape)
+        return ""
+
+
+def _shortest(value: Any) -> str:
+    """Every digit that the value's own precision holds, for it may be wrong only in the last."""
+    return "NaN" if np.isnan(value) else str(value)

@@ -1,0 +1,67 @@
+"""The result codes."""
+
+import equinox as eqx
+from jax import Array
+
+
+class RESULTS(eqx.Enumeration):
+    """How a computation ended. Compare with `==`; `RESULTS[result]` is the message.
+
+    The members up to `internal_error` are Diffrax's, in its order, so that a program that names
+    one runs. `Solution.explain()` narrows a code down to its cause and adds the numbers.
+    """
+
+    successful = ""
+    max_steps_reached = (
+        "The solve reached `max_steps` before `t1`. If the problem is stiff, use a stiff solver "
+        "such as `Rodas5P()`; otherwise raise `max_steps` or loosen the tolerances."
+    )
+    singular = (
+        "The matrix of a linearly implicit step was singular: the step size matches the growth "
+        "time of an unstable mode. Take shorter steps, or let a `PIDController` choose them."
+    )
+    breakdown = "An iterative linear solve broke down. Use a direct solver."
+    stagnation = "An iterative linear solve stopped making progress. Precondition it."
+    conlim = "A matrix was too ill-conditioned for an iterative solve. Rescale the problem."
+    nonfinite_input = "An input was NaN or infinite. Check `y0`, `args`, `t0`, `t1` and `dt0`."
+    nonlinear_max_steps_reached = "A nonlinear solve ran out of iterations. Take shorter steps."
+    nonlinear_divergence = "A nonlinear solve diverged. Take shorter steps."
+    nonfinite = (
+        "The vector field or the state became non-finite (NaN or infinite). Look for a root, "
+        "logarithm or division that leaves its domain, or for overflow."
+    )
+    dt_min_reached = (
+        "The tolerances need a step shorter than `dtmin`. Lower `dtmin`, loosen the tolerances, "
+        "or accept the error with `force_dtmin=True`."
+    )
+    event_occurred = "An event ended the solve."
+    max_steps_rejected = "Too many steps were rejected. Loosen the tolerances."
+    internal_error = "Isocline reached a state that should be impossible. Please report it."
+    step_vanished = (
+        "The step size vanished. The solution probably blows up or has a singularity at this "
+        "time: check the model, or end the solve before it. If it is smooth there, the tolerances "
+        "are tighter than the precision allows: loosen them or use float64."
+    )
+    invalid_times = (
+        "The times do not fit together. `dt0` must point from `t0` to `t1`, and save times must "
+        "run in order between the two."
+    )
+    invalid_tolerance = (
+        "`rtol` and `atol` must be non-negative numbers, and not both zero for any component."
+    )
+    check_failed = "A check made with `errors.error_if` failed."
+
+
+def is_successful(result: RESULTS) -> Array:
+    """Whether the solve ran to its end."""
+    return result == RESULTS.successful
+
+
+def is_event(result: RESULTS) -> Array:
+    """Whether an event ended the solve."""
+    return result == RESULTS.event_occurred
+
+
+def is_okay(result: RESULTS) -> Array:
+    """Whether the solve ran to its end or to an event."""
+    return is_successful(result) | is_event(result)

@@ -1,0 +1,1 @@
+"""The stepping loop and all that surrounds it: control, saving and the public call."""

@@ -1,0 +1,85 @@
+"""What the loop asks of a step size controller."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from ...solvers.base import AbstractSolver
+from ...solvers.system import System
+from ..faults import Fault
+from ..time import Interval, Time
+
+
+class Setting(NamedTuple):
+    """The solve that a controller is to serve."""
+
+    system: System
+    solver: AbstractSolver
+    error_order: int | None
+    interval: Interval
+    y0: Array
+    dt0: Array | None
+
+
+class Trial(NamedTuple):
+    """An attempted step, as a controller sees it."""
+
+    length: Array
+    y0: Array
+    y1: Array
+    error: Array | None
+    usable: Array  # false if anything in it was non-finite
+
+
+class Verdict(NamedTuple):
+    accept: Array
+    length: Array  # of the next attempt
+    state: Any
+    cause: ArrayLike  # why the solve must end here, or `causes.NONE`
+
+
+class Control(eqx.Module):
+    """A controller fitted to one solve. It deals in lengths of steps, which are positive."""
+
+    adaptive: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
+        """The first step's length, the state, and the field evaluations that they took."""
+
+    @abc.abstractmethod
+    def judge(self, trial: Trial, state: Any) -> Verdict:
+        """Accepts or rejects a step, and sizes the next."""
+
+    def next_stop(self, state: Any, end: Time) -> tuple[Time, ArrayLike]:
+        """The time that the next step must not pass, and whether the solve ends there."""
+        return end, True
+
+    def faults(self, setting: Setting) -> list[Fault]:
+        """Checks of the controller's own numbers."""
+        return []
+
+
+class AbstractStepSizeController(eqx.Module):
+    """Chooses the steps of a solve."""
+
+    def lifted(self, time_dtype: np.dtype) -> "AbstractStepSizeController":
+        """A copy whose numbers are arrays, so that changing one does not recompile."""
+        return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float) else x, self)
+
+    def given_times(self) -> list:
+        """The arrays of times that it holds."""
+        return []
+
+    @abc.abstractmethod
+    def fit(self, setting: Setting) -> Control:
+        """Raises if it cannot serve this solve. It is called on the `lifted` copy."""
+
+
+class AbstractAdaptiveStepSizeController(AbstractStepSizeController):
+    """A controller that holds the local error within `rtol` and `atol`, measured by `norm`."""

@@ -1,0 +1,41 @@
+"""The first step's length, when the user gives none.
+
+After Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, section II.4, but with
+no constant that has the dimension of a time: rescaling time rescales the step.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from .base import Setting
+from .tolerance import Tolerance
+
+_PROBE_CHANGE = 0.01  # the Euler probe changes the state by this share of itself
+_SPAN_SHARE_AT_REST = 1e-6  # the probe's share of the interval, if the state does not move
+_GROWTH_OVER_PROBE = 100
+_ERROR_TARGET = 0.01
+
+
+def estimate_first_step(setting: Setting, slope: Array, tolerance: Tolerance, order: Array) -> Array:
+    """A step whose error should be well within the tolerance. It costs one field evaluation."""
+    interval, y = setting.interval, setting.y0
+    span = jnp.where(jnp.isfinite(interval.length), interval.length, 1).astype(y.dtype)
+    scale = tolerance.scale(y, y)
+    # Sizes are in units of the tolerance, and a state below the tolerance counts as that large.
+    size = jnp.maximum(tolerance.size(y / scale), 1)
+    speed = tolerance.size(slope / scale)
+    probe = _PROBE_CHANGE * size / speed
+    probe = jnp.where(
+        (probe > 0) & jnp.isfinite(probe),
+        jnp.minimum(probe, _PROBE_CHANGE * span),
+        _SPAN_SHARE_AT_REST * span,
+    )
+
+    h = interval.direction * probe.astype(interval.direction.dtype)
+    later = setting.system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
+    turn = tolerance.size((later - slope) / scale)
+    # The rate that the first two derivatives suggest, times the probe. A step of length h then
+    # errs by about size (h rate)^order.
+    rate = jnp.maximum(probe * speed / size, jnp.sqrt(probe * turn / size))
+    length = probe * jnp.minimum((_ERROR_TARGET / size) ** (1 / order) / rate, _GROWTH_OVER_PROBE)
+    return jnp.where(length > 0, length, probe).astype(interval.direction.dtype)

@@ -1,0 +1,82 @@
+"""Steps that are known before the solve."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._plumbing import select
+from ...errors import causes
+from ..faults import Fault, fault_where
+from ..time import Time, as_time_array
+from .base import AbstractStepSizeController, Control, Setting, Trial, Verdict
+
+
+class ConstantStepSize(AbstractStepSizeController):
+    """Steps of `dt0`, with a shorter last one. The error is not controlled."""
+
+    def fit(self, setting: Setting) -> Control:
+        if setting.dt0 is None:
+            raise ValueError(
+                "`dt0` is None, but fixed steps need a size. Give `dt0`, or pass "
+                "`stepsize_controller=PIDController(rtol=..., atol=...)` to have steps chosen."
+            )
+        return _ConstantControl(jnp.abs(setting.dt0))
+
+
+class _ConstantControl(Control):
+    length: Array
+
+    def start(self, setting: Setting, slope: Array) -> tuple[Array, None, int]:
+        return self.length, None, 0
+
+    def judge(self, trial: Trial, state: None) -> Verdict:
+        return Verdict(trial.usable, self.length, None, causes.NONE)
+
+
+class StepTo(AbstractStepSizeController):
+    """Steps to each of the times `ts`, which run from `t0` to `t1`. `dt0` must be None."""
+
+    ts: Any
+
+    def __init__(self, ts: Any):
+        self.ts = as_time_array(ts, "ts")
+        if len(self.ts) < 2:
+            raise ValueError("The `ts` of `StepTo` needs at least two entries, `t0` and `t1`.")
+
+    def lifted(self, time_dtype: np.dtype) -> "StepTo":
+        return eqx.tree_at(lambda controller: controller.ts, self, Time.of(self.ts, time_dtype))
+
+    def given_times(self) -> list:
+        return [self.ts]
+
+    def fit(self, setting: Setting) -> Control:
+        if setting.dt0 is not None:
+            raise ValueError("`StepTo` fixes every step, the first too. Pass `dt0=None`.")
+        return _GridControl(self.ts)
+
+
+class _GridControl(Control):
+    """Proposes unlimited steps and lets the stops cut them. Its state indexes the next stop."""
+
+    ts: Time
+
+    def start(self, setting: Setting, slope: Array) -> tuple[Array, Array, int]:
+        return jnp.full_like(setting.interval.direction, jnp.inf), jnp.int32(1), 0
+
+    def judge(self, trial: Trial, state: Array) -> Verdict:
+        return Verdict(trial.usable, jnp.full_like(trial.length, jnp.inf), state + 1, causes.NONE)
+
+    def next_stop(self, state: Array, end: Time) -> tuple[Time, Array]:
+        is_last = state >= len(self.ts.value) - 1
+        return select(is_last, end, self.ts.at(state)), is_last
+
+    def faults(self, setting: Setting) -> list[Fault]:
+        interval, ts = setting.interval, self.ts
+        starts = jnp.abs(ts.at(0).since(interval.start)) <= interval.start_slack
+        ends = jnp.abs(ts.at(-1).since(interval.end)) <= interval.end_slack
+        advances = interval.distance(ts.at(slice(-1)), ts.at(slice(1, None))) > 0
+        good = jnp.concatenate([starts[None], advances[:-1], (advances[-1] & ends)[None]])
+        return [fault_where(causes.STEP_TIMES, ~(good & jnp.isfinite(ts.value)), ts.value)]

@@ -1,0 +1,207 @@
+"""Adaptive steps.
+
+Söderlind (2003), Digital filters in adaptive time-stepping, ACM TOMS 29, 1-26; Hairer & Wanner,
+Solving Ordinary Differential Equations II, sections IV.2 and IV.8.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from ..._plumbing import select
+from ...errors import causes
+from ..faults import Fault, fault_where
+from .base import AbstractAdaptiveStepSizeController, Control, Setting, Trial, Verdict
+from .first_step import estimate_first_step
+from .tolerance import Tolerance, rms_norm
+import os
+# An error ratio below this says nothing more about the trend of the errors.
+_LEAST_REMEMBERED_RATIO = 1e-2
+_LEAST_RATIO = 1e-30
+# A rejected step shrinks by at least this, even with `safety=1`.
+_LOG_LEAST_RETREAT = float(np.log(0.95))
+
+
+class PIDController(AbstractAdaptiveStepSizeController):
+    """Chooses steps so that the error of each stays within the tolerances.
+
+    A step is accepted if `norm(error / (atol + rtol * max(|y_old|, |y_new|)))` is below 1.
+
+    Args:
+        rtol: The relative tolerance: a scalar, an array that broadcasts to each leaf of the state,
+            or a pytree of those that is shaped like the state.
+        atol: The absolute tolerance, in the same forms.
+        norm: Maps a pytree like the state to a scalar. The default is the root mean square.
+        pcoeff: The proportional gain. With `icoeff=0.3`, a value of 0.4 smooths the steps of an
+            explicit method on a mildly stiff problem.
+        icoeff: The integral gain.
+        dcoeff: The derivative gain.
+        dtmin: The shortest step, as a positive length.
+        dtmax: The longest step, as a positive length.
+        force_dtmin: Whether to accept a step of `dtmin` whatever its error. If not, the solve
+            fails with `RESULTS.dt_min_reached`.
+        factormin: The least ratio of one step to the one before.
+        factormax: The greatest such ratio.
+        safety: The share of the longest acceptable step to aim for.
+        error_order: The power of the step in the error estimate; by default the solver's.
+    """
+
+    rtol: PyTree
+    atol: PyTree
+    norm: Callable[[PyTree], ArrayLike] = rms_norm
+    pcoeff: ArrayLike = 0
+    icoeff: ArrayLike = 1
+    dcoeff: ArrayLike = 0
+    dtmin: ArrayLike | None = None
+    dtmax: ArrayLike | None = None
+    force_dtmin: bool = True
+    factormin: ArrayLike = 0.2
+    factormax: ArrayLike = 10.0
+    safety: ArrayLike = 0.9
+    error_order: ArrayLike | None = None
+
+    def __check_init__(self) -> None:
+        if not callable(self.norm):
+            raise TypeError("`norm` must be a function from a pytree to a scalar.")
+        for name, (holds, wanted) in _SETTINGS.items():
+            value = getattr(self, name)
+            if value is None and name in ("dtmin", "dtmax", "error_order"):
+                continue
+            if not eqx.is_array_like(value) or np.ndim(value) != 0 or np.iscomplexobj(value):
+                raise TypeError(f"`{name}` must be a real scalar, not {value!r}.")
+            if isinstance(value, int | float | np.generic | np.ndarray) and not holds(value):
+                raise ValueError(f"`{name}` must be {wanted}, but is {value}.")
+
+    def fit(self, setting: Setting) -> Control:
+        if setting.error_order is None:
+            raise ValueError(
+                f"`solver={type(setting.solver).__name__}()` has no error estimate, which a "
+                "`PIDController` needs. Use `Heun()` or `Tsit5()`, or take fixed steps."
+            )
+
+        def real(value: ArrayLike) -> Array:
+            return jnp.asarray(value).astype(setting.y0.dtype)
+
+        def length(value: ArrayLike | None) -> Array | None:
+            dtype = setting.interval.direction.dtype
+            return None if value is None else jnp.asarray(value).astype(dtype)
+
+        order = real(setting.error_order if self.error_order is None else self.error_order)
+        p, i, d = real(self.pcoeff), real(self.icoeff), real(self.dcoeff)
+        return _PIDControl(
+            tolerance=Tolerance(self.rtol, self.atol, self.norm, setting.system.layout, setting.y0),
+            order=order,
+            gains=(p + i + d, -(p + 2 * d), d),
+            log_safety=jnp.log(real(self.safety)),
+            log_factormin=jnp.log(real(self.factormin)),
+            log_factormax=jnp.log(real(self.factormax)),
+            dtmin=length(self.dtmin),
+            dtmax=length(self.dtmax),
+            force_dtmin=self.force_dtmin,
+            predictive=setting.solver.stability_limit is None and not os.environ.get("NOPRED"),
+        )
+
+
+# `dtmin` and `dtmax` may be computed from the times, so their values are checked at run time.
+_SETTINGS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "pcoeff": (np.isfinite, "finite"),
+    "icoeff": (np.isfinite, "finite"),
+    "dcoeff": (np.isfinite, "finite"),
+    "dtmin": (lambda _: True, ""),
+    "dtmax": (lambda _: True, ""),
+    "factormin": (lambda x: 0 < x < 1, "between 0 and 1"),
+    "factormax": (lambda x: x >= 1, "at least 1"),
+    "safety": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "error_order": (lambda x: 0 < x < np.inf, "positive"),
+}
+
+
+class _History(NamedTuple):
+    """Room is the logarithm of the factor by which a step could have been longer."""
+
+    room: Array  # of the last accepted step
+    earlier_room: Array  # of the one before
+    length: Array  # of the last accepted step; 0 if there is none
+    rejected: Array  # whether the last attempt was
+
+
+class _PIDControl(Control):
+    adaptive = True
+
+    tolerance: Tolerance
+    order: Array
+    gains: tuple[Array, Array, Array]
+    log_safety: Array
+    log_factormin: Array
+    log_factormax: Array
+    dtmin: Array | None
+    dtmax: Array | None
+    force_dtmin: bool = eqx.field(static=True)
+    predictive: bool = eqx.field(static=True)
+
+    def start(self, setting: Setting, slope: Array) -> tuple[Array, _History, int]:
+        if setting.dt0 is None:
+            length = estimate_first_step(setting, slope, self.tolerance, self.order)
+        else:
+            length = jnp.abs(setting.dt0)
+        zero = jnp.zeros_like(self.order)
+        history = _History(zero, zero, jnp.zeros_like(length), jnp.array(False))
+        return self._bounded(length), history, int(setting.dt0 is None)
+
+    def judge(self, trial: Trial, state: _History) -> Verdict:
+        assert trial.error is not None
+        ratio = self.tolerance.error_ratio(trial.error, trial.y0, trial.y1)
+        ratio = jnp.where(trial.usable & (ratio >= 0), ratio, jnp.inf)
+        accept = ratio < 1
+        cause = causes.NONE
+        if self.dtmin is not None:
+            at_floor = trial.length <= self.dtmin
+            if self.force_dtmin:
+                accept |= at_floor & trial.usable
+            cause = jnp.where(at_floor & ~accept, causes.DT_MIN, causes.NONE)
+
+        room = self.log_safety - jnp.log(jnp.maximum(ratio, _LEAST_RATIO)) / self.order
+        growth = self.gains[0] * room + self.gains[1] * state.room
+        growth += self.gains[2] * state.earlier_room
+        # Right after a rejection the estimate has just proved too hopeful, so do not grow.
+        growth = jnp.minimum(growth, jnp.where(state.rejected, 0, self.log_factormax))
+        if self.predictive:
+            # Gustafsson (1994): if the acceptable step is falling, expect it to fall again.
+            last_growth = jnp.log((trial.length / state.length).astype(room.dtype))
+            growth = jnp.minimum(growth, 2 * room - state.room + last_growth)
+        growth = jnp.where(accept, growth, jnp.minimum(room, _LOG_LEAST_RETREAT))
+        factor = jnp.exp(jnp.fmax(growth, self.log_factormin))
+
+        most_room = self.log_safety - float(np.log(_LEAST_REMEMBERED_RATIO)) / self.order
+        remembered = jnp.clip(room, self.log_factormin, most_room)
+        history = select(
+            accept,
+            _History(remembered, state.room, trial.length, jnp.array(False)),
+            state._replace(rejected=jnp.array(True)),
+        )
+        length = self._bounded(trial.length * factor.astype(trial.length.dtype))
+        return Verdict(accept, length, history, cause)
+
+    def _bounded(self, length: Array) -> Array:
+        # The cap keeps the time finite when the end is not.
+        length = jnp.minimum(length, jnp.finfo(self.order.dtype).max / 2**32)
+        if self.dtmax is not None:
+            length = jnp.minimum(length, self.dtmax)
+        return length if self.dtmin is None else jnp.maximum(length, self.dtmin)
+
+    def faults(self, setting: Setting) -> list[Fault]:
+        tolerance = self.tolerance.fault()
+        faults = [tolerance._replace(index=setting.system.layout.entry(tolerance.index))]
+        if self.dtmax is not None:
+            faults.append(fault_where(causes.STEP_BOUNDS, ~(self.dtmax > 0), self.dtmax))
+        if self.dtmin is not None:
+            most = jnp.inf if self.dtmax is None else self.dtmax
+            good = (self.dtmin >= 0) & (self.dtmin <= most)
+            faults.append(fault_where(causes.STEP_BOUNDS, ~good, self.dtmin))
+        return faults

@@ -1,0 +1,103 @@
+"""Tolerances, and the size of an error measured against them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from ..._plumbing import Traced
+from ...errors import causes
+from ...solvers.layout import Layout
+from ..faults import Fault, fault_where
+
+
+def rms_norm(tree: PyTree) -> Array:
+    """The root mean square of all entries of a pytree."""
+    layout = Layout.of(jax.tree.map(jnp.asarray, tree))
+    return _safe_rms(layout.flatten(tree), layout)
+
+
+def _safe_rms(vector: Array, layout: Layout) -> Array:
+    largest = jnp.max(jnp.abs(vector))
+    scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+    return scale * _rms(vector / scale, layout)
+
+
+def _rms(vector: Array, layout: Layout) -> Array:
+    return jnp.sqrt(jnp.sum(vector * vector) / max(layout.entries, 1))
+
+
+class Tolerance(eqx.Module):
+    """`rtol` and `atol` as scalars or as vectors like the flat state."""
+
+    rtol: Array
+    atol: Array
+    norm: Traced | None  # None for the root mean square
+    layout: Layout = eqx.field(static=True)
+
+    def __init__(self, rtol: PyTree, atol: PyTree, norm: Callable, layout: Layout, y: Array):
+        self.rtol = _flatten_tolerance(rtol, "rtol", layout, y)
+        self.atol = _flatten_tolerance(atol, "atol", layout, y)
+        self.layout = layout
+
+        def flat_norm(vector: Array) -> Array:
+            size = jnp.asarray(norm(layout.unflatten(vector)))
+            if size.shape != () or jnp.iscomplexobj(size):
+                raise ValueError(
+                    f"`norm` must return a real scalar, but returned {size.dtype}{size.shape}."
+                )
+            return size.astype(vector.dtype)
+
+        self.norm = None if norm is rms_norm else Traced(flat_norm, y)
+
+    def scale(self, y0: Array, y1: Array) -> Array:
+        """The error allowed in each component on a step from `y0` to `y1`."""
+        size = jnp.maximum(self.layout.magnitude(y0), self.layout.magnitude(y1))
+        return jnp.maximum(self.atol + self.rtol * size, jnp.finfo(y0.dtype).tiny)
+
+    def error_ratio(self, error: Array, y0: Array, y1: Array) -> Array:
+        """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
+        scaled = error / self.scale(y0, y1)
+        return _rms(scaled, self.layout) if self.norm is None else self.norm(scaled)
+
+    def size(self, scaled: Array) -> Array:
+        """The norm of a vector whose squares may overflow."""
+        return _safe_rms(scaled, self.layout) if self.norm is None else self.norm(scaled)
+
+    def fault(self) -> Fault:
+        rtol, atol = jnp.broadcast_arrays(self.rtol, self.atol)
+        good = (rtol >= 0) & (atol >= 0) & (rtol + atol > 0) & jnp.isfinite(rtol)
+        culprit = jnp.where((atol >= 0), rtol, atol)
+        return fault_where(causes.TOLERANCE, ~good, culprit)
+
+
+def _flatten_tolerance(tolerance: PyTree, name: str, layout: Layout, y: Array) -> Array:
+    def as_array(value: Any) -> Array:
+        numbers = jax.tree.leaves(value)
+        if not numbers or not all(eqx.is_array_like(x) and np.isrealobj(x) for x in numbers):
+            raise TypeError(f"`{name}` must be a real number, array or pytree, not {value!r}.")
+        return jnp.asarray(value).astype(layout.dtype)
+
+    if tolerance is None or (eqx.is_array_like(tolerance) and np.ndim(tolerance) == 0):
+        return as_array(tolerance)
+
+    def cover(value: Any, state: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(as_array(value), leaf.shape), state)
+
+    state = layout.unflatten(y)
+    try:
+        if jax.tree.structure(tolerance).num_leaves > layout.structure.num_leaves:
+            # Lists of numbers stand for arrays.
+            return layout.spread(jax.tree.map(lambda x, value: cover(value, x), state, tolerance))
+        return layout.spread(jax.tree.map(cover, tolerance, state))
+    except ValueError:
+        raise ValueError(
+            f"`{name}` does not fit the state, whose leaves have shapes "
+            f"{jax.tree.map(lambda leaf: str(leaf.shape), state)}. Give a scalar, an array that "
+            "broadcasts to each leaf, or a pytree of those with the structure of `y0`."
+        ) from None

@@ -1,0 +1,202 @@
+"""The stepping loop: attempt, accept or reject, save."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PyTree
+
+from .._plumbing import any_member, select, vary_like, when
+from ..errors import causes
+from ..solvers.base import AbstractSolver, Attempt, Interior, Work
+from ..solvers.interpolant import Interpolant
+from ..solvers.system import System
+from .controllers.base import Control, Trial, Verdict
+from .recorders import Piece, Recorder, Step
+from .time import Interval, Time
+
+RUNNING = -1  # a status; any other is a cause
+
+# A step has vanished when it is this many roundings of the time. Compensation gives even a
+# float32 time about the resolution of a float64.
+_VANISHING_ROUNDINGS = 16
+_DOUBLE_EPS = 2.0**-52
+# A step is stretched to a stop that it misses by rounding alone, and never by more than this share.
+_STRETCH_ULPS = 4
+_MOST_STRETCH = 1 / 16
+
+
+class Problem(eqx.Module):
+    """All that stays fixed during a solve."""
+
+    system: System
+    solver: AbstractSolver
+    control: Control
+    interval: Interval
+    recorders: PyTree
+    max_steps: int = eqx.field(static=True)
+
+
+class Position(NamedTuple):
+    """Where the solve stands after its last accepted step."""
+
+    t: Time
+    y: Array
+    dropped: Array  # what rounding has so far kept out of `y`
+    stepper: Any
+
+
+class Progress(NamedTuple):
+    position: Position
+    length: Array  # proposed for the next attempt
+    last_h: Array  # of the latest attempt
+    controller: Any
+    status: Array
+    attempts: Array
+    accepted: Array
+    work: Work
+
+
+def integrate(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Progress, PyTree]:
+    """Steps until the solve ends or fails; under `vmap`, until every member has."""
+    return lax.while_loop(
+        lambda carry: any_member(carry[0].status == RUNNING),
+        lambda carry: _advance(problem, *carry),
+        vary_like((progress, buffers), progress.position.y),
+    )
+
+
+def _advance(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Progress, PyTree]:
+    running = progress.status == RUNNING
+    here = progress.position
+
+    h, end, is_last = _plan(problem, progress)
+    attempt = problem.solver.attempt(problem.system, here.t.value, h, here.y, here.stepper)
+    there = _move(here, attempt, end)
+    interior = _interior(problem, buffers, here, h, end, attempt, running)
+
+    trial = _trial(here, there, h, attempt, interior)
+    verdict = problem.control.judge(trial, progress.controller)
+    accept = running & verdict.accept
+
+    piece = Piece(here.t, h, Interpolant(here.y, there.y, attempt.increment, interior.bends))
+    step = Step(piece, end, accept, progress.accepted)
+    buffers = map_recorders(lambda recorder, own: recorder.record(own, step), problem, buffers)
+
+    work = attempt.work._replace(evaluations=attempt.work.evaluations + interior.evaluations)
+    advanced = Progress(
+        position=select(accept, there, here._replace(stepper=attempt.state_if_rejected)),
+        length=lax.stop_gradient(verdict.length),
+        last_h=h,
+        controller=verdict.state,
+        status=_status(problem, progress, attempt, trial, verdict, is_last),
+        attempts=progress.attempts + 1,
+        accepted=progress.accepted + accept.astype(jnp.int32),
+        work=jax.tree.map(jnp.add, progress.work, work),
+    )
+    return select(running, advanced, progress), buffers
+
+
+def map_recorders(function: Any, problem: Problem, *buffers: PyTree) -> PyTree:
+    return jax.tree.map(
+        function, problem.recorders, *buffers, is_leaf=lambda node: isinstance(node, Recorder)
+    )
+
+
+def _plan(problem: Problem, progress: Progress) -> tuple[Array, Time, Array]:
+    """The signed step to attempt, the time at which it ends, and whether it is the last."""
+    interval, t, length = problem.interval, progress.position.t, progress.length
+    stop, is_end = problem.control.next_stop(progress.controller, interval.end)
+    largest_time = jnp.maximum(jnp.abs(interval.start.value), jnp.abs(stop.value))
+    stretch = jnp.minimum(_STRETCH_ULPS * interval.eps * largest_time, _MOST_STRETCH * length)
+    lands = interval.distance(t, stop) <= length + stretch
+    h = jnp.where(lands, stop.since(t), interval.direction * length)
+    h = jnp.where(progress.status == RUNNING, h, 0)
+    return h, select(lands, stop, t.plus(h)), lands & is_end
+
+
+def _move(here: Position, attempt: Attempt, end: Time) -> Position:
+    """Adds the increment with compensation, so that those below the spacing of `y` add up."""
+    addend = attempt.increment + here.dropped
+    y = here.y + addend
+    return Position(end, y, lax.stop_gradient(addend - (y - here.y)), attempt.state_if_accepted)
+
+
+def _interior(
+    problem: Problem,
+    buffers: PyTree,
+    here: Position,
+    h: Array,
+    end: Time,
+    attempt: Attempt,
+    running: Array,
+) -> Interior:
+    """The inside of the step if a recorder would look there, and zeros if not."""
+    zeros = jnp.zeros_like(here.y)
+    unseen = Interior(straight(problem.solver, here.y), zeros, jnp.int32(0))
+    wishes = jax.tree.leaves(map_recorders(lambda r, b: r.interpolates(b, end), problem, buffers))
+    if not wishes:
+        return unseen
+
+    def compute() -> Interior:
+        inside = problem.solver.interior(problem.system, here.t.value, h, here.y, attempt)
+        error = zeros if inside.error is None else inside.error
+        finite = jnp.all(jnp.isfinite(inside.bends), axis=0)
+        return Interior(inside.bends, jnp.where(finite, error, jnp.nan), inside.evaluations)
+
+    return when(running & jnp.any(jnp.array(wishes)), compute, unseen, here.y)
+
+
+def straight(solver: AbstractSolver, y: Array) -> Array:
+    """The bends of a straight line."""
+    return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)
+
+
+def _trial(here: Position, there: Position, h: Array, attempt: Attempt, inside: Interior) -> Trial:
+    assert inside.error is not None
+    finite = jnp.isfinite(there.y) & jnp.isfinite(inside.error)
+    usable = jnp.all(finite) & (attempt.trouble == causes.NONE)
+    error = attempt.error
+    if error is not None:
+        error = jnp.where(jnp.abs(inside.error) > jnp.abs(error), inside.error, error)
+    return lax.stop_gradient(Trial(jnp.abs(h), here.y, there.y, error, usable))
+
+
+def _status(
+    problem: Problem,
+    progress: Progress,
+    attempt: Attempt,
+    trial: Trial,
+    verdict: Verdict,
+    is_last: Array,
+) -> Array:
+    """Whether the solve goes on after this attempt, and if not, why."""
+    cause = jnp.asarray(verdict.cause)
+    sound = trial.usable
+    if problem.control.adaptive:
+        assert trial.error is not None
+        shortest = jnp.minimum(_shortest_step(problem, progress.position), trial.length)
+        cause = jnp.where(verdict.length < shortest, causes.STEP_VANISHED, cause)
+        sound &= jnp.all(jnp.isfinite(trial.error))
+    else:
+        cause = jnp.where(sound, cause, causes.NONFINITE_STEP)
+    # If no shorter step can be tried, what spoilt the last attempt is the cause.
+    trouble = jnp.where(attempt.trouble == causes.NONE, causes.NONFINITE_STEP, attempt.trouble)
+    cause = jnp.where((cause != causes.NONE) & ~sound, trouble, cause)
+
+    status = jnp.where(progress.attempts + 1 >= problem.max_steps, causes.STEP_LIMIT, RUNNING)
+    status = jnp.where(cause != causes.NONE, cause, status)
+    return jnp.where(verdict.accept & is_last, causes.NONE, status)
+
+
+def _shortest_step(problem: Problem, position: Position) -> Array:
+    time = jnp.abs(position.t.value)
+    elapsed = problem.interval.distance(problem.interval.start, position.t)
+    resolution = jnp.maximum(
+        float(jnp.finfo(time.dtype).eps) ** 2 * time, _DOUBLE_EPS * jnp.minimum(time, elapsed)
+    )
+    # Below this a step times a coefficient may be flushed to zero.
+    limits = jnp.finfo(position.y.dtype)
+    return jnp.maximum(_VANISHING_ROUNDINGS * resolution, float(limits.tiny / limits.eps))

@@ -1,0 +1,142 @@
+"""After a failure: which component is to blame, and whether the problem looks stiff.
+
+None of this runs when the solve succeeds, so the loop itself need not keep track.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._plumbing import select, vary_like, when
+from ..errors import causes
+from ..errors.diagnosis import Diagnosis, Labels, labels_of
+from .faults import Fault, fault_where, first_fault
+from .loop import Problem, Progress
+
+# Where along the failed step, as multiples of it, to look for a non-finite field.
+_PROBES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 4)
+_PROBE_ULPS = 4
+_POWER_ITERATIONS = 16
+# Stiff: steps near the stability limit, each of which hardly changes the solution.
+_NEAR_STABILITY_LIMIT = 0.4
+_SMALL_CHANGE = 0.05
+# Collapsing: the last step is this much shorter than the mean.
+_COLLAPSE = 1e-3
+
+
+def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault) -> Diagnosis:
+    """The cause of the outcome, given any `fault` that was found in the input."""
+    parameters = eqx.filter(args, lambda leaf: eqx.is_inexact_array(leaf) or type(leaf) is float)
+    problem, end, y0, parameters, fault = lax.stop_gradient((problem, end, y0, parameters, fault))
+    layout = problem.system.layout
+    dtype = end.position.t.value.dtype
+    fault = first_fault([fault], dtype)
+
+    def investigate() -> Fault:
+        found = _investigate(problem, end, y0)
+        found = found._replace(index=layout.entry(found.index))
+        blames_args = (end.attempts == 0) & (found.cause == causes.NONFINITE_FIELD)
+        return first_fault([*_args_faults(parameters, layout.entries, blames_args), found], dtype)
+
+    failed_in_loop = (end.status != causes.NONE) & (fault.cause == causes.NONE)
+    cause, index, value = when(failed_in_loop, investigate, fault, (y0, parameters))
+    labels: Labels = labels_of(layout.unflatten(y0)) + labels_of(parameters)
+    return Diagnosis(cause, end.position.t.value, jnp.abs(end.last_h), index, value, labels)
+
+
+def _args_faults(parameters: Any, first_index: int, blamed: Array) -> list[Fault]:
+    leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(parameters)]
+    if not sum(leaf.size for leaf in leaves):
+        return []
+    # Keep only what is non-finite, so that leaves of any type can be joined.
+    flags = [jnp.where(jnp.isfinite(x), 0, x.real + x.imag).astype(jnp.float32) for x in leaves]
+    values = jnp.concatenate(flags)
+    fault = fault_where(causes.NONFINITE_ARGS, blamed & ~jnp.isfinite(values), values)
+    # An infinite parameter may be meant, as a threshold that is never reached; NaN never is.
+    nan = fault_where(causes.NONFINITE_ARGS, blamed & jnp.isnan(values), values)
+    return [found._replace(index=found.index + first_index) for found in (nan, fault)]
+
+
+def _investigate(problem: Problem, end: Progress, y0: Array) -> Fault:
+    t, y = end.position.t.value, end.position.y
+    slope = problem.system.field(t, y)
+    size = jnp.maximum(jnp.abs(y), jnp.abs(y0))
+    floor = 1e-6 * jnp.where(jnp.any(size > 0), jnp.max(size), 1)
+    fastest = jnp.argmax(jnp.abs(slope) / (jnp.abs(y0) + floor)).astype(jnp.int32)
+    found = Fault(end.status, fastest, y[fastest])
+
+    culprit = _nonfinite_field(problem, end, slope)
+    found = select((end.status == causes.NONFINITE_STEP) & (culprit.cause != 0), culprit, found)
+
+    at_limit = end.status == causes.STEP_LIMIT
+    if not problem.control.adaptive:
+        return found._replace(cause=jnp.where(at_limit, causes.STEP_LIMIT_FIXED, found.cause))
+
+    length = jnp.abs(end.last_h)
+    elapsed = problem.interval.distance(problem.interval.start, end.position.t)
+    collapsing = length * end.accepted.astype(length.dtype) < _COLLAPSE * elapsed
+    found = found._replace(
+        cause=jnp.where(at_limit & collapsing, causes.STEP_LIMIT_COLLAPSING, found.cause)
+    )
+
+    limit = problem.solver.stability_limit
+    if limit is None:
+        return found
+    rate, component = _fastest_mode(problem, t, y, slope, jnp.abs(y) + floor)
+    length = length.astype(y.dtype)
+    stiff = (length * rate > _NEAR_STABILITY_LIMIT * limit) & (
+        length * jnp.max(jnp.abs(slope)) < _SMALL_CHANGE * jnp.max(size)
+    )
+    return select(at_limit & stiff, Fault(causes.STEP_LIMIT_STIFF, component, rate), found)
+
+
+def _nonfinite_field(problem: Problem, end: Progress, slope: Array) -> Fault:
+    """The first component in which the field turns non-finite, along the failed step's tangent.
+
+    Within the step itself NaN spreads from stage to stage, and ends up in innocent components.
+    """
+    t, y, h = end.position.t.value, end.position.y, end.last_h
+    probes = jnp.asarray(np.array(_PROBES), t.dtype)
+
+    def moved(x: Array, change: Array) -> Array:
+        # A vanished step is below the spacing of floats, and would not move at all.
+        least = _PROBE_ULPS * jnp.finfo(x.dtype).eps * jnp.abs(x)
+        return x + jnp.where(jnp.abs(change) > 0, change + jnp.sign(change) * least, 0)
+
+    def probe(i: Array, found: Fault) -> Fault:
+        step = probes[i] * h
+        value = problem.system.field(moved(t, step), moved(y, step.astype(y.dtype) * slope))
+        fault = fault_where(causes.NONFINITE_FIELD, ~jnp.isfinite(value), value)
+        return select(found.cause == causes.NONE, fault, found)
+
+    nothing = Fault(jnp.asarray(causes.NONE), jnp.int32(0), jnp.zeros((), y.dtype))
+    return lax.fori_loop(0, len(_PROBES), probe, vary_like(nothing, y))
+
+
+def _fastest_mode(
+    problem: Problem, t: Array, y: Array, slope: Array, scale: Array
+) -> tuple[Array, Array]:
+    """The Jacobian's spectral radius and where its mode is largest, by power iteration.
+
+    Products with the Jacobian are difference quotients, as in Sommeijer, Shampine & Verwer (1998),
+    RKC, J. Comput. Appl. Math. 88, 315-326, so the field needs no derivative rule.
+    """
+    nudge = float(jnp.finfo(y.dtype).eps) ** 0.5 * scale
+    settled = _POWER_ITERATIONS // 2
+
+    def iterate(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        mode, log_growth = carry
+        image = (problem.system.field(t, y + nudge * mode) - slope) / nudge
+        growth = jnp.max(jnp.abs(image))
+        # A mean over several turns, because a complex pair makes the growth oscillate.
+        return image / growth, log_growth + jnp.where(i >= settled, jnp.log(growth), 0)
+
+    irregular = jnp.sin(jnp.arange(1, y.size + 1, dtype=y.dtype) ** 2)
+    start = vary_like((irregular, jnp.zeros((), y.dtype)), y)
+    mode, log_growth = lax.fori_loop(0, _POWER_ITERATIONS, iterate, start)
+    rate = jnp.exp(log_growth / (_POWER_ITERATIONS - settled))
+    return rate, jnp.argmax(jnp.abs(mode)).astype(jnp.int32)

@@ -1,0 +1,68 @@
+"""What a solve returns."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from ..errors import RESULTS, SolverError, is_okay
+from ..errors.diagnosis import Diagnosis
+from .dense import DenseInterpolation
+
+
+class Solution(eqx.Module):
+    """The outcome of `diffeqsolve`.
+
+    Attributes:
+        t0: The start.
+        t1: The end that was asked for, whether or not it was reached.
+        ts: The times saved, in order. Unused slots hold `inf`.
+        ys: The values saved, each leaf with a leading axis like `ts`. Unused slots hold `inf`.
+        interpolation: The dense output, if `SaveAt(dense=True)` asked for it.
+        stats: `num_steps`, `num_accepted_steps`, `num_rejected_steps`, `max_steps`,
+            `num_field_evaluations`, `num_jacobians` and `num_factorisations`.
+        result: A member of `RESULTS`.
+
+    `solver_state`, `controller_state`, `made_jump` and `event_mask` are Diffrax's fields, and None.
+    """
+
+    t0: Array
+    t1: Array
+    ts: PyTree
+    ys: PyTree
+    interpolation: DenseInterpolation | None
+    stats: dict[str, Any]
+    result: RESULTS
+    solver_state: PyTree
+    controller_state: PyTree
+    made_jump: Array | None
+    event_mask: PyTree
+    _diagnosis: Diagnosis = eqx.field(repr=False)
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> PyTree:
+        """The state at `t0`, or its change from `t0` to `t1`. NaN where the solve did not go."""
+        return self._dense("evaluate").evaluate(t0, t1, left)
+
+    def derivative(self, t: Any, left: bool = True) -> PyTree:
+        """The time derivative of the dense output at `t`."""
+        return self._dense("derivative").derivative(t, left)
+
+    def explain(self) -> str:
+        """The outcome in words: the cause, what to do, and the time, component and batch member."""
+        return self._diagnosis.explain()
+
+    def check(self) -> "Solution":
+        """Raises `SolverError` if the solve, or any in a batch, failed. Returns the solution."""
+        explanation = self.explain()
+        if not jnp.all(is_okay(self.result)):
+            raise SolverError(explanation, self.result, self)
+        return self
+
+    def _dense(self, method: str) -> DenseInterpolation:
+        if self.interpolation is None:
+            raise ValueError(
+                f"`sol.{method}` needs dense output. Solve with `saveat=SaveAt(dense=True)`."
+            )
+        return self.interpolation

@@ -1,0 +1,1 @@
+"""Terms and steppers: what is solved, and how one step is taken."""

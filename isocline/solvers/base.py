@@ -1,0 +1,81 @@
+"""What the loop asks of a stepper."""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+from jax import Array
+from jax.typing import ArrayLike
+
+from ..errors import causes
+from .system import System
+
+
+class Work(NamedTuple):
+    """The operations that `Solution.stats` counts."""
+
+    evaluations: ArrayLike = 0
+    jacobians: ArrayLike = 0
+    factorisations: ArrayLike = 0
+
+
+class Attempt(NamedTuple):
+    """One step from `(t, y)` to `t + h`, before it is accepted or rejected."""
+
+    increment: Array  # the new state less `y`
+    error: Array | None  # the local error estimate; non-finite asks for a shorter step
+    stages: Any  # what `interior` needs
+    state_if_accepted: Any
+    state_if_rejected: Any
+    work: Work
+    trouble: ArrayLike = causes.NONE  # why the step is unusable, if the stepper knows
+
+
+class Interior(NamedTuple):
+    """What it takes to interpolate within a step."""
+
+    bends: Array  # as in `Interpolant`
+    error: Array | None  # of the interpolant, where the step's own estimate does not cover it
+    evaluations: ArrayLike
+
+
+class AbstractSolver(eqx.Module):
+    """A method that takes one step and interpolates within it.
+
+    Steppers see a `System` over one real vector. The step `h` is signed. Under `vmap` a member
+    that has finished is stepped with `h = 0` and the outcome is discarded.
+    """
+
+    @abc.abstractmethod
+    def order(self, terms: Any) -> int:
+        """The order of convergence."""
+
+    @abc.abstractmethod
+    def error_order(self, terms: Any) -> int | None:
+        """The power of `h` in the local error estimate."""
+
+    @abc.abstractmethod
+    def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
+        """The stepper's own state at a point where the field is `slope`."""
+
+    @abc.abstractmethod
+    def attempt(self, system: System, t: Array, h: Array, y: Array, state: Any) -> Attempt:
+        """Tries one step."""
+
+    @abc.abstractmethod
+    def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
+        """The solution inside an attempted step. The loop asks only if it would be used."""
+
+    @property
+    @abc.abstractmethod
+    def interpolant_degree(self) -> int:
+        """The degree in θ of the interpolant, which has one row of `bends` fewer."""
+
+    @property
+    def stability_limit(self) -> float | None:
+        """The largest stable `h |λ|` for a real λ < 0, or None if there is no limit."""
+        return None
+
+
+class AbstractAdaptiveSolver(AbstractSolver):
+    """A solver with an error estimate, which a `PIDController` needs."""

@@ -1,0 +1,140 @@
+"""Explicit Runge-Kutta methods, for non-stiff problems.
+
+Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, sections II.1 to II.6.
+"""
+
+from typing import Any, ClassVar, Literal
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Interior, Work
+from .system import System
+from .tableau import ExplicitTableau, combine, explicit_tableau
+
+
+class AbstractExplicitRungeKutta(AbstractSolver):
+    """The stepper for any `ExplicitTableau`. Its state is the slope at the current point.
+
+    Args:
+        scan_kind: Accepted for Diffrax programs. It has no effect.
+    """
+
+    scan_kind: Literal["lax", "checkpointed", "bounded"] | None = eqx.field(
+        default=None, static=True
+    )
+    _method: ClassVar[str]
+
+    @property
+    def tableau(self) -> ExplicitTableau:
+        return explicit_tableau(self._method)
+
+    def order(self, terms: Any) -> int:
+        return self.tableau.order
+
+    def error_order(self, terms: Any) -> int | None:
+        return self.tableau.error_order
+
+    def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
+        return slope
+
+    def attempt(self, system: System, t: Array, h: Array, y: Array, state: Array) -> Attempt:
+        tableau = self.tableau
+        dt = h.astype(y.dtype)
+        k = self._extend([state], len(tableau.b), system, t, h, y)
+        increment = dt * combine(tableau.b, k)
+        k.append(system.field(t + h, y + increment))
+        error = None
+        if tableau.e is not None:
+            # A step that ends outside the field's domain must be rejected while it still can be.
+            error = jnp.where(jnp.isfinite(k[-1]), dt * combine(tableau.e, k), jnp.nan)
+        return Attempt(increment, error, k, k[-1], state, Work(evaluations=len(tableau.b)))
+
+    def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
+        k = self._extend(attempt.stages, len(self.tableau.c), system, t, h, y)
+        rows = [h.astype(y.dtype) * combine(weights, k) for weights in self.tableau.bend_weights]
+        bends = jnp.stack(rows) if rows else jnp.zeros((0, y.size), y.dtype)
+        return Interior(bends, None, evaluations=len(k) - len(attempt.stages))
+
+    def _extend(
+        self, k: list[Array], count: int, system: System, t: Array, h: Array, y: Array
+    ) -> list[Array]:
+        """The slopes `k`, continued until there are `count`."""
+        k = list(k)
+        for i in range(len(k), count):
+            stage = y + h.astype(y.dtype) * combine(self.tableau.a[i], k)
+            k.append(system.field(t + float(self.tableau.c[i]) * h, stage))
+        return k
+
+    @property
+    def interpolant_degree(self) -> int:
+        return len(self.tableau.bend_weights) + 1
+
+    @property
+    def stability_limit(self) -> float:
+        return self.tableau.stability_limit
+
+
+class Euler(AbstractExplicitRungeKutta):
+    """Euler's method: order 1, a linear interpolant, and fixed steps only."""
+
+    _method = "euler"
+
+
+class Heun(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """Heun's method, the explicit trapezoidal rule: order 2(1), interpolant of order 2."""
+
+    _method = "heun"
+
+
+class Midpoint(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """The explicit midpoint rule: order 2(1), interpolant of order 2."""
+
+    _method = "midpoint"
+
+
+class Ralston(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """Ralston (1962): order 2(1), interpolant of order 2."""
+
+    _method = "ralston"
+
+
+class Bosh3(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """Bogacki & Shampine (1989): order 3(2), interpolant of order 3. For loose tolerances."""
+
+    _method = "bosh3"
+
+
+class Tsit5(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """Tsitouras (2011): order 5(4), interpolant of order 4. The first choice if not stiff."""
+
+    _method = "tsit5"
+
+
+class Dopri5(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """Dormand & Prince (1980): order 5(4), with Shampine's interpolant of order 4."""
+
+    _method = "dopri5"
+
+
+class Dopri8(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """Prince & Dormand (1981): order 8(7).
+
+    Its interpolant has order 5 only, so at tight tolerances values between steps are less
+    accurate than the steps. `Vern7` and `Vern9` do not have that gap.
+    """
+
+    _method = "dopri8"
+
+
+class Vern7(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """Verner (2010): order 7(6). Its interpolant, of order 6, takes 5 more evaluations."""
+
+    _method = "vern7"
+
+
+class Vern9(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
+    """Verner (2010): order 9(8). Its interpolant, of order 9, takes 9 more evaluations."""
+
+    _method = "vern9"

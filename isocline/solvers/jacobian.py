@@ -1,0 +1,97 @@
+"""The field's derivatives in state and time, by the best route that the field allows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._plumbing import any_member, equations, vary_like
+from .system import System
+
+
+class Linearisation(NamedTuple):
+    jacobian: Array
+    time_derivative: Array | None  # None if the field does not read the time
+    evaluations: Array  # of the field, spent on difference quotients
+
+
+def linearise(system: System, t: Array, h: Array, y: Array, slope: Array) -> Linearisation:
+    """The derivatives at `(t, y)`, where the field is `slope`, for a step of size `h`.
+
+    Entries that automatic differentiation cannot give, such as those of a norm or a root at zero,
+    are difference quotients.
+    """
+    with_time = not system.is_autonomous
+    by_state, by_time = _automatic_derivatives(system, t, y, with_time)
+    # One row for each direction, so that one loop can repair them all.
+    rows = by_state if by_time is None else jnp.concatenate([by_state, by_time[None]])
+    # No quotient can mend a field that is itself non-finite, and a zero step needs none.
+    broken = ~jnp.all(jnp.isfinite(rows)) & jnp.all(jnp.isfinite(slope)) & (h != 0)
+    rows = _repair(system, t, h, y, slope, rows, broken)
+    evaluations = jnp.where(broken, jnp.int32(len(rows)), jnp.int32(0))
+    return Linearisation(rows[: y.size].T, rows[y.size] if with_time else None, evaluations)
+
+
+def _automatic_derivatives(
+    system: System, t: Array, y: Array, with_time: bool
+) -> tuple[Array, Array | None]:
+    """The transposed Jacobian and the time derivative; NaN where there is no rule."""
+    if system.jacobian is None:
+        by_state = _derivative(lambda y: system.field(t, y), y, y)
+    else:
+        by_state = system.jacobian(t, y).T
+    if not with_time:
+        return by_state, None
+    return by_state, _derivative(lambda t: system.field(t[0], y), t[None], y)[0]
+
+
+def _derivative(function: Callable[[Array], Array], x: Array, y: Array) -> Array:
+    """Row `i` is the derivative of `function`, which is shaped like `y`, in `x[i]`."""
+
+    def forward(x: Array) -> Array:
+        directions = vary_like(jnp.eye(x.size, dtype=x.dtype), x)
+        return jax.vmap(lambda v: jax.jvp(function, (x,), (v,))[1])(directions)
+
+    def reverse(x: Array) -> Array:
+        value, pullback = jax.vjp(function, x)
+        directions = vary_like(jnp.eye(y.size, dtype=y.dtype), value)
+        return jax.vmap(pullback)(directions)[0].T.astype(y.dtype)
+
+    # A `custom_vjp` has no forward mode, a `while_loop` no reverse mode, a callback neither.
+    for mode in (forward, reverse):
+        try:
+            traced = jax.make_jaxpr(mode)(x)
+        except (TypeError, ValueError, NotImplementedError):
+            continue
+        # The forward mode of a `custom_vjp` traces, and fails only when it is compiled.
+        if all(eqn.primitive.name != "custom_lin" for eqn in equations(traced.jaxpr)):
+            return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, x)[0]
+    return jnp.full((x.size, y.size), jnp.nan, y.dtype)
+
+
+def _repair(
+    system: System, t: Array, h: Array, y: Array, slope: Array, rows: Array, broken: Array
+) -> Array:
+    """Replaces the non-finite entries of `rows` by one-sided difference quotients."""
+    system, t, h, y, slope = lax.stop_gradient((system, t, h, y, slope))
+    root_eps = float(jnp.finfo(y.dtype).eps) ** 0.5
+
+    def mend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        i, rows = carry
+        motion = h.astype(y.dtype) * slope
+        size = jnp.maximum(jnp.abs(y), jnp.abs(motion))
+        size = jnp.where(size > 0, size, jnp.where(jnp.any(size > 0), jnp.max(size), 1))
+        # Probe the side that the solution is heading for: the other may be outside the domain.
+        nudge = root_eps * jnp.where(motion < 0, -size, size)
+        y_probe = jnp.where(jnp.arange(y.size, dtype=i.dtype) == i, y + nudge, y)
+        t_nudge = jnp.maximum(root_eps * jnp.abs(h), 2 * jnp.finfo(t.dtype).eps * jnp.abs(t))
+        t_probe = jnp.where(i == y.size, t + jnp.sign(h) * t_nudge, t)
+        distance = jnp.sum(y_probe - y) + (t_probe - t).astype(y.dtype)
+        quotient = (system.field(t_probe, y_probe) - slope) / distance
+        return i + 1, rows.at[i].set(jnp.where(jnp.isfinite(rows[i]), rows[i], quotient))
+
+    needed = any_member(broken)
+    start = vary_like((jnp.int32(0), rows), y)
+    return lax.while_loop(lambda carry: needed & (carry[0] < len(rows)), mend, start)[1]

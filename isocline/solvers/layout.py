@@ -1,0 +1,95 @@
+"""A pytree state as one real vector, which is all that the steppers and the loop see."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where each entry of a state lies in the vector.
+
+    The real parts of all entries come first, in leaf order, then the imaginary parts of the complex
+    ones. So a complex field need not be holomorphic. An empty state gets one dummy zero, and needs
+    no special case anywhere else.
+    """
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[np.dtype, ...]
+
+    @classmethod
+    def of(cls, state: PyTree) -> "Layout":
+        leaves, structure = jax.tree.flatten(state)
+        return cls(structure, tuple(x.shape for x in leaves), tuple(x.dtype for x in leaves))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The working precision: that of the widest leaf, and at least float32."""
+        is_double = any(jnp.finfo(dtype).bits == 64 for dtype in self.dtypes)
+        return np.dtype(np.float64 if is_double else np.float32)
+
+    @property
+    def entries(self) -> int:
+        """The number of real or complex numbers in the state."""
+        return sum(self._sizes)
+
+    @property
+    def complex_entries(self) -> np.ndarray:
+        """Which entry each imaginary part belongs to."""
+        return np.flatnonzero(np.repeat(np.array(self._is_complex, bool), self._sizes))
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    @property
+    def _is_complex(self) -> list[bool]:
+        return [jnp.issubdtype(dtype, jnp.complexfloating) for dtype in self.dtypes]
+
+    def flatten(self, state: PyTree) -> Array:
+        leaves = jax.tree.leaves(state)
+        return self._join([jnp.real(x) for x in leaves], [jnp.imag(x) for x in leaves])
+
+    def spread(self, values: PyTree) -> Array:
+        """Flattens one real value for each entry, giving it to both parts of a complex one."""
+        leaves = jax.tree.leaves(values)
+        return self._join(leaves, leaves)
+
+    def _join(self, real: list, imaginary: list) -> Array:
+        if self.entries == 0:
+            return jnp.zeros(1, self.dtype)
+        parts = real + [x for x, wanted in zip(imaginary, self._is_complex) if wanted]
+        return jnp.concatenate([jnp.ravel(x).astype(self.dtype) for x in parts])
+
+    def unflatten(self, vector: Array) -> PyTree:
+        leaves = []
+        real_start, imaginary_start = 0, self.entries
+        for shape, dtype, is_complex in zip(self.shapes, self.dtypes, self._is_complex):
+            size = math.prod(shape)
+            leaf = vector[real_start : real_start + size]
+            real_start += size
+            if is_complex:
+                leaf = lax.complex(leaf, vector[imaginary_start : imaginary_start + size])
+                imaginary_start += size
+            leaves.append(leaf.reshape(shape).astype(dtype))
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def magnitude(self, vector: Array) -> Array:
+        """The absolute value of each entry, at both parts of a complex one."""
+        if not any(self._is_complex):
+            return jnp.abs(vector)
+        return self.spread(jax.tree.map(jnp.abs, self.unflatten(vector)))
+
+    def entry(self, position: Array) -> Array:
+        """The entry that a position in the vector belongs to."""
+        if not self.complex_entries.size:
+            return position
+        owners = np.concatenate([np.arange(self.entries), self.complex_entries])
+        return jnp.asarray(owners, position.dtype)[position]

@@ -1,0 +1,134 @@
+"""Method coefficients, read from `tableaux/` and checked as they load.
+
+`tableaux/README.md` gives the file format and the sources.
+"""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from importlib import resources
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_CONSISTENCY_TOLERANCE = 1e-10
+
+
+def combine(weights: Sequence[float] | np.ndarray, stages: Sequence[Array]) -> Array:
+    """Σ weights[i] stages[i] over the stages given, skipping zero weights."""
+    terms = [float(weight) * stage for weight, stage in zip(weights, stages) if weight != 0]
+    return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(stages[0])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExplicitTableau:
+    """An explicit Runge-Kutta method.
+
+    The first `len(b)` stages make the step, and the next is the slope at its end, which the
+    following step starts from. Any further ones serve only the interpolant.
+    """
+
+    order: int
+    error_order: int | None
+    c: np.ndarray
+    a: np.ndarray
+    b: np.ndarray
+    e: np.ndarray | None
+    bend_weights: np.ndarray  # rows by stages
+
+    def __post_init__(self) -> None:
+        _require("its matrix is not strictly lower triangular", np.triu(self.a), 0)
+        _require("its rows do not sum to c", self.a.sum(axis=1), self.c)
+        _require("its weights do not sum to 1", self.b.sum(), 1)
+        _require("its error weights do not sum to 0", 0 if self.e is None else self.e.sum(), 0)
+
+    @functools.cached_property
+    def stability_limit(self) -> float:
+        """Where the stability polynomial R(z) leaves [−1, 1] on the negative real axis."""
+        a = self.a[: len(self.b), : len(self.b)]
+        powers = [self.b @ np.linalg.matrix_power(a, k).sum(axis=1) for k in range(len(a))]
+        z = np.arange(0.01, 2 * len(a) ** 2 + 1, 0.01)
+        return float(z[np.argmax(np.abs(np.polyval([*powers[::-1], 1], -z)) > 1)])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RosenbrockTableau:
+    """A Rosenbrock method in the variables of Hairer & Wanner, Solving ODEs II, (IV.7.25)."""
+
+    order: int
+    error_order: int
+    gamma: float
+    a: np.ndarray
+    coupling: np.ndarray  # their C
+    c: np.ndarray
+    d: np.ndarray
+    b: np.ndarray
+    e: np.ndarray
+    bend_weights: np.ndarray  # rows by stages
+
+    def __post_init__(self) -> None:
+        gammas = np.linalg.inv(np.eye(len(self.b)) / self.gamma - self.coupling)
+        _require("its matrices are not strictly lower", np.triu([self.a, self.coupling]), 0)
+        _require("its rows do not sum to d", gammas.sum(axis=1), self.d)
+        _require("its rows do not sum to c", self.a @ self.d, self.c)
+        _require("its weights do not sum to 1", self.b @ self.d, 1)
+
+
+@functools.cache
+def explicit_tableau(name: str) -> ExplicitTableau:
+    data = _read(name)
+    # The slope at the end of the step has weight zero where the file lists it as a stage.
+    stages = data["stages"] - data["fsal"]
+    # b_i(θ) − θ b_i = θ(1 − θ) Σ_l θ^l q_il, where q_il is minus the sum of B[i][l + 1:].
+    degree = len(data["B"][0])
+    q = [[-sum(map(Fraction, row[k:])) for row in data["B"]] for k in range(1, degree)]
+    return ExplicitTableau(
+        order=data["order"],
+        error_order=_error_order(data),
+        c=np.array(data["c"]),
+        a=np.array(data["A"]),
+        b=np.array(data["b"][:stages]),
+        e=None if data["e"] is None else np.array(data["e"]),
+        bend_weights=_centred(q, len(data["B"])),
+    )
+
+
+@functools.cache
+def rosenbrock_tableau(name: str) -> RosenbrockTableau:
+    data = _read(name)
+    return RosenbrockTableau(
+        order=data["order"],
+        error_order=min(data["order"], data["embedded_order"]) + 1,
+        gamma=data["gamma"],
+        coupling=np.array(data["C"]),
+        bend_weights=_centred(data["H"], data["stages"]),
+        **{key: np.array(data[key]) for key in "acdbe"},
+    )
+
+
+def _read(name: str) -> dict:
+    return json.loads((resources.files(__package__) / "tableaux" / f"{name}.json").read_text())
+
+
+def _error_order(data: dict) -> int | None:
+    embedded = data["embedded_order"]
+    return None if embedded is None else min(data["order"], embedded) + 1
+
+
+def _centred(rows: list[list], stages: int) -> np.ndarray:
+    """Rewrites coefficients of θ^l as those of (2θ − 1)^l, in exact arithmetic."""
+    centred = np.zeros((len(rows), stages))
+    for power, stage in np.ndindex(centred.shape):
+        centred[power, stage] = sum(
+            Fraction(row[stage]) * math.comb(k, power) / 2**k for k, row in enumerate(rows)
+        )
+    return centred
+
+
+def _require(fault: str, actual: np.ndarray | float, expected: np.ndarray | float) -> None:
+    if not np.allclose(actual, expected, rtol=0, atol=_CONSISTENCY_TOLERANCE):
+        raise ValueError(f"The tableau is inconsistent: {fault}.")
