@@ -19,6 +19,8 @@ MAX_STEPS = 200_000
 JAX_LIBRARIES = ("isocline", "diffrax")
 # For methods named "...+PI". They about halve Kvaerno5's time against Diffrax's default gains.
 PI_GAINS = {"pcoeff": 0.4, "icoeff": 0.3}
+# Left to choose its first step here, Kvaerno5 rejects every attempt at t0.
+FIRST_STEPS = {("diffrax", "vanderpol"): 1e-8}
 
 
 class Run(NamedTuple):
@@ -82,7 +84,7 @@ def jax_solve(library: ModuleType, method: str, problem: Problem) -> Callable:
             getattr(library, method.removesuffix("+PI"))(),
             t0=problem.t0,
             t1=problem.t1,
-            dt0=None,
+            dt0=FIRST_STEPS.get((library.__name__, problem.name)),
             y0=y0,
             args=args,
             saveat=library.SaveAt(ts=_save_times(problem)),

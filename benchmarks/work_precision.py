@@ -110,6 +110,7 @@ def describe(results: Results) -> str:
         "Float64, saving at six times, without set-up or compilation. Each time is read from a "
         "robust log-log fit to the runs whose errors lie near 1e-6. Step controllers have "
         "their default gains, except that +PI stands for `pcoeff=0.4, icoeff=0.3`. "
+        "Diffrax is given `dt0=1e-8` on vanderpol, where it fails with `dt0=None`. "
         "'Not reached' means that each tolerance tried gave a failure or a larger error."
     )
     return "\n\n".join([note, *filter(None, tables)])
