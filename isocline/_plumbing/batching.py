@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -29,6 +30,21 @@ def any_member(flag: Array) -> Array:
     return _any_member_p.bind(flag)
 
 
+_this_member_p = Primitive("this_member")
+_this_member_p.def_impl(jnp.ones_like)
+_this_member_p.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(_this_member_p, lambda *_: [mlir.ir_constant(np.True_)])
+batching.primitive_batchers[_this_member_p] = lambda flags, axes: (*flags, *axes)
+
+
+def this_member(flag: Array) -> Array:
+    """`flag`, in code that runs only if `any_member(flag)`.
+
+    Without `vmap` that is the constant true, and XLA drops the masks that depend on it.
+    """
+    return _this_member_p.bind(flag)
+
+
 def select(flag: Array, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
@@ -42,6 +58,6 @@ def when(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) 
     otherwise = vary_like(otherwise, model)
 
     def for_those_that_need_it() -> Tree:
-        return vary_like(select(flag, compute(), otherwise), model)
+        return vary_like(select(this_member(flag), compute(), otherwise), model)
 
     return lax.cond(any_member(flag), for_those_that_need_it, lambda: otherwise)

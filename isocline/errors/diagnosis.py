@@ -23,20 +23,21 @@ def labels_of(tree: Any) -> Labels:
     return tuple((jax.tree_util.keystr(path), jnp.shape(leaf)) for path, leaf in leaves)
 
 
+def result_of(cause: Array) -> RESULTS:
+    codes = np.array([jax.tree.leaves(known.result)[0] for known in CAUSES])
+    return jax.tree.map(lambda _: jnp.asarray(codes)[cause], RESULTS.successful)
+
+
 class Diagnosis(eqx.Module):
     """Why a computation failed, with the numbers that the cause's template asks for."""
 
+    result: RESULTS
     cause: Array
     time: Array
     step: Array
     index: Array
     value: Array
     labels: Labels = eqx.field(static=True, default=())
-
-    @property
-    def result(self) -> RESULTS:
-        codes = np.array([jax.tree.leaves(cause.result)[0] for cause in CAUSES])
-        return jax.tree.map(lambda _: jnp.asarray(codes)[self.cause], RESULTS.successful)
 
     def explain(self) -> str:
         """The outcome in words; for a batch, that of the first members that failed."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import any_member, select, vary_like, when
+from .._plumbing import any_member, select, this_member, vary_like, when
 from ..errors import causes
 from ..solvers.base import AbstractSolver, Attempt, Interior, Work
 from ..solvers.interpolant import Interpolant
@@ -69,10 +69,10 @@ def integrate(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Pr
 
 
 def _advance(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Progress, PyTree]:
-    running = progress.status == RUNNING
+    running = this_member(progress.status == RUNNING)
     here = progress.position
 
-    h, end, is_last = _plan(problem, progress)
+    h, end, is_last = _plan(problem, progress, running)
     attempt = problem.solver.attempt(problem.system, here.t.value, h, here.y, here.stepper)
     there = _move(here, attempt, end)
     interior = _interior(problem, buffers, here, h, end, attempt, running)
@@ -105,7 +105,7 @@ def map_recorders(function: Any, problem: Problem, *buffers: PyTree) -> PyTree:
     )
 
 
-def _plan(problem: Problem, progress: Progress) -> tuple[Array, Time, Array]:
+def _plan(problem: Problem, progress: Progress, running: Array) -> tuple[Array, Time, Array]:
     """The signed step to attempt, the time at which it ends, and whether it is the last."""
     interval, t, length = problem.interval, progress.position.t, progress.length
     stop, is_end = problem.control.next_stop(progress.controller, interval.end)
@@ -113,7 +113,7 @@ def _plan(problem: Problem, progress: Progress) -> tuple[Array, Time, Array]:
     stretch = jnp.minimum(_STRETCH_ULPS * interval.eps * largest_time, _MOST_STRETCH * length)
     lands = interval.distance(t, stop) <= length + stretch
     h = jnp.where(lands, stop.since(t), interval.direction * length)
-    h = jnp.where(progress.status == RUNNING, h, 0)
+    h = jnp.where(running, h, 0)
     return h, select(lands, stop, t.plus(h)), lands & is_end
 
 
@@ -134,34 +134,28 @@ def _interior(
     running: Array,
 ) -> Interior:
     """The inside of the step if a recorder would look there, and zeros if not."""
-    zeros = jnp.zeros_like(here.y)
-    unseen = Interior(straight(problem.solver, here.y), zeros, jnp.int32(0))
+    unseen = Interior(straight(problem.solver, here.y), jnp.int32(0))
     wishes = jax.tree.leaves(map_recorders(lambda r, b: r.interpolates(b, end), problem, buffers))
     if not wishes:
         return unseen
 
     def compute() -> Interior:
-        inside = problem.solver.interior(problem.system, here.t.value, h, here.y, attempt)
-        error = zeros if inside.error is None else inside.error
-        finite = jnp.all(jnp.isfinite(inside.bends), axis=0)
-        return Interior(inside.bends, jnp.where(finite, error, jnp.nan), inside.evaluations)
+        return problem.solver.interior(problem.system, here.t.value, h, here.y, attempt)
 
     return when(running & jnp.any(jnp.array(wishes)), compute, unseen, here.y)
 
 
-def straight(solver: AbstractSolver, y: Array) -> Array:
+def straight(solver: AbstractSolver, y: Array) -> tuple[Array, ...]:
     """The bends of a straight line."""
-    return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)
+    return (jnp.zeros_like(y),) * (solver.interpolant_degree - 1)
 
 
 def _trial(here: Position, there: Position, h: Array, attempt: Attempt, inside: Interior) -> Trial:
-    assert inside.error is not None
-    finite = jnp.isfinite(there.y) & jnp.isfinite(inside.error)
+    finite = jnp.isfinite(there.y)
+    for bend in inside.bends[:1]:  # every stage enters the first
+        finite &= jnp.isfinite(bend)
     usable = jnp.all(finite) & (attempt.trouble == causes.NONE)
-    error = attempt.error
-    if error is not None:
-        error = jnp.where(jnp.abs(inside.error) > jnp.abs(error), inside.error, error)
-    return lax.stop_gradient(Trial(jnp.abs(h), here.y, there.y, error, usable))
+    return lax.stop_gradient(Trial(jnp.abs(h), here.y, there.y, attempt.error, usable))
 
 
 def _status(

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from .._plumbing import select, vary_like, when
 from ..errors import causes
-from ..errors.diagnosis import Diagnosis, Labels, labels_of
+from ..errors.diagnosis import Diagnosis, labels_of, result_of
 from .faults import Fault, fault_where, first_fault
 from .loop import Problem, Progress
 
@@ -34,30 +34,41 @@ def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault
     problem, end, y0, parameters, fault = lax.stop_gradient((problem, end, y0, parameters, fault))
     layout = problem.system.layout
     dtype = end.position.t.value.dtype
-    fault = first_fault([fault], dtype)
+
+    def blame_args() -> Fault:
+        return first_fault([*_args_faults(parameters, layout.entries), fault], dtype)
 
     def investigate() -> Fault:
         found = _investigate(problem, end, y0)
-        found = found._replace(index=layout.entry(found.index))
-        blames_args = (end.attempts == 0) & (found.cause == causes.NONFINITE_FIELD)
-        return first_fault([*_args_faults(parameters, layout.entries, blames_args), found], dtype)
+        return Fault(found.cause, layout.entry(found.index), found.value.astype(dtype))
 
-    failed_in_loop = (end.status != causes.NONE) & (fault.cause == causes.NONE)
-    cause, index, value = when(failed_in_loop, investigate, fault, (y0, parameters))
-    labels: Labels = labels_of(layout.unflatten(y0)) + labels_of(parameters)
-    return Diagnosis(cause, end.position.t.value, jnp.abs(end.last_h), index, value, labels)
+    never_began = (end.status == causes.NONFINITE_STEP) & (end.attempts == 0)
+    fault = when(never_began, blame_args, fault, (y0, parameters))
+    is_explained = fault.cause != causes.NONE
+    found = when((end.status != causes.NONE) & ~is_explained, investigate, fault, (y0, parameters))
+    return Diagnosis(
+        # Investigating narrows the cause but not the code, so a program that asks for the code
+        # alone does not even compile the investigation.
+        result=result_of(jnp.where(is_explained, fault.cause, end.status)),
+        cause=found.cause,
+        time=end.position.t.value,
+        step=jnp.abs(end.last_h),
+        index=found.index,
+        value=found.value,
+        labels=labels_of(layout.unflatten(y0)) + labels_of(parameters),
+    )
 
 
-def _args_faults(parameters: Any, first_index: int, blamed: Array) -> list[Fault]:
+def _args_faults(parameters: Any, first_index: int) -> list[Fault]:
     leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(parameters)]
     if not sum(leaf.size for leaf in leaves):
         return []
     # Keep only what is non-finite, so that leaves of any type can be joined.
     flags = [jnp.where(jnp.isfinite(x), 0, x.real + x.imag).astype(jnp.float32) for x in leaves]
     values = jnp.concatenate(flags)
-    fault = fault_where(causes.NONFINITE_ARGS, blamed & ~jnp.isfinite(values), values)
+    fault = fault_where(causes.NONFINITE_ARGS, ~jnp.isfinite(values), values)
     # An infinite parameter may be meant, as a threshold that is never reached; NaN never is.
-    nan = fault_where(causes.NONFINITE_ARGS, blamed & jnp.isnan(values), values)
+    nan = fault_where(causes.NONFINITE_ARGS, jnp.isnan(values), values)
     return [found._replace(index=found.index + first_index) for found in (nan, fault)]
 
 

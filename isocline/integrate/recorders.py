@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, any_member
+from .._plumbing import Traced, any_member, set_row, this_member
 from ..solvers.interpolant import Interpolant
 from .time import Interval, Time
 
@@ -75,7 +75,7 @@ class AtTimes(Recorder):
 
         def save_one(buffers: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             done, values = buffers
-            due = is_due(buffers)
+            due = this_member(is_due(buffers))
             time = self.times.at(done)
             y = step.piece.curve.value(step.piece.theta(time))
             value = self.fn(time.value, jnp.where(due, y, step.piece.curve.y0))
@@ -132,7 +132,6 @@ def unused(like: PyTree, slots: int) -> PyTree:
 
 def _write(buffers: PyTree, values: PyTree, index: Array, due: Array) -> PyTree:
     def write(buffer: Array, value: Array) -> Array:
-        slot = jnp.where(due, index, len(buffer) - 1)
-        return lax.dynamic_update_index_in_dim(buffer, value, slot, 0, allow_negative_indices=False)
+        return set_row(buffer, jnp.where(due, index, len(buffer) - 1), value)
 
     return jax.tree.map(write, buffers, values)

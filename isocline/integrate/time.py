@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._plumbing import select
+from .._plumbing import row, select
 
 # How far rounding may have put a time outside the interval: units in the last place of the end
 # itself, and a share of the span for times that were summed up from the start.
@@ -50,6 +50,8 @@ class Time(NamedTuple):
         return (self.value - other.value) + (self.offset - other.offset)
 
     def at(self, index: Any) -> "Time":
+        if isinstance(index, jax.Array):
+            return Time(row(self.value, index), row(self.offset, index))
         return Time(self.value[index], self.offset[index])
 
 

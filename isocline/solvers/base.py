@@ -4,6 +4,7 @@ import abc
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -34,9 +35,13 @@ class Attempt(NamedTuple):
 class Interior(NamedTuple):
     """What it takes to interpolate within a step."""
 
-    bends: Array  # as in `Interpolant`
-    error: Array | None  # of the interpolant, where the step's own estimate does not cover it
+    bends: tuple[Array, ...]  # as in `Interpolant`
     evaluations: ArrayLike
+
+
+def unless_outside(error: Array | None, end_slope: Array) -> Array | None:
+    """Spoils the estimate of a step that ends outside the field's domain, to have it rejected."""
+    return None if error is None else jnp.where(jnp.isfinite(end_slope), error, jnp.nan)
 
 
 class AbstractSolver(eqx.Module):
@@ -69,7 +74,7 @@ class AbstractSolver(eqx.Module):
     @property
     @abc.abstractmethod
     def interpolant_degree(self) -> int:
-        """The degree in θ of the interpolant, which has one row of `bends` fewer."""
+        """The degree in θ of the interpolant, which has one bend fewer."""
 
     @property
     def stability_limit(self) -> float | None:

@@ -6,12 +6,12 @@ Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, sections I
 from typing import Any, ClassVar, Literal
 
 import equinox as eqx
-import jax.numpy as jnp
 from jax import Array
 
-from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Interior, Work
+from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Interior, Work, unless_outside
+from .stages import Index, Stages, entry, extend
 from .system import System
-from .tableau import ExplicitTableau, combine, explicit_tableau
+from .tableau import ExplicitTableau, explicit_tableau
 
 
 class AbstractExplicitRungeKutta(AbstractSolver):
@@ -42,30 +42,28 @@ class AbstractExplicitRungeKutta(AbstractSolver):
     def attempt(self, system: System, t: Array, h: Array, y: Array, state: Array) -> Attempt:
         tableau = self.tableau
         dt = h.astype(y.dtype)
-        k = self._extend([state], len(tableau.b), system, t, h, y)
-        increment = dt * combine(tableau.b, k)
-        k.append(system.field(t + h, y + increment))
-        error = None
-        if tableau.e is not None:
-            # A step that ends outside the field's domain must be rejected while it still can be.
-            error = jnp.where(jnp.isfinite(k[-1]), dt * combine(tableau.e, k), jnp.nan)
-        return Attempt(increment, error, k, k[-1], state, Work(evaluations=len(tableau.b)))
+        k = self._extend(Stages([state]), len(tableau.b), system, t, h, y)
+        increment = dt * k.combine(tableau.b)
+        end_slope = system.field(t + h, y + increment)
+        k = k.followed_by(len(tableau.b), end_slope)
+        error = None if tableau.e is None else dt * k.combine(tableau.e)
+        work = Work(evaluations=len(tableau.b))
+        return Attempt(increment, unless_outside(error, end_slope), k, end_slope, state, work)
 
     def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
         k = self._extend(attempt.stages, len(self.tableau.c), system, t, h, y)
-        rows = [h.astype(y.dtype) * combine(weights, k) for weights in self.tableau.bend_weights]
-        bends = jnp.stack(rows) if rows else jnp.zeros((0, y.size), y.dtype)
-        return Interior(bends, None, evaluations=len(k) - len(attempt.stages))
+        bends = [h.astype(y.dtype) * k.combine(weights) for weights in self.tableau.bend_weights]
+        return Interior(tuple(bends), evaluations=len(k.vectors) - len(attempt.stages.vectors))
 
-    def _extend(
-        self, k: list[Array], count: int, system: System, t: Array, h: Array, y: Array
-    ) -> list[Array]:
+    def _extend(self, k: Stages, count: int, system: System, t: Array, h: Array, y: Array) -> Stages:
         """The slopes `k`, continued until there are `count`."""
-        k = list(k)
-        for i in range(len(k), count):
-            stage = y + h.astype(y.dtype) * combine(self.tableau.a[i], k)
-            k.append(system.field(t + float(self.tableau.c[i]) * h, stage))
-        return k
+        tableau = self.tableau
+
+        def stage(i: Index, k: Stages, _: None) -> tuple[Stages, None]:
+            point = y + h.astype(y.dtype) * k.combine(tableau.a, i)
+            return k.followed_by(i, system.field(t + entry(tableau.c, i, t.dtype) * h, point)), None
+
+        return extend(k, count, stage, None, system)[0]
 
     @property
     def interpolant_degree(self) -> int:

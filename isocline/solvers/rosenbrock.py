@@ -7,14 +7,17 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from ..errors import causes
 from ..linalg.dense import factorise
-from .base import AbstractAdaptiveSolver, Attempt, Interior, Work
-from .interpolant import Interpolant
+from .base import AbstractAdaptiveSolver, Attempt, Interior, Work, unless_outside
 from .jacobian import linearise
+from .stages import Index, Stages, entry, extend
 from .system import System
-from .tableau import RosenbrockTableau, combine, rosenbrock_tableau
+from .tableau import RosenbrockTableau, rosenbrock_tableau
+
+_SINGULAR_ULPS = 8
 
 
 class AbstractRosenbrock(AbstractAdaptiveSolver):
@@ -49,42 +52,50 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
         jacobian, time_derivative, quotients = linearise(system, t, h, y, state)
         matrix = factorise(jnp.eye(y.size, dtype=y.dtype) - h_gamma * jacobian)
 
-        u: list[Array] = []
-        slopes = {(0.0, *[0.0] * len(tableau.b)): state}
-        for a, coupling, c, d in zip(tableau.a, tableau.coupling, tableau.c, tableau.d):
-            point = (c, *a)  # stages of Rodas3P share their arguments
-            if point not in slopes:
-                slopes[point] = system.field(t + float(c) * h, y + combine(a, u))
-            right = h_gamma * slopes[point]
-            if u:
-                right += combine(tableau.gamma * coupling, u)
-            if time_derivative is not None and d != 0:
-                right += h_gamma * (float(d) * dt * time_derivative)
-            u.append(matrix.solve(right))
+        def solve_stage(i: Index, right: Array) -> Array:
+            if time_derivative is not None:
+                right += h_gamma * (entry(tableau.d, i, y.dtype) * dt * time_derivative)
+            return matrix.solve(right)
 
-        increment = combine(tableau.b, u)
+        slopes = {0: state}  # by the stage that first needed them; Rodas3P needs two of them twice
+
+        def stage(i: Index, u: Stages, evaluations: ArrayLike) -> tuple[Stages, ArrayLike]:
+            slope = slopes.get(tableau.first_at_same_point[i]) if isinstance(i, int) else None
+            if slope is None:
+                point = y + u.combine(tableau.a, i)
+                slope = system.field(t + entry(tableau.c, i, t.dtype) * h, point)
+                evaluations += 1
+            if isinstance(i, int):
+                slopes[i] = slope
+            right = h_gamma * slope + u.combine(tableau.gamma * tableau.coupling, i)
+            return u.followed_by(i, solve_stage(i, right)), evaluations
+
+        u = Stages([solve_stage(0, h_gamma * state)])
+        u, evaluations = extend(u, len(tableau.d), stage, quotients + 1, system)
+        increment = u.combine(tableau.b)
         end_slope = system.field(t + h, y + increment)
-        # A step that ends outside the field's domain must be rejected while it still can be.
-        error = jnp.where(jnp.isfinite(end_slope), combine(tableau.e, u), jnp.nan)
-        work = Work(len(slopes) + quotients, jacobians=1, factorisations=1)
-        trouble = jnp.where(matrix.singular, causes.SINGULAR, causes.NONE)
-        return Attempt(increment, error, (u, matrix), end_slope, state, work, trouble)
+        error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(u.vectors[-1]))
+        work = Work(evaluations, jacobians=1, factorisations=1)
+        trouble = jnp.where(_is_singular(matrix.pivots), causes.SINGULAR, causes.NONE)
+        error = unless_outside(error, end_slope)
+        return Attempt(increment, error, u, end_slope, state, work, trouble)
 
     def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
-        u, matrix = attempt.stages
-        bends = jnp.stack([combine(weights, u) for weights in self.tableau.bend_weights])
-        # A stiff component ends each step on its slow manifold however long the step is, so the
-        # step's estimate says nothing of the interior. The defect there does: the solve turns it
-        # into the distance from that manifold, and leaves non-stiff components at γh times it.
-        curve = Interpolant(y, y + attempt.increment, attempt.increment, bends)
-        theta = jnp.asarray(0.5, y.dtype)
-        slope = system.field(t + 0.5 * h, curve.value(theta))
-        defect = curve.derivative(theta) - h.astype(y.dtype) * slope
-        return Interior(bends, matrix.solve(self.tableau.gamma * defect), evaluations=1)
+        return Interior(tuple(map(attempt.stages.combine, self.tableau.bend_weights)), 0)
 
     @property
     def interpolant_degree(self) -> int:
         return len(self.tableau.bend_weights) + 1
+
+
+def _is_singular(pivots: Array) -> Array:
+    """Whether a pivot of I − hγJ is no more than the rounding of that 1.
+
+    States in very different units give a tiny pivot too, but with a huge one to balance it.
+    """
+    sizes = jnp.abs(pivots)
+    has_tiny = jnp.any(sizes <= _SINGULAR_ULPS * jnp.finfo(sizes.dtype).eps)
+    return has_tiny & ~(jnp.prod(sizes) > jnp.finfo(sizes.dtype).eps ** 0.5)
 
 
 class Rodas3P(AbstractRosenbrock):

@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from .._plumbing import Traced
+from .._plumbing import Traced, equations
 from .layout import Layout
 from .terms import ODETerm
+
+_FREE_OPERATIONS = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze"}
 
 
 class System(eqx.Module):
@@ -25,6 +27,12 @@ class System(eqx.Module):
     @property
     def is_autonomous(self) -> bool:
         return not self.field.reads(0)
+
+    @property
+    def operations(self) -> int:
+        """The size of the field's program, which says what a copy of it costs to compile."""
+        names = (equation.primitive.name for equation in equations(self.field.jaxpr))
+        return sum(name not in _FREE_OPERATIONS for name in names)
 
 
 class _ComplexField(Exception):

@@ -7,21 +7,12 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 from importlib import resources
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 _CONSISTENCY_TOLERANCE = 1e-10
-
-
-def combine(weights: Sequence[float] | np.ndarray, stages: Sequence[Array]) -> Array:
-    """Σ weights[i] stages[i] over the stages given, skipping zero weights."""
-    terms = [float(weight) * stage for weight, stage in zip(weights, stages) if weight != 0]
-    return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(stages[0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,7 +48,14 @@ class ExplicitTableau:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RosenbrockTableau:
-    """A Rosenbrock method in the variables of Hairer & Wanner, Solving ODEs II, (IV.7.25)."""
+    """A Rosenbrock method in the variables of Hairer & Wanner, Solving ODEs II, (IV.7.25).
+
+    After the method's own `len(b)` stages comes one that measures the interpolant's error. A stiff
+    component ends each step on its slow manifold however long the step is, so the embedded estimate
+    says nothing of the interior. The defect `h f(p) − dp/dθ` of the interpolant `p` at θ = 1/2
+    does: `(I − hγJ)⁻¹ γ` turns it into the distance from that manifold. Since `p` is linear in the
+    stages, that is one more stage with its own rows of coefficients.
+    """
 
     order: int
     error_order: int
@@ -71,11 +69,17 @@ class RosenbrockTableau:
     bend_weights: np.ndarray  # rows by stages
 
     def __post_init__(self) -> None:
-        gammas = np.linalg.inv(np.eye(len(self.b)) / self.gamma - self.coupling)
+        gammas = np.linalg.inv(np.eye(len(self.d)) / self.gamma - self.coupling)
         _require("its matrices are not strictly lower", np.triu([self.a, self.coupling]), 0)
         _require("its rows do not sum to d", gammas.sum(axis=1), self.d)
         _require("its rows do not sum to c", self.a @ self.d, self.c)
-        _require("its weights do not sum to 1", self.b @ self.d, 1)
+        _require("its weights do not sum to 1", self.b @ self.d[:-1], 1)
+
+    @functools.cached_property
+    def first_at_same_point(self) -> list[int]:
+        """For each row of `a`, the first one that evaluates the field at the same point."""
+        points = [(c, *a) for c, a in zip(self.c, self.a)]
+        return [points.index(point) for point in points]
 
 
 @functools.cache
@@ -100,13 +104,19 @@ def explicit_tableau(name: str) -> ExplicitTableau:
 @functools.cache
 def rosenbrock_tableau(name: str) -> RosenbrockTableau:
     data = _read(name)
+    b, bends = np.array(data["b"]), _centred(data["H"], data["stages"])
+    midpoint, midpoint_slope = b / 2 + bends[0] / 4, b + bends[1] / 2
     return RosenbrockTableau(
         order=data["order"],
         error_order=min(data["order"], data["embedded_order"]) + 1,
         gamma=data["gamma"],
-        coupling=np.array(data["C"]),
-        bend_weights=_centred(data["H"], data["stages"]),
-        **{key: np.array(data[key]) for key in "acdbe"},
+        a=np.pad(np.vstack([data["a"], midpoint]), ((0, 0), (0, 1))),
+        coupling=np.pad(np.vstack([data["C"], -midpoint_slope]), ((0, 0), (0, 1))),
+        c=np.array([*data["c"], 0.5]),
+        d=np.array([*data["d"], 0]),
+        b=b,
+        e=np.array(data["e"]),
+        bend_weights=bends,
     )
 
 

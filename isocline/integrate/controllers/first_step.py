@@ -20,10 +20,14 @@ def estimate_first_step(setting: Setting, slope: Array, tolerance: Tolerance, or
     """A step whose error should be well within the tolerance. It costs one field evaluation."""
     interval, y = setting.interval, setting.y0
     span = jnp.where(jnp.isfinite(interval.length), interval.length, 1).astype(y.dtype)
-    scale = tolerance.scale(y, y)
-    # Sizes are in units of the tolerance, and a state below the tolerance counts as that large.
-    size = jnp.maximum(tolerance.size(y / scale), 1)
-    speed = tolerance.size(slope / scale)
+
+    def in_tolerances(vector: Array) -> Array:
+        # The maximum norm, since squares could overflow.
+        return jnp.max(jnp.abs(vector) / tolerance.scale(y, y))
+
+    # A state below the tolerance counts as that large.
+    size = jnp.maximum(in_tolerances(y), 1)
+    speed = in_tolerances(slope)
     probe = _PROBE_CHANGE * size / speed
     probe = jnp.where(
         (probe > 0) & jnp.isfinite(probe),
@@ -33,7 +37,7 @@ def estimate_first_step(setting: Setting, slope: Array, tolerance: Tolerance, or
 
     h = interval.direction * probe.astype(interval.direction.dtype)
     later = setting.system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
-    turn = tolerance.size((later - slope) / scale)
+    turn = in_tolerances(later - slope)
     # The rate that the first two derivatives suggest, times the probe. A step of length h then
     # errs by about size (h rate)^order.
     rate = jnp.maximum(probe * speed / size, jnp.sqrt(probe * turn / size))

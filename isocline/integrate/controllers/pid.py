@@ -20,7 +20,7 @@ from ..faults import Fault, fault_where
 from .base import AbstractAdaptiveStepSizeController, Control, Setting, Trial, Verdict
 from .first_step import estimate_first_step
 from .tolerance import Tolerance, rms_norm
-import os
+
 # An error ratio below this says nothing more about the trend of the errors.
 _LEAST_REMEMBERED_RATIO = 1e-2
 _LEAST_RATIO = 1e-30
@@ -104,7 +104,7 @@ class PIDController(AbstractAdaptiveStepSizeController):
             dtmin=length(self.dtmin),
             dtmax=length(self.dtmax),
             force_dtmin=self.force_dtmin,
-            predictive=setting.solver.stability_limit is None and not os.environ.get("NOPRED"),
+            predictive=setting.solver.stability_limit is None,
         )
 
 

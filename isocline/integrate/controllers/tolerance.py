@@ -19,10 +19,7 @@ from ..faults import Fault, fault_where
 def rms_norm(tree: PyTree) -> Array:
     """The root mean square of all entries of a pytree."""
     layout = Layout.of(jax.tree.map(jnp.asarray, tree))
-    return _safe_rms(layout.flatten(tree), layout)
-
-
-def _safe_rms(vector: Array, layout: Layout) -> Array:
+    vector = layout.flatten(tree)
     largest = jnp.max(jnp.abs(vector))
     scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
     return scale * _rms(vector / scale, layout)
@@ -64,10 +61,6 @@ class Tolerance(eqx.Module):
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
         scaled = error / self.scale(y0, y1)
         return _rms(scaled, self.layout) if self.norm is None else self.norm(scaled)
-
-    def size(self, scaled: Array) -> Array:
-        """The norm of a vector whose squares may overflow."""
-        return _safe_rms(scaled, self.layout) if self.norm is None else self.norm(scaled)
 
     def fault(self) -> Fault:
         rtol, atol = jnp.broadcast_arrays(self.rtol, self.atol)

@@ -1,0 +1,68 @@
+"""The stages of a step, written out one by one or rolled into a loop.
+
+A stepper describes one stage, and is the same in both cases. Written out, a step runs about twice
+as fast on a small system, but every stage holds its own copy of the field for XLA to compile.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._plumbing import row, set_row, vary_like
+from .system import System
+
+# Stages are rolled if their copies of the field would hold more primitive operations than this.
+_MOST_OPERATIONS_WRITTEN_OUT = 600
+
+Carry = TypeVar("Carry")
+Index = int | Array
+
+
+class Stages(NamedTuple):
+    """The vectors found so far: a list, or while rolled an array whose later rows are zero."""
+
+    vectors: Any
+
+    def combine(self, weights: np.ndarray, i: Index | None = None) -> Array:
+        """Σ_j weights[j] vectors[j], or the same for row `i` of a matrix of weights."""
+        if isinstance(self.vectors, list):
+            chosen = weights if i is None else weights[i]
+            terms = [float(w) * vector for w, vector in zip(chosen, self.vectors) if w != 0]
+            return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(self.vectors[0])
+        assert i is not None
+        chosen = entry(weights[:, : len(self.vectors)], i, self.vectors.dtype)
+        return jnp.sum(chosen[:, None] * self.vectors, axis=0)
+
+    def followed_by(self, i: Index, vector: Array) -> "Stages":
+        if isinstance(self.vectors, list):
+            return Stages([*self.vectors, vector])
+        return Stages(set_row(self.vectors, i, vector))
+
+
+def entry(table: np.ndarray, i: Index, dtype: np.dtype) -> Any:
+    """`table[i]` for the index of a stage."""
+    return float(table[i]) if isinstance(i, int) else row(jnp.asarray(table, dtype), i)
+
+
+def extend(
+    stages: Stages,
+    count: int,
+    stage: Callable[[Index, Stages, Carry], tuple[Stages, Carry]],
+    carry: Carry,
+    system: System,
+) -> tuple[Stages, Carry]:
+    """Runs `stage(i, stages, carry)` for each `i` that is missing from the first `count`."""
+    known = len(stages.vectors)
+    if (count - known) * system.operations <= _MOST_OPERATIONS_WRITTEN_OUT or count - known < 2:
+        for i in range(known, count):
+            stages, carry = stage(i, stages, carry)
+        return stages, carry
+    padded = Stages(jnp.pad(jnp.stack(stages.vectors), ((0, count - known), (0, 0))))
+    start = vary_like((padded, carry), stages)
+    stages, carry = lax.fori_loop(
+        jnp.int32(known), jnp.int32(count), lambda i, both: stage(i, *both), start
+    )
+    return Stages(list(stages.vectors)), carry
