@@ -110,8 +110,9 @@ def _plan(problem: Problem, progress: Progress, running: Array) -> tuple[Array, 
     interval, t, length = problem.interval, progress.position.t, progress.length
     stop, is_end = problem.control.next_stop(progress.controller, interval.end)
     largest_time = jnp.maximum(jnp.abs(interval.start.value), jnp.abs(stop.value))
-    stretch = jnp.minimum(_STRETCH_ULPS * interval.eps * largest_time, _MOST_STRETCH * length)
-    lands = interval.distance(t, stop) <= length + stretch
+    remaining = interval.distance(t, stop)
+    rounding = _STRETCH_ULPS * interval.eps * largest_time
+    lands = (length >= remaining - rounding) & (length >= remaining * (1 - _MOST_STRETCH))
     h = jnp.where(lands, stop.since(t), interval.direction * length)
     h = jnp.where(running, h, 0)
     return h, select(lands, stop, t.plus(h)), lands & is_end

@@ -4,6 +4,7 @@ Söderlind (2003), Digital filters in adaptive time-stepping, ACM TOMS 29, 1-26;
 Solving Ordinary Differential Equations II, sections IV.2 and IV.8.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,13 +20,13 @@ from ...errors import causes
 from ..faults import Fault, fault_where
 from .base import AbstractAdaptiveStepSizeController, Control, Setting, Trial, Verdict
 from .first_step import estimate_first_step
+from .rough import rough_exp, rough_log
 from .tolerance import Tolerance, rms_norm
 
 # An error ratio below this says nothing more about the trend of the errors.
 _LEAST_REMEMBERED_RATIO = 1e-2
-_LEAST_RATIO = 1e-30
 # A rejected step shrinks by at least this, even with `safety=1`.
-_LOG_LEAST_RETREAT = float(np.log(0.95))
+_LEAST_RETREAT = 0.95
 
 
 class PIDController(AbstractAdaptiveStepSizeController):
@@ -99,8 +100,8 @@ class PIDController(AbstractAdaptiveStepSizeController):
             order=order,
             gains=(p + i + d, -(p + 2 * d), d),
             log_safety=jnp.log(real(self.safety)),
-            log_factormin=jnp.log(real(self.factormin)),
-            log_factormax=jnp.log(real(self.factormax)),
+            factormin=real(self.factormin),
+            factormax=real(self.factormax),
             dtmin=length(self.dtmin),
             dtmax=length(self.dtmax),
             force_dtmin=self.force_dtmin,
@@ -138,8 +139,8 @@ class _PIDControl(Control):
     order: Array
     gains: tuple[Array, Array, Array]
     log_safety: Array
-    log_factormin: Array
-    log_factormax: Array
+    factormin: Array
+    factormax: Array
     dtmin: Array | None
     dtmax: Array | None
     force_dtmin: bool = eqx.field(static=True)
@@ -156,9 +157,8 @@ class _PIDControl(Control):
 
     def judge(self, trial: Trial, state: _History) -> Verdict:
         assert trial.error is not None
-        ratio = self.tolerance.error_ratio(trial.error, trial.y0, trial.y1)
-        ratio = jnp.where(trial.usable & (ratio >= 0), ratio, jnp.inf)
-        accept = ratio < 1
+        squared_ratio = self.tolerance.squared_ratio(trial.error, trial.y0, trial.y1)
+        accept = trial.usable & (squared_ratio < 1)
         cause = causes.NONE
         if self.dtmin is not None:
             at_floor = trial.length <= self.dtmin
@@ -166,31 +166,33 @@ class _PIDControl(Control):
                 accept |= at_floor & trial.usable
             cause = jnp.where(at_floor & ~accept, causes.DT_MIN, causes.NONE)
 
-        room = self.log_safety - jnp.log(jnp.maximum(ratio, _LEAST_RATIO)) / self.order
-        growth = self.gains[0] * room + self.gains[1] * state.room
-        growth += self.gains[2] * state.earlier_room
-        # Right after a rejection the estimate has just proved too hopeful, so do not grow.
-        growth = jnp.minimum(growth, jnp.where(state.rejected, 0, self.log_factormax))
+        room = self.log_safety - rough_log(squared_ratio) * (0.5 / self.order)
+        memory = self.gains[1] * state.room + self.gains[2] * state.earlier_room
+        growth = jnp.where(accept, self.gains[0], 1) * room + jnp.where(accept, memory, 0)
         if self.predictive:
             # Gustafsson (1994): if the acceptable step is falling, expect it to fall again.
             last_growth = jnp.log((trial.length / state.length).astype(room.dtype))
-            growth = jnp.minimum(growth, 2 * room - state.room + last_growth)
-        growth = jnp.where(accept, growth, jnp.minimum(room, _LOG_LEAST_RETREAT))
-        factor = jnp.exp(jnp.fmax(growth, self.log_factormin))
+            growth = _at_most(growth, 2 * room + jnp.where(accept, last_growth - state.room, jnp.inf))
 
-        most_room = self.log_safety - float(np.log(_LEAST_REMEMBERED_RATIO)) / self.order
-        remembered = jnp.clip(room, self.log_factormin, most_room)
+        # Right after a rejection the estimate has just proved too hopeful, so do not grow.
+        most = jnp.where(accept, jnp.where(state.rejected, 1, self.factormax), _LEAST_RETREAT)
+        most = jnp.where(trial.usable, most, self.factormin)
+        shortest, longest = (self._bounded(trial.length, factor) for factor in (self.factormin, most))
+        length = trial.length * rough_exp(growth).astype(trial.length.dtype)
+        length = _at_most(jnp.where(length > shortest, length, shortest), longest)
+
+        most_room = self.log_safety - math.log(_LEAST_REMEMBERED_RATIO) / self.order
         history = select(
             accept,
-            _History(remembered, state.room, trial.length, jnp.array(False)),
+            _History(_at_most(room, most_room), state.room, trial.length, jnp.array(False)),
             state._replace(rejected=jnp.array(True)),
         )
-        length = self._bounded(trial.length * factor.astype(trial.length.dtype))
         return Verdict(accept, length, history, cause)
 
-    def _bounded(self, length: Array) -> Array:
+    def _bounded(self, length: Array, factor: ArrayLike = 1) -> Array:
+        length = length * jnp.asarray(factor, length.dtype)
         # The cap keeps the time finite when the end is not.
-        length = jnp.minimum(length, jnp.finfo(self.order.dtype).max / 2**32)
+        length = _at_most(length, jnp.finfo(self.order.dtype).max.astype(length.dtype) / 2**32)
         if self.dtmax is not None:
             length = jnp.minimum(length, self.dtmax)
         return length if self.dtmin is None else jnp.maximum(length, self.dtmin)
@@ -205,3 +207,8 @@ class _PIDControl(Control):
             good = (self.dtmin >= 0) & (self.dtmin <= most)
             faults.append(fault_where(causes.STEP_BOUNDS, ~good, self.dtmin))
         return faults
+
+
+def _at_most(x: Array, bound: ArrayLike) -> Array:
+    """One instruction, where `jnp.minimum` spends three on NaN."""
+    return jnp.where(x < bound, x, bound)

@@ -22,11 +22,11 @@ def rms_norm(tree: PyTree) -> Array:
     vector = layout.flatten(tree)
     largest = jnp.max(jnp.abs(vector))
     scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
-    return scale * _rms(vector / scale, layout)
+    return scale * jnp.sqrt(_mean_square(vector / scale, layout))
 
 
-def _rms(vector: Array, layout: Layout) -> Array:
-    return jnp.sqrt(jnp.sum(vector * vector) / max(layout.entries, 1))
+def _mean_square(vector: Array, layout: Layout) -> Array:
+    return jnp.sum(vector * vector) / max(layout.entries, 1)
 
 
 class Tolerance(eqx.Module):
@@ -57,10 +57,10 @@ class Tolerance(eqx.Module):
         size = jnp.maximum(self.layout.magnitude(y0), self.layout.magnitude(y1))
         return jnp.maximum(self.atol + self.rtol * size, jnp.finfo(y0.dtype).tiny)
 
-    def error_ratio(self, error: Array, y0: Array, y1: Array) -> Array:
+    def squared_ratio(self, error: Array, y0: Array, y1: Array) -> Array:
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
         scaled = error / self.scale(y0, y1)
-        return _rms(scaled, self.layout) if self.norm is None else self.norm(scaled)
+        return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
 
     def fault(self) -> Fault:
         rtol, atol = jnp.broadcast_arrays(self.rtol, self.atol)
