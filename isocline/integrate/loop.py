@@ -77,7 +77,7 @@ def _advance(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Pro
     there = _move(here, attempt, end)
     interior = _interior(problem, buffers, here, h, end, attempt, running)
 
-    trial = _trial(here, there, h, attempt, interior)
+    trial = _trial(problem, here, there, h, attempt, interior)
     verdict = problem.control.judge(trial, progress.controller)
     accept = running & verdict.accept
 
@@ -151,10 +151,12 @@ def straight(solver: AbstractSolver, y: Array) -> tuple[Array, ...]:
     return (jnp.zeros_like(y),) * (solver.interpolant_degree - 1)
 
 
-def _trial(here: Position, there: Position, h: Array, attempt: Attempt, inside: Interior) -> Trial:
-    finite = jnp.isfinite(there.y)
-    for bend in inside.bends[:1]:  # every stage enters the first
-        finite &= jnp.isfinite(bend)
+def _trial(
+    problem: Problem, here: Position, there: Position, h: Array, attempt: Attempt, inside: Interior
+) -> Trial:
+    # One sum is non-finite if any of these is. Every stage enters the first bend.
+    parts = [*inside.bends[:1], attempt.error if problem.control.adaptive else None]
+    finite = jnp.isfinite(sum((part for part in parts if part is not None), there.y))
     usable = jnp.all(finite) & (attempt.trouble == causes.NONE)
     return lax.stop_gradient(Trial(jnp.abs(h), here.y, there.y, attempt.error, usable))
 
@@ -168,18 +170,15 @@ def _status(
     is_last: Array,
 ) -> Array:
     """Whether the solve goes on after this attempt, and if not, why."""
-    cause = jnp.asarray(verdict.cause)
-    sound = trial.usable
     if problem.control.adaptive:
-        assert trial.error is not None
-        shortest = jnp.minimum(_shortest_step(problem, progress.position), trial.length)
-        cause = jnp.where(verdict.length < shortest, causes.STEP_VANISHED, cause)
-        sound &= jnp.all(jnp.isfinite(trial.error))
+        shortest = _shortest_step(problem, progress.position)
+        has_vanished = (verdict.length < shortest) & (verdict.length < trial.length)
+        cause = jnp.where(has_vanished, causes.STEP_VANISHED, verdict.cause)
     else:
-        cause = jnp.where(sound, cause, causes.NONFINITE_STEP)
+        cause = jnp.where(trial.usable, verdict.cause, causes.NONFINITE_STEP)
     # If no shorter step can be tried, what spoilt the last attempt is the cause.
     trouble = jnp.where(attempt.trouble == causes.NONE, causes.NONFINITE_STEP, attempt.trouble)
-    cause = jnp.where((cause != causes.NONE) & ~sound, trouble, cause)
+    cause = jnp.where((cause != causes.NONE) & ~trial.usable, trouble, cause)
 
     status = jnp.where(progress.attempts + 1 >= problem.max_steps, causes.STEP_LIMIT, RUNNING)
     status = jnp.where(cause != causes.NONE, cause, status)

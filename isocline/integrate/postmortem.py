@@ -66,10 +66,10 @@ def _args_faults(parameters: Any, first_index: int) -> list[Fault]:
     # Keep only what is non-finite, so that leaves of any type can be joined.
     flags = [jnp.where(jnp.isfinite(x), 0, x.real + x.imag).astype(jnp.float32) for x in leaves]
     values = jnp.concatenate(flags)
-    fault = fault_where(causes.NONFINITE_ARGS, ~jnp.isfinite(values), values)
     # An infinite parameter may be meant, as a threshold that is never reached; NaN never is.
-    nan = fault_where(causes.NONFINITE_ARGS, jnp.isnan(values), values)
-    return [found._replace(index=found.index + first_index) for found in (nan, fault)]
+    index = jnp.argmax(jnp.abs(values)).astype(jnp.int32)  # of the first NaN, if there is one
+    cause = jnp.where(jnp.all(jnp.isfinite(values)), causes.NONE, causes.NONFINITE_ARGS)
+    return [Fault(cause, first_index + index, values[index])]
 
 
 def _investigate(problem: Problem, end: Progress, y0: Array) -> Fault:

@@ -41,7 +41,7 @@ class Interior(NamedTuple):
 
 def unless_outside(error: Array | None, end_slope: Array) -> Array | None:
     """Spoils the estimate of a step that ends outside the field's domain, to have it rejected."""
-    return None if error is None else jnp.where(jnp.isfinite(end_slope), error, jnp.nan)
+    return None if error is None else error + 0 * end_slope
 
 
 class AbstractSolver(eqx.Module):

@@ -21,13 +21,12 @@ def estimate_first_step(setting: Setting, slope: Array, tolerance: Tolerance, or
     interval, y = setting.interval, setting.y0
     span = jnp.where(jnp.isfinite(interval.length), interval.length, 1).astype(y.dtype)
 
-    def in_tolerances(vector: Array) -> Array:
+    def in_tolerances(*vectors: Array) -> Array:
         # The maximum norm, since squares could overflow.
-        return jnp.max(jnp.abs(vector) / tolerance.scale(y, y))
+        return jnp.max(jnp.abs(jnp.stack(vectors)) / tolerance.scale(y, y)[None], axis=1)
 
-    # A state below the tolerance counts as that large.
-    size = jnp.maximum(in_tolerances(y), 1)
-    speed = in_tolerances(slope)
+    size, speed = in_tolerances(y, slope)
+    size = jnp.maximum(size, 1)  # a state below the tolerance counts as that large
     probe = _PROBE_CHANGE * size / speed
     probe = jnp.where(
         (probe > 0) & jnp.isfinite(probe),
@@ -37,7 +36,7 @@ def estimate_first_step(setting: Setting, slope: Array, tolerance: Tolerance, or
 
     h = interval.direction * probe.astype(interval.direction.dtype)
     later = setting.system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
-    turn = in_tolerances(later - slope)
+    (turn,) = in_tolerances(later - slope)
     # The rate that the first two derivatives suggest, times the probe. A step of length h then
     # errs by about size (h rate)^order.
     rate = jnp.maximum(probe * speed / size, jnp.sqrt(probe * turn / size))
