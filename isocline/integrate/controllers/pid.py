@@ -20,7 +20,7 @@ from ...errors import causes
 from ..faults import Fault, fault_where
 from .base import AbstractAdaptiveStepSizeController, Control, Setting, Trial, Verdict
 from .first_step import estimate_first_step
-from .rough import rough_exp, rough_log
+from .rough import at_least, at_most, rough_exp, rough_log
 from .tolerance import Tolerance, rms_norm
 
 # An error ratio below this says nothing more about the trend of the errors.
@@ -105,7 +105,6 @@ class PIDController(AbstractAdaptiveStepSizeController):
             dtmin=length(self.dtmin),
             dtmax=length(self.dtmax),
             force_dtmin=self.force_dtmin,
-            predictive=setting.solver.stability_limit is None,
         )
 
 
@@ -144,7 +143,6 @@ class _PIDControl(Control):
     dtmin: Array | None
     dtmax: Array | None
     force_dtmin: bool = eqx.field(static=True)
-    predictive: bool = eqx.field(static=True)
 
     def start(self, setting: Setting, slope: Array) -> tuple[Array, _History, int]:
         if setting.dt0 is None:
@@ -169,22 +167,21 @@ class _PIDControl(Control):
         room = self.log_safety - rough_log(squared_ratio) * (0.5 / self.order)
         memory = self.gains[1] * state.room + self.gains[2] * state.earlier_room
         growth = jnp.where(accept, self.gains[0], 1) * room + jnp.where(accept, memory, 0)
-        if self.predictive:
-            # Gustafsson (1994): if the acceptable step is falling, expect it to fall again.
-            last_growth = jnp.log((trial.length / state.length).astype(room.dtype))
-            growth = _at_most(growth, 2 * room + jnp.where(accept, last_growth - state.room, jnp.inf))
+        # Gustafsson (1994): if the acceptable step is falling, expect it to fall again.
+        last_growth = rough_log((trial.length / state.length).astype(room.dtype))
+        growth = at_most(growth, 2 * room + jnp.where(accept, last_growth - state.room, jnp.inf))
 
         # Right after a rejection the estimate has just proved too hopeful, so do not grow.
         most = jnp.where(accept, jnp.where(state.rejected, 1, self.factormax), _LEAST_RETREAT)
         most = jnp.where(trial.usable, most, self.factormin)
         shortest, longest = (self._bounded(trial.length, factor) for factor in (self.factormin, most))
         length = trial.length * rough_exp(growth).astype(trial.length.dtype)
-        length = _at_most(jnp.where(length > shortest, length, shortest), longest)
+        length = at_most(at_least(length, shortest), longest)
 
         most_room = self.log_safety - math.log(_LEAST_REMEMBERED_RATIO) / self.order
         history = select(
             accept,
-            _History(_at_most(room, most_room), state.room, trial.length, jnp.array(False)),
+            _History(at_most(room, most_room), state.room, trial.length, jnp.array(False)),
             state._replace(rejected=jnp.array(True)),
         )
         return Verdict(accept, length, history, cause)
@@ -192,7 +189,7 @@ class _PIDControl(Control):
     def _bounded(self, length: Array, factor: ArrayLike = 1) -> Array:
         length = length * jnp.asarray(factor, length.dtype)
         # The cap keeps the time finite when the end is not.
-        length = _at_most(length, jnp.finfo(self.order.dtype).max.astype(length.dtype) / 2**32)
+        length = at_most(length, jnp.finfo(self.order.dtype).max.astype(length.dtype) / 2**32)
         if self.dtmax is not None:
             length = jnp.minimum(length, self.dtmax)
         return length if self.dtmin is None else jnp.maximum(length, self.dtmin)
@@ -207,8 +204,3 @@ class _PIDControl(Control):
             good = (self.dtmin >= 0) & (self.dtmin <= most)
             faults.append(fault_where(causes.STEP_BOUNDS, ~good, self.dtmin))
         return faults
-
-
-def _at_most(x: Array, bound: ArrayLike) -> Array:
-    """One instruction, where `jnp.minimum` spends three on NaN."""
-    return jnp.where(x < bound, x, bound)

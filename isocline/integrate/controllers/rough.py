@@ -1,13 +1,14 @@
-"""A logarithm and an exponential that are just accurate enough to choose a step.
+"""Arithmetic that is just accurate enough to choose a step.
 
-Each step waits for the one before to size it. On a small system the exact functions, at about 70
-cycles each, take as long as all the stages of Tsit5.
+Each step waits for the one before to size it. On a small system an exact logarithm and
+exponential take as long as all the stages of Tsit5.
 """
 
 import math
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 _MANTISSA_STEPS = 2.0**23
 # The exponent's bias, less half the largest gap between log2(1 + m) and m for 0 <= m <= 1.
@@ -26,5 +27,15 @@ def rough_log(x: Array) -> Array:
 
 def rough_exp(x: Array) -> Array:
     """exp(x) within 0.3% for factors from 1/2 to 2, and 3% from 1/10 to 10. It is at least 1/256."""
-    x = jnp.where(x > -8, x, -8)
+    x = at_least(x, -8)
     return ((1 + x / 8) + x * x / 128) ** 8
+
+
+def at_most(x: Array, bound: ArrayLike) -> Array:
+    """`bound` if `x` is NaN. This is one instruction, where `jnp.minimum` is three."""
+    return jnp.where(x < bound, x, bound)
+
+
+def at_least(x: Array, bound: ArrayLike) -> Array:
+    """`bound` if `x` is NaN."""
+    return jnp.where(x > bound, x, bound)

@@ -14,6 +14,7 @@ from ..._plumbing import Traced
 from ...errors import causes
 from ...solvers.layout import Layout
 from ..faults import Fault, fault_where
+from .rough import at_least
 
 
 def rms_norm(tree: PyTree) -> Array:
@@ -54,8 +55,8 @@ class Tolerance(eqx.Module):
 
     def scale(self, y0: Array, y1: Array) -> Array:
         """The error allowed in each component on a step from `y0` to `y1`."""
-        size = jnp.maximum(self.layout.magnitude(y0), self.layout.magnitude(y1))
-        return jnp.maximum(self.atol + self.rtol * size, jnp.finfo(y0.dtype).tiny)
+        size = at_least(self.layout.magnitude(y0), self.layout.magnitude(y1))
+        return jnp.maximum(self.atol, jnp.finfo(y0.dtype).tiny) + self.rtol * size
 
     def squared_ratio(self, error: Array, y0: Array, y1: Array) -> Array:
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
