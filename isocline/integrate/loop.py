@@ -51,7 +51,6 @@ class Position(NamedTuple):
 class Progress(NamedTuple):
     position: Position
     length: Array  # proposed for the next attempt
-    last_h: Array  # of the latest attempt
     controller: Any
     status: Array
     attempts: Array
@@ -72,7 +71,7 @@ def _advance(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Pro
     running = this_member(progress.status == RUNNING)
     here = progress.position
 
-    h, end, is_last = _plan(problem, progress, running)
+    h, end, is_last = plan_step(problem, progress, running)
     attempt = problem.solver.attempt(problem.system, here.t.value, h, here.y, here.stepper)
     there = _move(here, attempt, end)
     interior = _interior(problem, buffers, here, h, end, attempt, running)
@@ -89,7 +88,6 @@ def _advance(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Pro
     advanced = Progress(
         position=select(accept, there, here._replace(stepper=attempt.state_if_rejected)),
         length=lax.stop_gradient(verdict.length),
-        last_h=h,
         controller=verdict.state,
         status=_status(problem, progress, attempt, trial, verdict, is_last),
         attempts=progress.attempts + 1,
@@ -105,7 +103,7 @@ def map_recorders(function: Any, problem: Problem, *buffers: PyTree) -> PyTree:
     )
 
 
-def _plan(problem: Problem, progress: Progress, running: Array) -> tuple[Array, Time, Array]:
+def plan_step(problem: Problem, progress: Progress, running: Array) -> tuple[Array, Time, Array]:
     """The signed step to attempt, the time at which it ends, and whether it is the last."""
     interval, t, length = problem.interval, progress.position.t, progress.length
     stop, is_end = problem.control.next_stop(progress.controller, interval.end)

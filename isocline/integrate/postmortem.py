@@ -15,10 +15,10 @@ from .._plumbing import select, vary_like, when
 from ..errors import causes
 from ..errors.diagnosis import Diagnosis, labels_of, result_of
 from .faults import Fault, fault_where, first_fault
-from .loop import Problem, Progress
+from .loop import Problem, Progress, plan_step
 
 # Where along the failed step, as multiples of it, to look for a non-finite field.
-_PROBES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 4)
+_PROBES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 10)
 _PROBE_ULPS = 4
 _POWER_ITERATIONS = 16
 # Stiff: steps near the stability limit, each of which hardly changes the solution.
@@ -35,11 +35,14 @@ def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault
     layout = problem.system.layout
     dtype = end.position.t.value.dtype
 
+    # The step that would come next. If the field failed at the start, there is no sound one.
+    h = jnp.where(end.attempts > 0, plan_step(problem, end, jnp.array(True))[0], 0)
+
     def blame_args() -> Fault:
         return first_fault([*_args_faults(parameters, layout.entries), fault], dtype)
 
     def investigate() -> Fault:
-        found = _investigate(problem, end, y0)
+        found = _investigate(problem, end, h, y0)
         return Fault(found.cause, layout.entry(found.index), found.value.astype(dtype))
 
     never_began = (end.status == causes.NONFINITE_STEP) & (end.attempts == 0)
@@ -52,7 +55,7 @@ def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault
         result=result_of(jnp.where(is_explained, fault.cause, end.status)),
         cause=found.cause,
         time=end.position.t.value,
-        step=jnp.abs(end.last_h),
+        step=jnp.abs(h),
         index=found.index,
         value=found.value,
         labels=labels_of(layout.unflatten(y0)) + labels_of(parameters),
@@ -72,7 +75,7 @@ def _args_faults(parameters: Any, first_index: int) -> list[Fault]:
     return [Fault(cause, first_index + index, values[index])]
 
 
-def _investigate(problem: Problem, end: Progress, y0: Array) -> Fault:
+def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
     t, y = end.position.t.value, end.position.y
     slope = problem.system.field(t, y)
     size = jnp.maximum(jnp.abs(y), jnp.abs(y0))
@@ -80,14 +83,14 @@ def _investigate(problem: Problem, end: Progress, y0: Array) -> Fault:
     fastest = jnp.argmax(jnp.abs(slope) / (jnp.abs(y0) + floor)).astype(jnp.int32)
     found = Fault(end.status, fastest, y[fastest])
 
-    culprit = _nonfinite_field(problem, end, slope)
+    culprit = _nonfinite_field(problem, t, h, y, slope)
     found = select((end.status == causes.NONFINITE_STEP) & (culprit.cause != 0), culprit, found)
 
     at_limit = end.status == causes.STEP_LIMIT
     if not problem.control.adaptive:
         return found._replace(cause=jnp.where(at_limit, causes.STEP_LIMIT_FIXED, found.cause))
 
-    length = jnp.abs(end.last_h)
+    length = jnp.abs(h)
     elapsed = problem.interval.distance(problem.interval.start, end.position.t)
     collapsing = length * end.accepted.astype(length.dtype) < _COLLAPSE * elapsed
     found = found._replace(
@@ -105,12 +108,11 @@ def _investigate(problem: Problem, end: Progress, y0: Array) -> Fault:
     return select(at_limit & stiff, Fault(causes.STEP_LIMIT_STIFF, component, rate), found)
 
 
-def _nonfinite_field(problem: Problem, end: Progress, slope: Array) -> Fault:
+def _nonfinite_field(problem: Problem, t: Array, h: Array, y: Array, slope: Array) -> Fault:
     """The first component in which the field turns non-finite, along the failed step's tangent.
 
     Within the step itself NaN spreads from stage to stage, and ends up in innocent components.
     """
-    t, y, h = end.position.t.value, end.position.y, end.last_h
     probes = jnp.asarray(np.array(_PROBES), t.dtype)
 
     def moved(x: Array, change: Array) -> Array:

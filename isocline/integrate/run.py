@@ -109,7 +109,6 @@ def _start(plan: _Plan, slope: Array, fault: Fault) -> Progress:
     return Progress(
         position=Position(t0, y0, jnp.zeros_like(y0), stepper),
         length=jax.lax.stop_gradient(length),
-        last_h=jnp.zeros_like(length),
         controller=controller,
         status=jnp.where(fault.cause == causes.NONE, status, fault.cause),
         attempts=zero,

@@ -67,7 +67,8 @@ class _GridControl(Control):
         return jnp.full_like(setting.interval.direction, jnp.inf), jnp.int32(1), 0
 
     def judge(self, trial: Trial, state: Array) -> Verdict:
-        return Verdict(trial.usable, jnp.full_like(trial.length, jnp.inf), state + 1, causes.NONE)
+        unlimited = jnp.full_like(trial.length, jnp.inf)
+        return Verdict(trial.usable, unlimited, state + trial.usable.astype(state.dtype), causes.NONE)
 
     def next_stop(self, state: Array, end: Time) -> tuple[Time, Array]:
         is_last = state >= len(self.ts.value) - 1

@@ -98,7 +98,7 @@ class PIDController(AbstractAdaptiveStepSizeController):
         return _PIDControl(
             tolerance=Tolerance(self.rtol, self.atol, self.norm, setting.system.layout, setting.y0),
             order=order,
-            gains=(p + i + d, -(p + 2 * d), d),
+            gains=(p + i + d, -(p + 2 * d), None if _is_zero(self.dcoeff) else d),
             log_safety=jnp.log(real(self.safety)),
             factormin=real(self.factormin),
             factormax=real(self.factormax),
@@ -106,6 +106,10 @@ class PIDController(AbstractAdaptiveStepSizeController):
             dtmax=length(self.dtmax),
             force_dtmin=self.force_dtmin,
         )
+
+
+def _is_zero(gain: ArrayLike) -> bool:
+    return isinstance(gain, int) and gain == 0
 
 
 # `dtmin` and `dtmax` may be computed from the times, so their values are checked at run time.
@@ -126,9 +130,8 @@ class _History(NamedTuple):
     """Room is the logarithm of the factor by which a step could have been longer."""
 
     room: Array  # of the last accepted step
-    earlier_room: Array  # of the one before
+    earlier_room: Array | None  # of the one before, if there is a derivative gain
     length: Array  # of the last accepted step; 0 if there is none
-    rejected: Array  # whether the last attempt was
 
 
 class _PIDControl(Control):
@@ -136,7 +139,7 @@ class _PIDControl(Control):
 
     tolerance: Tolerance
     order: Array
-    gains: tuple[Array, Array, Array]
+    gains: tuple[Array, Array, Array | None]
     log_safety: Array
     factormin: Array
     factormax: Array
@@ -150,7 +153,7 @@ class _PIDControl(Control):
         else:
             length = jnp.abs(setting.dt0)
         zero = jnp.zeros_like(self.order)
-        history = _History(zero, zero, jnp.zeros_like(length), jnp.array(False))
+        history = _History(zero, None if self.gains[2] is None else zero, jnp.zeros_like(length))
         return self._bounded(length), history, int(setting.dt0 is None)
 
     def judge(self, trial: Trial, state: _History) -> Verdict:
@@ -165,26 +168,23 @@ class _PIDControl(Control):
             cause = jnp.where(at_floor & ~accept, causes.DT_MIN, causes.NONE)
 
         room = self.log_safety - rough_log(squared_ratio) * (0.5 / self.order)
-        memory = self.gains[1] * state.room + self.gains[2] * state.earlier_room
+        memory, earlier_room = self.gains[1] * state.room, None
+        if self.gains[2] is not None:
+            memory, earlier_room = memory + self.gains[2] * state.earlier_room, state.room
         growth = jnp.where(accept, self.gains[0], 1) * room + jnp.where(accept, memory, 0)
         # Gustafsson (1994): if the acceptable step is falling, expect it to fall again.
         last_growth = rough_log((trial.length / state.length).astype(room.dtype))
         growth = at_most(growth, 2 * room + jnp.where(accept, last_growth - state.room, jnp.inf))
 
-        # Right after a rejection the estimate has just proved too hopeful, so do not grow.
-        most = jnp.where(accept, jnp.where(state.rejected, 1, self.factormax), _LEAST_RETREAT)
+        most = jnp.where(accept, self.factormax, _LEAST_RETREAT)
         most = jnp.where(trial.usable, most, self.factormin)
         shortest, longest = (self._bounded(trial.length, factor) for factor in (self.factormin, most))
         length = trial.length * rough_exp(growth).astype(trial.length.dtype)
         length = at_most(at_least(length, shortest), longest)
 
         most_room = self.log_safety - math.log(_LEAST_REMEMBERED_RATIO) / self.order
-        history = select(
-            accept,
-            _History(at_most(room, most_room), state.room, trial.length, jnp.array(False)),
-            state._replace(rejected=jnp.array(True)),
-        )
-        return Verdict(accept, length, history, cause)
+        history = _History(at_most(room, most_room), earlier_room, trial.length)
+        return Verdict(accept, length, select(accept, history, state), cause)
 
     def _bounded(self, length: Array, factor: ArrayLike = 1) -> Array:
         length = length * jnp.asarray(factor, length.dtype)
