@@ -144,9 +144,9 @@ def _interior(
     return when(running & jnp.any(jnp.array(wishes)), compute, unseen, here.y)
 
 
-def straight(solver: AbstractSolver, y: Array) -> tuple[Array, ...]:
+def straight(solver: AbstractSolver, y: Array) -> Array:
     """The bends of a straight line."""
-    return (jnp.zeros_like(y),) * (solver.interpolant_degree - 1)
+    return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)
 
 
 def _trial(

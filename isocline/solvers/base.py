@@ -35,7 +35,7 @@ class Attempt(NamedTuple):
 class Interior(NamedTuple):
     """What it takes to interpolate within a step."""
 
-    bends: tuple[Array, ...]  # as in `Interpolant`
+    bends: Array  # as in `Interpolant`
     evaluations: ArrayLike
 
 

@@ -52,8 +52,8 @@ class AbstractExplicitRungeKutta(AbstractSolver):
 
     def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
         k = self._extend(attempt.stages, len(self.tableau.c), system, t, h, y)
-        bends = [h.astype(y.dtype) * k.combine(weights) for weights in self.tableau.bend_weights]
-        return Interior(tuple(bends), evaluations=len(k.vectors) - len(attempt.stages.vectors))
+        bends = h.astype(y.dtype) * k.combine_each(self.tableau.bend_weights)
+        return Interior(bends, evaluations=len(k.vectors) - len(attempt.stages.vectors))
 
     def _extend(self, k: Stages, count: int, system: System, t: Array, h: Array, y: Array) -> Stages:
         """The slopes `k`, continued until there are `count`."""

@@ -16,7 +16,7 @@ class Interpolant(NamedTuple):
     y0: Array
     y1: Array
     increment: Array  # y1 − y0, without the cancellation
-    bends: tuple[Array, ...]
+    bends: Array
 
     def value(self, theta: Array) -> Array:
         # Measured from the nearer end, so that both ends are exact.
@@ -34,6 +34,6 @@ class Interpolant(NamedTuple):
         """The sum over `bends` and its derivative in θ, by Horner's rule."""
         x = 2 * theta - 1
         value = slope = jnp.zeros_like(self.y0)
-        for row in reversed(self.bends):
+        for row in reversed(list(self.bends)):
             value, slope = value * x + row, slope * x + 2 * value
         return value, slope

@@ -81,7 +81,7 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
         return Attempt(increment, error, u, end_slope, state, work, trouble)
 
     def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
-        return Interior(tuple(map(attempt.stages.combine, self.tableau.bend_weights)), 0)
+        return Interior(attempt.stages.combine_each(self.tableau.bend_weights), evaluations=0)
 
     @property
     def interpolant_degree(self) -> int:

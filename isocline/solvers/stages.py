@@ -36,6 +36,11 @@ class Stages(NamedTuple):
         chosen = entry(weights[:, : len(self.vectors)], i, self.vectors.dtype)
         return jnp.sum(chosen[:, None] * self.vectors, axis=0)
 
+    def combine_each(self, weights: np.ndarray) -> Array:
+        """`combine` for every row of a matrix of weights."""
+        rows = [self.combine(row_of_weights) for row_of_weights in weights]
+        return jnp.stack(rows) if rows else jnp.stack(self.vectors)[:0]
+
     def followed_by(self, i: Index, vector: Array) -> "Stages":
         if isinstance(self.vectors, list):
             return Stages([*self.vectors, vector])
