@@ -24,7 +24,9 @@ def vary(tree: Tree, axes: frozenset) -> Tree:
 
     def cast(leaf: Any) -> Any:
         missing = tuple(sorted(axes - varying_axes(leaf), key=str))
-        return jax.lax.pcast(leaf, missing, to="varying") if eqx.is_array(leaf) and missing else leaf
+        return (
+            jax.lax.pcast(leaf, missing, to="varying") if eqx.is_array(leaf) and missing else leaf
+        )
 
     return jax.tree.map(cast, tree)
 

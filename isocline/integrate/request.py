@@ -1,5 +1,6 @@
 """The arguments of `diffeqsolve`, checked and put into one form before anything is traced."""
 
+import inspect
 import operator
 from typing import Any
 
@@ -52,6 +53,7 @@ def make_request(
     max_steps: Any,
 ) -> Request:
     _require_instance(term, "terms", ODETerm, "ODETerm(f)")
+    _require_three_arguments(term.vector_field)
     _require_instance(solver, "solver", AbstractSolver, "Tsit5()")
     _require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
     example = "PIDController(rtol=..., atol=...)"
@@ -101,6 +103,20 @@ def _require_instance(value: Any, name: str, kind: type, example: str) -> None:
         f"`{name}` is a `{type(value).__name__}`{origin}. Pass an Isocline object such as "
         f"`isocline.{example}`."
     )
+
+
+def _require_three_arguments(field: Any) -> None:
+    try:
+        signature = inspect.signature(field, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # some callables do not say
+    try:
+        signature.bind("t", "y", "args")
+    except TypeError:
+        raise TypeError(
+            f"`vector_field` has the signature {signature}, but is called with `(t, y, args)`. "
+            "Give it those three arguments, even if it ignores some."
+        ) from None
 
 
 def _step_limit(max_steps: Any, saves_each_step: bool) -> int | None:
@@ -154,7 +170,9 @@ def _as_state(y0: PyTree, time_dtypes: list[np.dtype]) -> PyTree:
     default = _precision(chosen or time_dtypes)
 
     def as_leaf(path: tuple, leaf: Any) -> Any:
-        if not eqx.is_array_like(leaf) or jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.extended):
+        if not eqx.is_array_like(leaf) or jnp.issubdtype(
+            jnp.result_type(leaf), jax.dtypes.extended
+        ):
             raise TypeError(
                 f"`y0{jax.tree_util.keystr(path)}` is {leaf!r}, but the state must hold only "
                 "numbers and arrays. Pass anything else in `args`."

@@ -77,7 +77,9 @@ def _input_fault(plan: _Plan, has_step_limit: bool) -> Fault:
     bad_y0 = fault_where(causes.NONFINITE_Y0, ~jnp.isfinite(y0), y0)
     faults = [
         fault_where(causes.NONFINITE_T0, ~jnp.isfinite(t0), t0),
-        fault_where(causes.NONFINITE_T1, jnp.isnan(t1) if has_step_limit else ~jnp.isfinite(t1), t1),
+        fault_where(
+            causes.NONFINITE_T1, jnp.isnan(t1) if has_step_limit else ~jnp.isfinite(t1), t1
+        ),
         bad_y0._replace(index=setting.system.layout.entry(bad_y0.index)),
     ]
     if dt0 is not None:

@@ -136,4 +136,6 @@ def _pivot_row(column: Array, k: Array) -> Array:
 def _exchange(array: Array, k: Array, p: Array) -> Array:
     """Swaps two rows by masks, since an indexed update becomes a scatter under `vmap`."""
     rows = lax.broadcasted_iota(jnp.int32, array.shape, 0)
-    return jnp.where(rows == k, row(array, p)[None], jnp.where(rows == p, row(array, k)[None], array))
+    return jnp.where(
+        rows == k, row(array, p)[None], jnp.where(rows == p, row(array, k)[None], array)
+    )

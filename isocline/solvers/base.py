@@ -4,7 +4,6 @@ import abc
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 

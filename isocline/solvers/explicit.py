@@ -55,7 +55,9 @@ class AbstractExplicitRungeKutta(AbstractSolver):
         bends = h.astype(y.dtype) * k.combine_each(self.tableau.bend_weights)
         return Interior(bends, evaluations=len(k.vectors) - len(attempt.stages.vectors))
 
-    def _extend(self, k: Stages, count: int, system: System, t: Array, h: Array, y: Array) -> Stages:
+    def _extend(
+        self, k: Stages, count: int, system: System, t: Array, h: Array, y: Array
+    ) -> Stages:
         """The slopes `k`, continued until there are `count`."""
         tableau = self.tableau
 

@@ -90,7 +90,9 @@ def _repair(
         t_probe = jnp.where(i == y.size, t + jnp.sign(h) * t_nudge, t)
         distance = jnp.sum(y_probe - y) + (t_probe - t).astype(y.dtype)
         quotient = (system.field(t_probe, y_probe) - slope) / distance
-        return i + 1, set_row(rows, i, jnp.where(jnp.isfinite(row(rows, i)), row(rows, i), quotient))
+        return i + 1, set_row(
+            rows, i, jnp.where(jnp.isfinite(row(rows, i)), row(rows, i), quotient)
+        )
 
     needed = any_member(broken)
     start = vary_like((jnp.int32(0), rows), y)

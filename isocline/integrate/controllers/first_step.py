@@ -16,7 +16,9 @@ _GROWTH_OVER_PROBE = 100
 _ERROR_TARGET = 0.01
 
 
-def estimate_first_step(setting: Setting, slope: Array, tolerance: Tolerance, order: Array) -> Array:
+def estimate_first_step(
+    setting: Setting, slope: Array, tolerance: Tolerance, order: Array
+) -> Array:
     """A step whose error should be well within the tolerance. It costs one field evaluation."""
     interval, y = setting.interval, setting.y0
     span = jnp.where(jnp.isfinite(interval.length), interval.length, 1).astype(y.dtype)

@@ -68,7 +68,9 @@ class _GridControl(Control):
 
     def judge(self, trial: Trial, state: Array) -> Verdict:
         unlimited = jnp.full_like(trial.length, jnp.inf)
-        return Verdict(trial.usable, unlimited, state + trial.usable.astype(state.dtype), causes.NONE)
+        return Verdict(
+            trial.usable, unlimited, state + trial.usable.astype(state.dtype), causes.NONE
+        )
 
     def next_stop(self, state: Array, end: Time) -> tuple[Time, Array]:
         is_last = state >= len(self.ts.value) - 1

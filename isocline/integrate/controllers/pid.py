@@ -178,7 +178,9 @@ class _PIDControl(Control):
 
         most = jnp.where(accept, self.factormax, _LEAST_RETREAT)
         most = jnp.where(trial.usable, most, self.factormin)
-        shortest, longest = (self._bounded(trial.length, factor) for factor in (self.factormin, most))
+        shortest, longest = (
+            self._bounded(trial.length, factor) for factor in (self.factormin, most)
+        )
         length = trial.length * rough_exp(growth).astype(trial.length.dtype)
         length = at_most(at_least(length, shortest), longest)
 

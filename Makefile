@@ -1,0 +1,47 @@
+# Each target builds the environment it needs. Pick the interpreter with PYTHON=python3.13, and
+# a jax version with JAX=0.10.2; every such pair has its own environment.
+PYTHON ?= python3
+JAX ?=
+ARGS ?=
+
+VENV := .venv-$(shell $(PYTHON) -c "import sys; print('%d.%d' % sys.version_info[:2])")$(if $(JAX),-jax$(JAX))
+RUN := $(VENV)/bin/python
+PIN := $(if $(JAX),==$(JAX))
+INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check
+
+# The tests install libtpu for its compiler, which must not look for a device or a cloud.
+export TPU_SKIP_MDS_QUERY := 1
+export JAX_PLATFORMS ?= cpu
+
+.PHONY: demo test lint bench clean
+
+demo: $(VENV)/core
+	$(RUN) examples/robertson.py
+
+test: $(VENV)/test $(VENV)/libtpu
+	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m pyright --pythonpath $(RUN)
+
+bench: $(VENV)/bench
+	$(RUN) -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv-* .cache build
+
+$(VENV)/core: pyproject.toml
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Isocline needs Python 3.11 or later: try make PYTHON=python3.11')"
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e . "jax$(PIN)"
+	@touch $@
+
+$(VENV)/test $(VENV)/lint $(VENV)/bench: $(VENV)/core
+	$(INSTALL) -e ".[$(@F)]" "jax$(PIN)"
+	@touch $@
+
+$(VENV)/libtpu: $(VENV)/core
+	$(INSTALL) "jax[tpu]==$$($(RUN) -c 'import jax; print(jax.__version__)')" && touch $@ \
+		|| echo "libtpu cannot be installed here, so the tests that compile for TPU are skipped."

@@ -1,0 +1,15 @@
+import os
+from pathlib import Path
+
+# Before JAX loads: libtpu is here for its compiler, and must not look for a device or a cloud.
+os.environ["JAX_PLATFORMS"] = os.environ.get("ISOCLINE_TEST_PLATFORM", "cpu")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ.pop("EQX_ON_ERROR", None)
+
+import jax  # noqa: E402
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)

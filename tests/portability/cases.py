@@ -1,0 +1,73 @@
+"""The programs that must compile everywhere. Give each new public function a line in `CASES`.
+
+A case is a function of one vector, with that vector's length. It takes `throw` so that it can also
+be lowered for an absent GPU, which a host callback cannot be.
+"""
+
+import jax
+import jax.numpy as jnp
+
+import isocline as iso
+
+PID = iso.PIDController(1e-4, 1e-6)
+EVERYTHING = iso.SaveAt(t0=True, ts=[0.2, 0.5], steps=2, t1=True, dense=True)
+
+
+def field(t, y, args):
+    """Holds a product at the default precision, which the solve must raise."""
+    return jnp.sin(t) - jnp.outer(y, y) @ y
+
+
+def solving(solver, controller=PID, dt0=None, saveat=iso.SaveAt(ts=[0.5, 1.0]), state=lambda y: y):
+    def run(y0, throw):
+        options = dict(saveat=saveat, stepsize_controller=controller, max_steps=64, throw=throw)
+        return iso.diffeqsolve(iso.ODETerm(field), solver, 0.0, 1.0, dt0, state(y0), **options)
+
+    return run
+
+
+def first_example(y0, throw):
+    return iso.diffeqsolve(
+        iso.ODETerm(lambda t, y, args: -y),
+        iso.Dopri5(),
+        t0=0,
+        t1=3,
+        dt0=0.1,
+        y0=y0[0],
+        saveat=iso.SaveAt(ts=[0.0, 1.0, 2.0, 3.0]),
+        stepsize_controller=iso.PIDController(rtol=1e-5, atol=1e-5),
+        throw=throw,
+    )
+
+
+def dense_output(y0, throw):
+    solution = solving(iso.Vern7(), saveat=EVERYTHING)(y0, throw)
+    return solution, solution.evaluate(y0[0]), solution.derivative(y0)
+
+
+def batched(run):
+    return lambda y0, throw: jax.vmap(lambda y0: run(y0, throw))(jnp.outer(y0, y0))
+
+
+def checked(y, throw):
+    return iso.errors.error_if(y, y < 0, "negative") if throw else y
+
+
+CASES = {
+    "first example": (first_example, 1),
+    "fixed steps": (solving(iso.Euler(), iso.ConstantStepSize(), 0.1), 3),
+    "StepTo": (solving(iso.Heun(), iso.StepTo([0.0, 0.4, 1.0])), 3),
+    "dense output": (dense_output, 3),
+    "small stiff": (solving(iso.Rodas5P()), 3),
+    "large stiff": (solving(iso.Rodas3P()), 40),
+    "complex stiff": (solving(iso.Rodas4P(), state=lambda y: jax.lax.complex(y, y)), 2),
+    "batched stiff": (batched(solving(iso.Rodas5P())), 3),
+    "error_if": (checked, 3),
+}
+
+# Programs that the checks must object to, which shows that they can.
+UNPORTABLE = {
+    "callback": (lambda y, throw: jax.pure_callback(abs, y, y), 3),
+    "default precision": (lambda y, throw: jnp.outer(y, y) @ y, 3),
+    "eig": (lambda y, throw: jnp.linalg.eigvals(jnp.outer(y, y)), 3),
+}

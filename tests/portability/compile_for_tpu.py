@@ -1,0 +1,43 @@
+"""Compiles cases with the real TPU compiler, which needs no TPU.
+
+Run as `python -m tests.portability.compile_for_tpu DTYPE CASE...`. The compiler may abort the
+process, so it has one of its own, and each outcome is printed as soon as it is known.
+"""
+
+import functools
+import json
+import os
+import sys
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",  # or libtpu asks a cloud metadata server
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",  # no device is opened, so test workers may overlap
+)
+
+import jax  # noqa: E402
+from jax.experimental import topologies  # noqa: E402
+
+from .cases import CASES, UNPORTABLE  # noqa: E402
+from .findings import findings  # noqa: E402
+
+
+def main(dtype, *names):
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    device = topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
+    for name in names:
+        function, size = (CASES | UNPORTABLE)[name]
+        y = jax.ShapeDtypeStruct((size,), dtype, sharding=jax.sharding.SingleDeviceSharding(device))
+        try:
+            lowered = jax.jit(functools.partial(function, throw=True)).lower(y)
+            found = findings(lowered.as_text())
+            lowered.compile()
+        except Exception as error:
+            found = [f"refused: {error}"]
+        print("outcome", json.dumps({name: found}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,15 @@
+"""What must not appear in a lowered program."""
+
+import re
+
+
+def findings(stablehlo):
+    found = []
+    for line in stablehlo.splitlines():
+        if re.search(
+            r"custom_call @\w*callback|is_host_transfer = true|stablehlo\.(in|out)feed", line
+        ):
+            found.append(f"host callback: {line.strip()[:200]}")
+        if re.search(r"stablehlo\.(dot|convolution)", line) and line.count("HIGHEST") < 2:
+            found.append(f"reduced precision: {line.strip()[:200]}")
+    return found

@@ -1,0 +1,63 @@
+"""Every case compiles for TPU and lowers for CUDA, with no callback and at full precision."""
+
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from .cases import CASES, UNPORTABLE
+from .findings import findings
+
+each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
+needs_libtpu = pytest.mark.skipif(
+    importlib.util.find_spec("libtpu") is None and "ISOCLINE_REQUIRE_LIBTPU" not in os.environ,
+    reason="libtpu is not installed, so nothing was compiled for TPU (Linux x86-64: `jax[tpu]`)",
+)
+
+
+def compile_for_tpu(dtype, names):
+    """The findings for each case. After an abort, a new process takes the rest."""
+    outcomes = {}
+    while remaining := [name for name in names if name not in outcomes]:
+        command = [sys.executable, "-m", "tests.portability.compile_for_tpu", dtype, *remaining]
+        child = subprocess.run(
+            command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1200
+        )
+        for line in child.stdout.splitlines():
+            if line.startswith("outcome "):
+                outcomes |= json.loads(line.removeprefix("outcome "))
+        if unanswered := [name for name in remaining if name not in outcomes]:
+            outcomes[unanswered[0]] = [f"aborted: {child.stderr[-1500:]}"]
+    return outcomes
+
+
+@needs_libtpu
+@each_dtype
+def test_compiles_for_tpu(dtype):
+    outcomes = compile_for_tpu(dtype, list(CASES))
+    assert {name: found for name, found in outcomes.items() if found} == {}
+
+
+@needs_libtpu
+def test_the_checks_can_fail():
+    outcomes = compile_for_tpu("float32", list(UNPORTABLE))
+    assert "callback" in outcomes["callback"][0]
+    assert outcomes["default precision"][0].startswith("reduced precision")
+    assert outcomes["eig"][0].startswith("refused")
+
+
+@each_dtype
+@pytest.mark.parametrize("name", CASES)
+def test_lowers_for_cuda(name, dtype):
+    function, size = CASES[name]
+    with jax.enable_x64(dtype == "float64"):
+        export = jax.export.export(
+            jax.jit(functools.partial(function, throw=False)), platforms=["cuda"]
+        )
+        assert findings(export(jax.ShapeDtypeStruct((size,), dtype)).mlir_module()) == []

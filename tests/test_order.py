@@ -1,0 +1,68 @@
+"""Each method and each interpolant converges at its stated order."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import isocline as iso
+from isocline.solvers import stages
+
+from .support import EXPLICIT, ROSENBROCK, solve_fixed
+
+ORDERS = dict(zip(EXPLICIT + ROSENBROCK, [1, 2, 2, 2, 3, 5, 5, 8, 7, 9, 3, 4, 5]))
+DENSE_ORDERS = dict(zip(EXPLICIT + ROSENBROCK, [1, 2, 2, 2, 3, 4, 4, 5, 6, 9, 3, 3, 4]))
+
+
+def exact(t, xp=np):
+    return xp.stack([xp.exp(xp.sin(2 * t)), xp.cos(3 * t) + 2], axis=-1)
+
+
+def field(t, y, args):
+    """Nonlinear, coupled and time-dependent, and forced so that `exact` solves it."""
+
+    def coupling(y):
+        return jnp.stack([jnp.sin(y[0] * y[1]) / 4, -(y[0] ** 2) / 4 + jnp.cos(t) * y[1] / 2])
+
+    rate = jnp.stack([2 * jnp.cos(2 * t) * jnp.exp(jnp.sin(2 * t)), -3 * jnp.sin(3 * t)])
+    return rate + coupling(y) - coupling(exact(t, jnp))
+
+
+def run(name, t0, t1, h):
+    saveat = iso.SaveAt(t1=True, dense=True)
+    return solve_fixed(field, exact(t0), t0, t1, h, solver=getattr(iso, name)(), saveat=saveat)
+
+
+def observed_order(steps, errors, floor):
+    """The slope over the three shortest steps whose errors stand clear of rounding."""
+    clear = np.flatnonzero(np.array(errors) > floor)[-3:]
+    assert len(clear) == 3
+    return np.polyfit(np.log(np.array(steps)[clear]), np.log(np.array(errors)[clear]), 1)[0]
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_method_and_interpolant_show_their_orders(name):
+    assert getattr(iso, name)().order(iso.ODETerm(field)) == ORDERS[name]
+    for t0, t1 in [(0.0, 2.0), (2.0, 0.0)]:
+        steps = [(t1 - t0) / n for n in (3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)]
+        errors = [np.max(np.abs(run(name, t0, t1, h).ys[0] - exact(t1))) for h in steps]
+        assert observed_order(np.abs(steps), errors, 1e-12) > ORDERS[name] - 0.3
+
+    # One step from exact data errs by O(h^(q + 1)) inside.
+    steps, value_errors, slope_errors = 0.8 / 1.5 ** np.arange(11), [], []
+    for h in steps:
+        solution, ts = run(name, 0.3, 0.3 + float(h), float(h)), 0.3 + h * np.linspace(0, 1, 9)
+        value_errors.append(np.max(np.abs(solution.evaluate(ts) - exact(ts))))
+        slopes = exact(ts + 1e-30j).imag / 1e-30
+        slope_errors.append(np.max(np.abs(solution.derivative(ts) - slopes)))
+    assert observed_order(steps, value_errors, 2e-12) - 1 > DENSE_ORDERS[name] - 0.3
+    assert observed_order(steps, slope_errors, 1e-10) > DENSE_ORDERS[name] - 0.3
+
+
+@pytest.mark.parametrize("name", ["Vern7", "Rodas3P", "Rodas5P"])
+def test_rolled_stages_agree_with_written_out_ones(name, monkeypatch):
+    def values(most_operations):
+        monkeypatch.setattr(stages, "_MOST_OPERATIONS_WRITTEN_OUT", most_operations)
+        options = dict(solver=getattr(iso, name)(), saveat=iso.SaveAt(ts=[0.3, 1.0]))
+        return solve_fixed(lambda *a: field(*a), exact(0.0), 0.0, 1.0, 0.25, **options).ys
+
+    np.testing.assert_allclose(values(0), values(10**6), rtol=1e-12)

@@ -1,0 +1,93 @@
+"""Published problems, against their reference solutions."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.linalg import expm
+
+import isocline as iso
+from benchmarks.problems import PROBLEMS, REFERENCES, reference_error
+
+from .support import solve
+
+# Each with a tolerance that reaches 1e-6, and a bound on the steps that takes.
+SMALL_ODES = {
+    "lotka_volterra": (1e-8, 330),
+    "lorenz": (1e-9, 1000),
+    "arenstorf": (1e-12, 2600),
+    "pleiades": (1e-10, 1000),
+    "robertson": (1e-7, 220),
+    "robertson_long": (1e-7, 450),
+    "vanderpol": (1e-7, 1350),
+    "hires": (1e-7, 440),
+    "orego": (1e-7, 1800),
+    "pollution": (1e-7, 40),
+}
+
+
+def run(name, solver, rtol, dtype=np.float64):
+    problem = PROBLEMS[name]
+    return solve(
+        problem.f,
+        problem.y0.astype(dtype),
+        problem.t0,
+        problem.t1,
+        args=problem.args.astype(dtype),
+        solver=solver,
+        saveat=iso.SaveAt(ts=REFERENCES[name]["ts"]),
+        stepsize_controller=iso.PIDController(rtol, rtol * problem.atol_scale),
+        max_steps=50_000,
+    )
+
+
+@pytest.mark.parametrize("name", SMALL_ODES)
+def test_reaches_one_in_a_million_with_bounded_work(name):
+    rtol, most_steps = SMALL_ODES[name]
+    solution = run(name, iso.Rodas5P() if PROBLEMS[name].stiff else iso.Tsit5(), rtol)
+    assert reference_error(PROBLEMS[name], solution.ys) < 1e-6
+    assert solution.stats["num_steps"] <= most_steps
+    assert solution.stats["num_rejected_steps"] <= 0.1 * solution.stats["num_steps"]
+
+
+@pytest.mark.parametrize(
+    "name, method",
+    [
+        ("robertson", "Rodas3P"),
+        ("robertson", "Rodas4P"),
+        *(("lotka_volterra", name) for name in ["Bosh3", "Dopri5", "Dopri8", "Vern7", "Vern9"]),
+    ],
+)
+def test_error_follows_the_tolerance(name, method):
+    for rtol in (1e-5, 1e-8):
+        solution = run(name, getattr(iso, method)(), rtol)
+        assert reference_error(PROBLEMS[name], solution.ys) < 500 * rtol
+
+
+@pytest.mark.parametrize("name", ["robertson_long", "vanderpol", "hires"])
+def test_stiff_problems_in_float32(name):
+    solution = run(name, iso.Rodas5P(), 1e-4, np.float32)
+    assert solution.ys.dtype == np.float32
+    assert reference_error(PROBLEMS[name], solution.ys) < 1e-2
+
+
+def test_inverting_keeps_mass_conserved_over_eleven_decades():
+    solution = run("robertson_long", iso.Rodas5P(), 1e-7)
+    np.testing.assert_allclose(solution.ys.sum(axis=1), 1, rtol=1e-11)
+
+
+def test_a_system_too_large_to_invert():
+    n = 60
+    laplacian = n**2 * (np.eye(n, k=1) + np.eye(n, k=-1) - 2 * np.eye(n))
+    y0 = np.random.default_rng(0).uniform(size=n)
+    solution = solve(lambda t, y, a: a @ y, y0, 0.0, 0.1, args=laplacian, solver=iso.Rodas5P())
+    np.testing.assert_allclose(solution.ys[0], expm(0.1 * laplacian) @ y0, atol=1e-7)
+
+
+@pytest.mark.parametrize("solver", [iso.Rodas3P(), iso.Rodas4P(), iso.Rodas5P()], ids=str)
+def test_values_between_long_stiff_steps_meet_the_tolerance(solver):
+    def field(t, y, args):
+        return -1e6 * (y - jnp.sin(t)) + jnp.cos(t)
+
+    ts = np.linspace(0, 10, 201)
+    solution = solve(field, 0.0, 0.0, 10.0, solver=solver, tol=1e-6, saveat=iso.SaveAt(ts=ts))
+    np.testing.assert_allclose(solution.ys, np.sin(ts), atol=1e-5)
