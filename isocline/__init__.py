@@ -2,6 +2,12 @@
 
 from . import errors
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
+from .integrate.adjoints import (
+    AbstractAdjoint,
+    DirectAdjoint,
+    ForwardMode,
+    RecursiveCheckpointAdjoint,
+)
 from .integrate.controllers import (
     AbstractAdaptiveStepSizeController,
     AbstractStepSizeController,
@@ -33,20 +39,24 @@ __all__ = [
     "RESULTS",
     "AbstractAdaptiveSolver",
     "AbstractAdaptiveStepSizeController",
+    "AbstractAdjoint",
     "AbstractSolver",
     "AbstractStepSizeController",
     "AbstractTerm",
     "Bosh3",
     "ConstantStepSize",
     "DenseInterpolation",
+    "DirectAdjoint",
     "Dopri5",
     "Dopri8",
     "Euler",
+    "ForwardMode",
     "Heun",
     "Midpoint",
     "ODETerm",
     "PIDController",
     "Ralston",
+    "RecursiveCheckpointAdjoint",
     "Rodas3P",
     "Rodas4P",
     "Rodas5P",

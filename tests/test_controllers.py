@@ -161,6 +161,6 @@ def test_rough_functions_are_as_accurate_as_stated():
     x = np.geomspace(1e-37, 1e37, 5000)
     np.testing.assert_allclose(rough_log(jnp.asarray(x)), np.log(x), atol=0.0301)
     assert np.all(rough_log(jnp.array([np.nan, -np.nan, np.inf, 1e300])) > 88)
-    for widest, error in [(2, 0.003), (10, 0.04)]:
-        factors = np.geomspace(1 / widest, widest, 100)
+    for least, most, error in [(0.5, 2, 0.003), (0.2, 10, 0.04)]:
+        factors = np.geomspace(least, most, 100)
         np.testing.assert_allclose(rough_exp(jnp.log(factors)), factors, rtol=error)

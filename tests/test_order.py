@@ -28,7 +28,7 @@ def field(t, y, args):
 
 
 def run(name, t0, t1, h):
-    saveat = iso.SaveAt(t1=True, dense=True)
+    saveat = iso.SaveAt(dense=True)
     return solve_fixed(field, exact(t0), t0, t1, h, solver=getattr(iso, name)(), saveat=saveat)
 
 
@@ -44,7 +44,11 @@ def test_method_and_interpolant_show_their_orders(name):
     assert getattr(iso, name)().order(iso.ODETerm(field)) == ORDERS[name]
     for t0, t1 in [(0.0, 2.0), (2.0, 0.0)]:
         steps = [(t1 - t0) / n for n in (3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)]
-        errors = [np.max(np.abs(run(name, t0, t1, h).ys[0] - exact(t1))) for h in steps]
+        errors = []
+        for h in steps:
+            # The largest over all step ends, since the error at one time may pass through zero.
+            ends = np.clip(t0 + h * np.arange(257), 0, 2)
+            errors.append(np.max(np.abs(run(name, t0, t1, h).evaluate(ends) - exact(ends))))
         assert observed_order(np.abs(steps), errors, 1e-12) > ORDERS[name] - 0.3
 
     # One step from exact data errs by O(h^(q + 1)) inside.

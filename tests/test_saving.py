@@ -101,7 +101,7 @@ def test_saving_does_not_change_the_steps(solver):
     plain = solve(decay, 1.0, solver=solver)
     saved = solve(decay, 1.0, solver=solver, saveat=iso.SaveAt(ts=np.linspace(0, 1, 300)))
     assert plain.stats["num_steps"] == saved.stats["num_steps"]
-    assert saved.ys[0] == 1 and saved.ys[-1] == pytest.approx(plain.ys[0], rel=1e-14)
+    assert saved.ys[0] == 1 and saved.ys[-1] == pytest.approx(float(plain.ys[0]), rel=1e-14)
 
 
 def test_the_interpolant_of_vern9_keeps_its_digits_in_float32():

@@ -148,7 +148,7 @@ def test_under_strict_promotion(solver):
     def field(t, y, args):
         return -y * t
 
-    with jax.numpy_dtype_promotion("strict"):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         saveat = iso.SaveAt(t0=True, ts=[0.5], steps=3, t1=True, dense=True)
         solution = jax.jit(
             lambda y0: solve(field, y0, solver=solver, tol=1e-5, saveat=saveat, max_steps=50)

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from .sharding import vary, varying_axes
+from .sharding import hoist_constants, vary, varying_axes
 
 
 class Traced(eqx.Module):
@@ -25,16 +25,18 @@ class Traced(eqx.Module):
 
     def __init__(self, function: Callable, *examples: Any):
         closed, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
-        jaxpr, structure = closed.jaxpr, jax.tree.structure(outputs)
+        jaxpr, constants, structure = closed.jaxpr, closed.consts, jax.tree.structure(outputs)
+        self._axes = varying_axes(examples)
+        if any(_is_replicated(constant, self._axes) for constant in constants):
+            jaxpr, constants = hoist_constants(jaxpr, constants, jax.tree.leaves(examples))
 
         def evaluate(constants: list, arguments: tuple) -> Any:
             flat = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
             return jax.tree.unflatten(structure, flat)
 
-        self.constants = list(closed.consts)
+        self.constants = list(constants)
         self.jaxpr = jaxpr
         self._evaluate = jax.jit(evaluate)
-        self._axes = varying_axes(examples)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._evaluate(self.constants, vary(arguments, self._axes))
@@ -44,6 +46,10 @@ class Traced(eqx.Module):
         argument = self.jaxpr.invars[position]
         used = [var for equation in self.jaxpr.eqns for var in equation.invars]
         return any(var is argument for var in (*used, *self.jaxpr.outvars))
+
+
+def _is_replicated(constant: Any, axes: frozenset) -> bool:
+    return isinstance(constant, jax.core.Tracer) and not axes <= varying_axes(constant)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

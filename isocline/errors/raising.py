@@ -66,7 +66,11 @@ def raises_on_host(outcome: Array) -> bool:
 
 def guard(tree: Tree, cause: Array, messages: Sequence[str]) -> Tree:
     """Makes the arrays of `tree` depend on a check that fails with `messages[cause]` unless 0."""
-    return tree if _mode() == "off" else _guard(tree, cause, tuple(messages), _mode())
+    return _guard(tree, cause, tuple(messages), _mode()) if checks_are_on() else tree
+
+
+def checks_are_on() -> bool:
+    return _mode() != "off"
 
 
 def _mode() -> str:

@@ -7,11 +7,12 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from ..errors.causes import CAUSES, NONE
-from ..errors.raising import guard, raises_on_host
+from ..errors.raising import checks_are_on, guard, raises_on_host
 from ..solvers.base import AbstractSolver
 from ..solvers.terms import AbstractTerm
+from .adjoints import AbstractAdjoint, RecursiveCheckpointAdjoint
 from .controllers import AbstractStepSizeController, ConstantStepSize
-from .request import make_request
+from .request import make_request, require_instance
 from .run import run
 from .saveat import SaveAt
 from .solution import Solution
@@ -28,7 +29,7 @@ def diffeqsolve(
     *,
     saveat: SaveAt = SaveAt(t1=True),
     stepsize_controller: AbstractStepSizeController = ConstantStepSize(),
-    adjoint: None = None,
+    adjoint: AbstractAdjoint = RecursiveCheckpointAdjoint(),
     event: None = None,
     max_steps: int | None = 4096,
     throw: bool = True,
@@ -51,6 +52,7 @@ def diffeqsolve(
         saveat: What to save. The default is the final state.
         stepsize_controller: How steps are chosen. The default takes steps of `dt0` and does not
             control the error; a `PIDController` does.
+        adjoint: How derivatives are computed. The default serves every mode and order.
         max_steps: The most steps to attempt, rejected ones included, or None for no limit.
         throw: Whether a failure raises. If False it is reported in `sol.result` alone, and the
             program holds no host callback. A TPU cannot raise from inside a transformation, so
@@ -64,7 +66,6 @@ def diffeqsolve(
             the one that `equinox.error_if` raises.
     """
     unsupported = {
-        "adjoint": adjoint,
         "event": event,
         "progress_meter": progress_meter,
         "solver_state": solver_state,
@@ -77,9 +78,11 @@ def diffeqsolve(
     if not isinstance(throw, bool):
         raise TypeError(f"`throw` must be True or False, not {throw!r}.")
 
-    solution = run(
-        make_request(terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps)
+    require_instance(adjoint, "adjoint", AbstractAdjoint, "RecursiveCheckpointAdjoint()")
+    request = make_request(
+        terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps
     )
+    solution = run(request, adjoint, throw and checks_are_on())
     return _thrown(solution) if throw else solution
 
 

@@ -1,12 +1,13 @@
 """The stepping loop: attempt, accept or reject, save."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import PyTree
 
 from .._plumbing import any_member, select, this_member, vary_like, when
 from ..errors import causes
@@ -14,7 +15,7 @@ from ..solvers.base import AbstractSolver, Attempt, Interior, Work
 from ..solvers.interpolant import Interpolant
 from ..solvers.system import System
 from .controllers.base import Control, Trial, Verdict
-from .recorders import Piece, Recorder, Step
+from .recorders import Piece, Recorder, Recording, Step
 from .time import Interval, Time
 
 RUNNING = -1  # a status; any other is a cause
@@ -35,7 +36,7 @@ class Problem(eqx.Module):
     solver: AbstractSolver
     control: Control
     interval: Interval
-    recorders: PyTree
+    recorders: list[Recorder]
     max_steps: int = eqx.field(static=True)
 
 
@@ -58,49 +59,81 @@ class Progress(NamedTuple):
     work: Work
 
 
-def integrate(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Progress, PyTree]:
+class Stride(NamedTuple):
+    """All that an attempt gives, whether or not it is then accepted."""
+
+    step: Step
+    there: Position
+    attempt: Attempt
+    work: Work
+    is_last: Array
+
+
+def is_running(progress: Progress) -> Array:
+    return progress.status == RUNNING
+
+
+def integrate(
+    problem: Problem, progress: Progress, recordings: list[Recording]
+) -> tuple[Progress, list[Recording]]:
     """Steps until the solve ends or fails; under `vmap`, until every member has."""
     return lax.while_loop(
-        lambda carry: any_member(carry[0].status == RUNNING),
-        lambda carry: _advance(problem, *carry),
-        vary_like((progress, buffers), progress.position.y),
+        lambda carry: any_member(is_running(carry[0])),
+        lambda carry: advance(problem, *carry)[:2],
+        vary_like((progress, recordings), progress.position.y),
     )
 
 
-def _advance(problem: Problem, progress: Progress, buffers: PyTree) -> tuple[Progress, PyTree]:
-    running = this_member(progress.status == RUNNING)
-    here = progress.position
+def advance(
+    problem: Problem, progress: Progress, recordings: list[Recording]
+) -> tuple[Progress, list[Recording], Trial]:
+    """One turn of the loop."""
+    running = this_member(is_running(progress))
+    here, index = progress.position, progress.accepted
+    recorders = list(zip(problem.recorders, recordings))
 
-    h, end, is_last = plan_step(problem, progress, running)
-    attempt = problem.solver.attempt(problem.system, here.t.value, h, here.y, here.stepper)
-    there = _move(here, attempt, end)
-    interior = _interior(problem, buffers, here, h, end, attempt, running)
+    def is_looked_into(end: Time) -> list[Array]:
+        return [r.is_due(own.count, end, index) for r, own in recorders if r.interpolates]
 
-    trial = _trial(problem, here, there, h, attempt, interior)
+    stride = take_stride(problem, progress, running, is_looked_into)
+    trial = _trial(problem, stride)
     verdict = problem.control.judge(trial, progress.controller)
     accept = running & verdict.accept
+    recordings = [r.record(own, stride.step, index, accept) for r, own in recorders]
 
-    piece = Piece(here.t, h, Interpolant(here.y, there.y, attempt.increment, interior.bends))
-    step = Step(piece, end, accept, progress.accepted)
-    buffers = map_recorders(lambda recorder, own: recorder.record(own, step), problem, buffers)
-
-    work = attempt.work._replace(evaluations=attempt.work.evaluations + interior.evaluations)
+    stay = here._replace(stepper=stride.attempt.state_if_rejected)
     advanced = Progress(
-        position=select(accept, there, here._replace(stepper=attempt.state_if_rejected)),
+        position=select(accept, stride.there, stay),
         length=lax.stop_gradient(verdict.length),
-        controller=verdict.state,
-        status=_status(problem, progress, attempt, trial, verdict, is_last),
+        controller=lax.stop_gradient(verdict.state),
+        status=_status(problem, progress, stride, trial, verdict),
         attempts=progress.attempts + 1,
-        accepted=progress.accepted + accept.astype(jnp.int32),
-        work=jax.tree.map(jnp.add, progress.work, work),
+        accepted=index + accept.astype(jnp.int32),
+        work=jax.tree.map(jnp.add, progress.work, stride.work),
     )
-    return select(running, advanced, progress), buffers
+    return select(running, advanced, progress), recordings, trial
 
 
-def map_recorders(function: Any, problem: Problem, *buffers: PyTree) -> PyTree:
-    return jax.tree.map(
-        function, problem.recorders, *buffers, is_leaf=lambda node: isinstance(node, Recorder)
-    )
+def take_stride(
+    problem: Problem,
+    progress: Progress,
+    running: Array,
+    is_looked_into: Callable[[Time], list[Array]],
+) -> Stride:
+    """Attempts the next step. Its interior is worked out only if a recorder would look there."""
+    system, solver, here = problem.system, problem.solver, progress.position
+    h, end, is_last = plan_step(problem, progress, running)
+    attempt = solver.attempt(system, here.t.value, h, here.y, here.stepper)
+    there = _move(here, attempt, end)
+
+    inside = Interior(straight(solver, here.y), jnp.int32(0))
+    if wishes := is_looked_into(end):
+        compute = functools.partial(solver.interior, system, here.t.value, h, here.y, attempt)
+        inside = when(running & functools.reduce(jnp.logical_or, wishes), compute, inside, here.y)
+
+    curve = Interpolant(here.y, there.y, attempt.increment, inside.bends)
+    work = attempt.work._replace(evaluations=attempt.work.evaluations + inside.evaluations)
+    return Stride(Step(Piece(here.t, h, curve), end), there, attempt, work, is_last)
 
 
 def plan_step(problem: Problem, progress: Progress, running: Array) -> tuple[Array, Time, Array]:
@@ -123,51 +156,25 @@ def _move(here: Position, attempt: Attempt, end: Time) -> Position:
     return Position(end, y, lax.stop_gradient(addend - (y - here.y)), attempt.state_if_accepted)
 
 
-def _interior(
-    problem: Problem,
-    buffers: PyTree,
-    here: Position,
-    h: Array,
-    end: Time,
-    attempt: Attempt,
-    running: Array,
-) -> Interior:
-    """The inside of the step if a recorder would look there, and zeros if not."""
-    unseen = Interior(straight(problem.solver, here.y), jnp.int32(0))
-    wishes = jax.tree.leaves(map_recorders(lambda r, b: r.interpolates(b, end), problem, buffers))
-    if not wishes:
-        return unseen
-
-    def compute() -> Interior:
-        return problem.solver.interior(problem.system, here.t.value, h, here.y, attempt)
-
-    return when(running & jnp.any(jnp.array(wishes)), compute, unseen, here.y)
-
-
 def straight(solver: AbstractSolver, y: Array) -> Array:
     """The bends of a straight line."""
     return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)
 
 
-def _trial(
-    problem: Problem, here: Position, there: Position, h: Array, attempt: Attempt, inside: Interior
-) -> Trial:
+def _trial(problem: Problem, stride: Stride) -> Trial:
+    (_, h, curve), attempt = stride.step.piece, stride.attempt
     # One sum is non-finite if any of these is. Every stage enters the first bend.
-    parts = [*inside.bends[:1], attempt.error if problem.control.adaptive else None]
-    finite = jnp.isfinite(sum((part for part in parts if part is not None), there.y))
+    parts = [*curve.bends[:1], attempt.error if problem.control.adaptive else None]
+    finite = jnp.isfinite(sum((part for part in parts if part is not None), curve.y1))
     usable = jnp.all(finite) & (attempt.trouble == causes.NONE)
-    return lax.stop_gradient(Trial(jnp.abs(h), here.y, there.y, attempt.error, usable))
+    return lax.stop_gradient(Trial(jnp.abs(h), curve.y0, curve.y1, attempt.error, usable))
 
 
 def _status(
-    problem: Problem,
-    progress: Progress,
-    attempt: Attempt,
-    trial: Trial,
-    verdict: Verdict,
-    is_last: Array,
+    problem: Problem, progress: Progress, stride: Stride, trial: Trial, verdict: Verdict
 ) -> Array:
     """Whether the solve goes on after this attempt, and if not, why."""
+    attempt = stride.attempt
     if problem.control.adaptive:
         shortest = _shortest_step(problem, progress.position)
         has_vanished = (verdict.length < shortest) & (verdict.length < trial.length)
@@ -180,7 +187,7 @@ def _status(
 
     status = jnp.where(progress.attempts + 1 >= problem.max_steps, causes.STEP_LIMIT, RUNNING)
     status = jnp.where(cause != causes.NONE, cause, status)
-    return jnp.where(verdict.accept & is_last, causes.NONE, status)
+    return jnp.where(verdict.accept & stride.is_last, causes.NONE, status)
 
 
 def _shortest_step(problem: Problem, position: Position) -> Array:

@@ -5,16 +5,15 @@ and, under `vmap`, than a select over the whole buffer.
 """
 
 import abc
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, any_member, set_row, this_member
+from .._plumbing import Traced, any_member, row, select, set_row, this_member
 from ..solvers.interpolant import Interpolant
 from .time import Interval, Time
 
@@ -31,92 +30,109 @@ class Piece(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An attempted step, as a recorder sees it."""
+    """A step, as a recorder sees it."""
 
     piece: Piece
     end: Time
-    accepted: Array
-    index: Array  # how many steps were accepted before it
+
+
+class Recording(NamedTuple):
+    count: Array  # of the slots filled
+    entries: PyTree
 
 
 class Recorder(eqx.Module):
+    """Fills its slots in order, each in the step that reaches it."""
+
+    @property
     @abc.abstractmethod
-    def empty(self, first: Piece) -> Any:
-        """The buffers before the solve. `first` is the tangent line at the start."""
+    def slots(self) -> int: ...
 
     @abc.abstractmethod
-    def record(self, buffers: Any, step: Step) -> Any:
-        """The buffers after the step, which are unchanged unless it was accepted."""
+    def reaches(self, slot: Array, end: Time, index: Array) -> Array:
+        """Whether the slot is due by the end of the accepted step number `index`."""
 
-    def interpolates(self, buffers: Any, end: Time) -> ArrayLike | None:
-        """Whether it would look inside a step that runs to `end`; None if it never does."""
-        return None
+    @abc.abstractmethod
+    def entry(self, slot: Array, step: Step) -> PyTree:
+        """What goes in a slot that is due in this step."""
+
+    interpolates: ClassVar[bool] = True  # whether an entry looks inside its step
+
+    def empty(self, example: Step) -> Recording:
+        return Recording(jnp.int32(0), unused(self.entry(jnp.int32(0), example), self.slots + 1))
+
+    def is_due(self, slot: Array, end: Time, index: Array) -> Array:
+        return (slot < self.slots) & self.reaches(slot, end, index)
+
+    def record(self, recording: Recording, step: Step, index: Array, accepted: Array) -> Recording:
+        def is_due(recording: Recording) -> Array:
+            return accepted & self.is_due(recording.count, step.end, index)
+
+        def fill_one(recording: Recording) -> Recording:
+            count, entries = recording
+            due = this_member(is_due(recording))
+            entry = self.entry(count, select(due, step, _standing_still(step)))
+            return Recording(count + due.astype(count.dtype), write(entries, count, entry, due))
+
+        return lax.while_loop(lambda recording: any_member(is_due(recording)), fill_one, recording)
+
+
+def _standing_still(step: Step) -> Step:
+    """A stand-in for batch members with nothing due, so that `fn` never sees a rejected state."""
+    start, h, curve = step.piece
+    zeros = jax.tree.map(jnp.zeros_like, curve)
+    still = zeros._replace(y0=curve.y0, y1=curve.y0)
+    return Step(Piece(start, jnp.full_like(h, jnp.inf), still), start)
 
 
 class AtTimes(Recorder):
-    """`fn` at given times. Its buffers are the number of times done, and the values."""
+    """`fn` at given times."""
 
     times: Time
     fn: Traced
     interval: Interval
 
-    def empty(self, first: Piece) -> tuple[Array, PyTree]:
-        like = self.fn(first.start.value, first.curve.y0)
-        return jnp.int32(0), unused(like, len(self.times.value) + 1)
+    @property
+    def slots(self) -> int:
+        return len(self.times.value)
 
-    def interpolates(self, buffers: tuple[Array, PyTree], end: Time) -> Array:
-        done = buffers[0]
-        is_due = self.interval.distance(self.times.at(done), end) >= 0
-        return is_due & (done < len(self.times.value))
+    def reaches(self, slot: Array, end: Time, index: Array) -> Array:
+        return self.interval.distance(self.times.at(slot), end) >= 0
 
-    def record(self, buffers: tuple[Array, PyTree], step: Step) -> tuple[Array, PyTree]:
-        def is_due(buffers: tuple[Array, PyTree]) -> Array:
-            return step.accepted & self.interpolates(buffers, step.end)
-
-        def save_one(buffers: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
-            done, values = buffers
-            due = this_member(is_due(buffers))
-            time = self.times.at(done)
-            y = step.piece.curve.value(step.piece.theta(time))
-            value = self.fn(time.value, jnp.where(due, y, step.piece.curve.y0))
-            return done + due.astype(done.dtype), _write(values, value, done, due)
-
-        return lax.while_loop(lambda buffers: any_member(is_due(buffers)), save_one, buffers)
+    def entry(self, slot: Array, step: Step) -> PyTree:
+        time = self.times.at(slot)
+        return self.fn(time.value, step.piece.curve.value(step.piece.theta(time)))
 
 
-class AtSteps(Recorder):
-    """The time and `fn` after every n-th accepted step."""
+class StepRecorder(Recorder):
+    """Fills a slot after every n-th accepted step."""
 
-    fn: Traced
+    max_steps: int = eqx.field(static=True)
     every: int = eqx.field(static=True)
-    slots: int = eqx.field(static=True)
 
-    def empty(self, first: Piece) -> tuple[Array, PyTree]:
-        t = first.start.value
-        return unused((t, self.fn(t, first.curve.y0)), self.slots + 1)
+    @property
+    def slots(self) -> int:
+        return self.max_steps // self.every
 
-    def record(self, buffers: tuple[Array, PyTree], step: Step) -> tuple[Array, PyTree]:
-        curve = step.piece.curve
-        t = jnp.where(step.accepted, step.end.value, step.piece.start.value)
-        value = self.fn(t, jnp.where(step.accepted, curve.y1, curve.y0))
-        due = step.accepted & (step.index % self.every == self.every - 1)
-        return _write(buffers, (t, value), step.index // self.every, due)
+    def reaches(self, slot: Array, end: Time, index: Array) -> Array:
+        return (slot + 1) * self.every <= index + 1
 
 
-class EveryPiece(Recorder):
-    """Each accepted step's interpolant."""
+class AtSteps(StepRecorder):
+    """The time and `fn` at the end of a step."""
 
-    slots: int = eqx.field(static=True)
+    interpolates = False
+    fn: Traced
 
-    def empty(self, first: Piece) -> Piece:
-        # Until a step replaces it, the tangent line answers for the starting time.
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (self.slots + 1, *x.shape)), first)
+    def entry(self, slot: Array, step: Step) -> PyTree:
+        return step.end.value, self.fn(step.end.value, step.piece.curve.y1)
 
-    def interpolates(self, buffers: Piece, end: Time) -> bool:
-        return True
 
-    def record(self, buffers: Piece, step: Step) -> Piece:
-        return _write(buffers, step.piece, step.index, step.accepted)
+class Pieces(StepRecorder):
+    """A step's interpolant."""
+
+    def entry(self, slot: Array, step: Step) -> Piece:
+        return step.piece
 
 
 def unused(like: PyTree, slots: int) -> PyTree:
@@ -130,8 +146,14 @@ def unused(like: PyTree, slots: int) -> PyTree:
     return jax.tree.map(fill, like)
 
 
-def _write(buffers: PyTree, values: PyTree, index: Array, due: Array) -> PyTree:
-    def write(buffer: Array, value: Array) -> Array:
-        return set_row(buffer, jnp.where(due, index, len(buffer) - 1), value)
+def read(buffers: PyTree, slot: Array) -> PyTree:
+    return jax.tree.map(lambda buffer: row(buffer, slot), buffers)
 
-    return jax.tree.map(write, buffers, values)
+
+def write(buffers: PyTree, slot: Array, values: PyTree, due: Array) -> PyTree:
+    """Puts `values` in a slot if they are `due`, and in the spare one if not."""
+
+    def write_one(buffer: Array, value: Array) -> Array:
+        return set_row(buffer, jnp.where(due, slot, len(buffer) - 1), value)
+
+    return jax.tree.map(write_one, buffers, values)

@@ -52,12 +52,12 @@ def make_request(
     controller: Any,
     max_steps: Any,
 ) -> Request:
-    _require_instance(term, "terms", ODETerm, "ODETerm(f)")
+    require_instance(term, "terms", ODETerm, "ODETerm(f)")
     _require_three_arguments(term.vector_field)
-    _require_instance(solver, "solver", AbstractSolver, "Tsit5()")
-    _require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
+    require_instance(solver, "solver", AbstractSolver, "Tsit5()")
+    require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
     example = "PIDController(rtol=..., atol=...)"
-    _require_instance(controller, "stepsize_controller", AbstractStepSizeController, example)
+    require_instance(controller, "stepsize_controller", AbstractStepSizeController, example)
     subs = jax.tree.leaves(saveat.subs, is_leaf=is_sub)
     max_steps = _step_limit(max_steps, saveat.dense or any(sub.steps for sub in subs))
 
@@ -89,13 +89,13 @@ def make_request(
     )
 
 
-def _require_instance(value: Any, name: str, kind: type, example: str) -> None:
+def require_instance(value: Any, name: str, kind: type, example: str) -> None:
     if isinstance(value, kind):
         return
     if isinstance(value, type) and issubclass(value, kind):
         raise TypeError(
             f"`{name}` is the class `{value.__name__}`, not an instance of it. Call it: "
-            f"`{value.__name__}({'' if kind is AbstractSolver else '...'})`."
+            f"`{value.__name__}({'' if example.endswith('()') else '...'})`."
         )
     package = type(value).__module__.partition(".")[0]
     origin = " from Diffrax" if package == "diffrax" else ""

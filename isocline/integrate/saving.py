@@ -1,5 +1,6 @@
 """From a `SubSaveAt` to recorders, and from their buffers to `sol.ts` and `sol.ys`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -8,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, select
+from .._plumbing import Traced, select, when
 from ..errors import causes
 from ..solvers.layout import Layout
 from .faults import Fault, fault_where
-from .recorders import AtSteps, AtTimes, Recorder, unused
-from .saveat import SubSaveAt
+from .recorders import AtSteps, AtTimes, Piece, Recorder, Recording, unused
+from .saveat import SubSaveAt, save_y
 from .time import Interval, Time
 
 
@@ -23,6 +24,7 @@ class Saving(eqx.Module):
     fn: Traced
     requested: Time | None
     interval: Interval
+    saves_y: bool = eqx.field(static=True)
     t0: bool = eqx.field(static=True)
     t1: bool = eqx.field(static=True)
     every: int = eqx.field(static=True)
@@ -44,7 +46,7 @@ class Saving(eqx.Module):
             return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), saved)
 
         self.fn = Traced(fn, interval.start.value, y0)
-        self.requested, self.interval = sub.ts, interval
+        self.requested, self.interval, self.saves_y = sub.ts, interval, sub.fn is save_y
         self.t0, self.t1, self.every, self.max_steps = sub.t0, sub.t1, sub.steps, max_steps
 
     def faults(self) -> list[Fault]:
@@ -58,25 +60,28 @@ class Saving(eqx.Module):
             fault_where(causes.SAVE_TIMES_UNSORTED, jnp.pad(goes_back, (1, 0)), ts.value),
         ]
 
-    def recorders(self) -> dict[str, Recorder]:
-        recorders: dict[str, Recorder] = {}
+    def recorders(self) -> list[Recorder]:
+        recorders: list[Recorder] = []
         if self.requested is not None:
-            recorders["ts"] = AtTimes(self.interval.clamp(self.requested), self.fn, self.interval)
+            recorders.append(AtTimes(self.interval.clamp(self.requested), self.fn, self.interval))
         if self.every:
-            recorders["steps"] = AtSteps(self.fn, self.every, self.max_steps // self.every)
+            recorders.append(AtSteps(self.max_steps, self.every, self.fn))
         return recorders
 
     def assemble(
-        self, buffers: dict[str, Any], y0: Array, t: Array, y: Array, accepted: Array
+        self, recordings: Iterator[Recording], tangent: Piece, t: Array, y: Array, accepted: Array
     ) -> tuple[Array, PyTree]:
-        """The times and values, for a solve that got to `(t, y)` in `accepted` steps."""
-        first = (self.interval.start.value, self.fn(self.interval.start.value, y0))
+        """The times and values, for a solve that got to `(t, y)` in `accepted` steps.
+
+        It takes one of `recordings` for each of its recorders. `tangent` is the line at the start.
+        """
+        first = (tangent.start.value, self.fn(tangent.start.value, tangent.curve.y0))
         rows, count = unused(first, 0), jnp.int32(0)
         if self.requested is not None:
-            rows, count = self._at_times(self.requested, *buffers["ts"], first[1])
+            rows, count = self._at_times(self.requested, next(recordings), tangent)
         if self.every:
-            rows = _join(rows, jax.tree.map(lambda buffer: buffer[:-1], buffers["steps"]))
-            count += accepted // self.every
+            filled, entries = next(recordings)
+            rows, count = _join(rows, _without_spare(entries)), count + filled
             if self.requested is not None:
                 keys = jnp.where(jnp.isinf(rows[0]), jnp.inf, self.interval.direction * rows[0])
                 order = jnp.argsort(keys, stable=True)
@@ -91,14 +96,33 @@ class Saving(eqx.Module):
             rows = _fill(rows, is_new & (_slots(rows) == count), (t, self.fn(t, y)))
         return rows
 
-    def _at_times(self, ts: Time, done: Array, values: PyTree, first: PyTree) -> tuple[Any, Array]:
-        rows = (ts.value, jax.tree.map(lambda buffer: buffer[:-1], values))
+    def _at_times(self, ts: Time, recording: Recording, tangent: Piece) -> tuple[Any, Array]:
+        interval, values = self.interval, _without_spare(recording.entries)
         # A time at the very start is due even if no step was ever accepted.
-        at_start = self.interval.distance(self.interval.start, self.interval.clamp(ts)) == 0
-        at_start = jnp.cumprod((at_start & self.interval.contains(ts)).astype(jnp.int32)) == 1
-        values = _fill(rows[1], at_start & (done == 0), first)
-        done = jnp.maximum(done, jnp.sum(at_start, dtype=jnp.int32))
-        return (select(_slots(rows) < done, ts.value, jnp.inf), values), done
+        clamped = interval.clamp(ts)
+        at_start = (interval.distance(interval.start, clamped) == 0) & interval.contains(ts)
+        at_start = (jnp.cumprod(at_start.astype(jnp.int32)) == 1) & (recording.count == 0)
+
+        def on_tangent(due: Array, time: Time, value: PyTree) -> PyTree:
+            time = select(due, time, interval.start)
+            return select(due, self.fn(time.value, beside_start(tangent, time)), value)
+
+        def with_start() -> PyTree:
+            return jax.vmap(on_tangent)(at_start, clamped, values)
+
+        values = with_start() if self.saves_y else when(at_start[0], with_start, values, tangent)
+        count = recording.count + jnp.sum(at_start, dtype=jnp.int32)
+        return (jnp.where(_slots((ts.value, None)) < count, ts.value, jnp.inf), values), count
+
+
+def beside_start(tangent: Piece, time: Time) -> Array:
+    """The initial state, for a `time` equal to the start, with its derivative in that time."""
+    increment = tangent.curve.increment
+    return tangent.curve.y0 + tangent.theta(time) * jnp.where(jnp.isfinite(increment), increment, 0)
+
+
+def _without_spare(entries: PyTree) -> PyTree:
+    return jax.tree.map(lambda buffer: buffer[:-1], entries)
 
 
 def _slots(rows: tuple[Array, PyTree]) -> Array:

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._plumbing import row, select
 
@@ -111,5 +111,8 @@ class Interval(eqx.Module):
         return after_start & (self.distance(self.end, time) <= self.end_slack)
 
     def clamp(self, time: Time) -> Time:
-        time = select(self.distance(self.start, time) < 0, self.start, time)
-        return select(self.distance(self.end, time) > 0, self.end, time)
+        """The nearest time inside. It keeps the derivative of `time`."""
+        inside = select(self.distance(self.start, time) < 0, self.start, time)
+        inside = lax.stop_gradient(select(self.distance(self.end, time) > 0, self.end, inside))
+        unmoved = jnp.where(jnp.isfinite(time.value), time.value - lax.stop_gradient(time.value), 0)
+        return Time(inside.value + unmoved, inside.offset)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,28 +24,42 @@ def linearise(system: System, t: Array, h: Array, y: Array, slope: Array) -> Lin
     Entries that automatic differentiation cannot give, such as those of a norm or a root at zero,
     are difference quotients.
     """
-    with_time = not system.is_autonomous
-    by_state, by_time = _automatic_derivatives(system, t, y, with_time)
-    # One row for each direction, so that one loop can repair them all.
-    rows = by_state if by_time is None else jnp.concatenate([by_state, by_time[None]])
+    rows, broken = _rows((system, t, h, y, slope))
+    evaluations = jnp.where(broken, jnp.int32(len(rows)), jnp.int32(0))
+    return Linearisation(
+        rows[: y.size].T, rows[y.size] if len(rows) > y.size else None, evaluations
+    )
+
+
+@eqx.filter_custom_jvp
+def _rows(point: tuple[System, Array, Array, Array, Array]) -> tuple[Array, Array]:
+    """One row for each direction, so that one loop can repair them all, and whether it had to."""
+    system, t, h, y, slope = point
+    rows = _automatic_rows(system, t, y)
     # No quotient can mend a field that is itself non-finite, and a zero step needs none.
     broken = ~jnp.all(jnp.isfinite(rows)) & jnp.all(jnp.isfinite(slope)) & (h != 0)
-    rows = _repair(system, t, h, y, slope, rows, broken)
-    evaluations = jnp.where(broken, jnp.int32(len(rows)), jnp.int32(0))
-    return Linearisation(rows[: y.size].T, rows[y.size] if with_time else None, evaluations)
+    return _repair(system, t, h, y, slope, rows, broken), broken
 
 
-def _automatic_derivatives(
-    system: System, t: Array, y: Array, with_time: bool
-) -> tuple[Array, Array | None]:
-    """The transposed Jacobian and the time derivative; NaN where there is no rule."""
+@_rows.def_jvp
+def _rows_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """A repaired Jacobian counts as constant. Masking both sides keeps NaN out of both modes."""
+    ((system, t, _, y, _),), ((d_system, d_t, _, d_y, _),) = primals, tangents
+    rows, broken = _rows(*primals)
+    changes = jax.tree.map(lambda change: jnp.where(broken, 0, change), (d_system, d_t, d_y))
+    _, d_rows = eqx.filter_jvp(_automatic_rows, (system, t, y), changes)
+    return (rows, broken), (None if d_rows is None else jnp.where(broken, 0, d_rows), None)
+
+
+def _automatic_rows(system: System, t: Array, y: Array) -> Array:
+    """The transposed Jacobian, then any time derivative; NaN where there is no rule."""
     if system.jacobian is None:
-        by_state = _derivative(lambda y: system.field(t, y), y, y)
+        rows = _derivative(lambda y: system.field(t, y), y, y)
     else:
-        by_state = system.jacobian(t, y).T
-    if not with_time:
-        return by_state, None
-    return by_state, _derivative(lambda t: system.field(t[0], y), t[None], y)[0]
+        rows = system.jacobian(t, y).T
+    if system.is_autonomous:
+        return rows
+    return jnp.concatenate([rows, _derivative(lambda t: system.field(t[0], y), t[None], y)])
 
 
 def _derivative(function: Callable[[Array], Array], x: Array, y: Array) -> Array:
@@ -75,7 +90,6 @@ def _repair(
     system: System, t: Array, h: Array, y: Array, slope: Array, rows: Array, broken: Array
 ) -> Array:
     """Replaces the non-finite entries of `rows` by one-sided difference quotients."""
-    system, t, h, y, slope = lax.stop_gradient((system, t, h, y, slope))
     root_eps = float(jnp.finfo(y.dtype).eps) ** 0.5
 
     def mend(carry: tuple[Array, Array]) -> tuple[Array, Array]:

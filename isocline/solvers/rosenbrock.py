@@ -111,6 +111,6 @@ class Rodas4P(AbstractRosenbrock):
 
 
 class Rodas5P(AbstractRosenbrock):
-    """Steinebach (2023): order 5(4), L-stable, interpolant of order 4. The first choice if stiff."""
+    """Steinebach (2023): order 5(4), L-stable, interpolant of order 4. The first choice."""
 
     _method = "rodas5p"

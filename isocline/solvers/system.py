@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, equations
+from .._plumbing import Traced, equations, vary_like
 from .layout import Layout
 from .terms import ODETerm
 
@@ -58,7 +58,7 @@ def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[Sys
             raise _ComplexField(promoted)
         return layout.flatten(slope)
 
-    y = layout.flatten(y0)
+    y = vary_like(layout.flatten(y0), t0)
     try:
         traced_field = Traced(field, t0, y)
     except _ComplexField as found:

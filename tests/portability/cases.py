@@ -15,7 +15,7 @@ EVERYTHING = iso.SaveAt(t0=True, ts=[0.2, 0.5], steps=2, t1=True, dense=True)
 
 def field(t, y, args):
     """Holds a product at the default precision, which the solve must raise."""
-    return jnp.sin(t) - jnp.outer(y, y) @ y
+    return t - jnp.outer(y, y) @ y
 
 
 def solving(solver, controller=PID, dt0=None, saveat=iso.SaveAt(ts=[0.5, 1.0]), state=lambda y: y):

@@ -27,9 +27,10 @@ from .findings import findings  # noqa: E402
 def main(dtype, *names):
     jax.config.update("jax_enable_x64", dtype == "float64")
     device = topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
     for name in names:
         function, size = (CASES | UNPORTABLE)[name]
-        y = jax.ShapeDtypeStruct((size,), dtype, sharding=jax.sharding.SingleDeviceSharding(device))
+        y = jax.ShapeDtypeStruct((size,), dtype, sharding=sharding)
         try:
             lowered = jax.jit(functools.partial(function, throw=True)).lower(y)
             found = findings(lowered.as_text())

@@ -13,7 +13,7 @@ from .tolerance import Tolerance
 _PROBE_CHANGE = 0.01  # the Euler probe changes the state by this share of itself
 _SPAN_SHARE_AT_REST = 1e-6  # the probe's share of the interval, if the state does not move
 _GROWTH_OVER_PROBE = 100
-_ERROR_TARGET = 0.01
+_ERROR_TARGET = 0.5  # of the tolerance; the estimate leaves out a method's small error constant
 
 
 def estimate_first_step(

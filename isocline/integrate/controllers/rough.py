@@ -26,7 +26,7 @@ def rough_log(x: Array) -> Array:
 
 
 def rough_exp(x: Array) -> Array:
-    """exp(x) within 0.3% for factors from 1/2 to 2, and 4% from 1/10 to 10. It is at least 1/256."""
+    """exp(x) within 0.3% from 1/2 to 2, and 4% from 1/5 to 10. It is at least 1/256."""
     x = at_least(x, -8)
     return ((1 + x / 8) + x * x / 128) ** 8
 

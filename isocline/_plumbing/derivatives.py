@@ -1,0 +1,225 @@
+"""Derivatives of every mode and order, for a function that brings its own two sweeps.
+
+JAX cannot transpose a `while_loop`, and a `custom_vjp` has no forward mode. So a function F
+supplies a forward sweep for `F'(x) v` and a reverse sweep for `F'(x)ᵀ c`, and one primitive stands
+for the derivatives of both:
+
+    P(x; v1 … vk)    = the k-th derivative of F along v1 … vk
+    Q(x; c; v1 … vk) = the k-th derivative of F'(x)ᵀ c along v1 … vk
+
+Both are linear in `c` and each `v`. Differentiating either appends a `v`. And since higher
+derivatives are symmetric, transposing one in any slot gives one of the two again. Evaluating them
+takes only `jax.jvp` of the sweeps, which loops allow.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from .tracing import full_precision
+
+Leaves = list[Array]
+Indices = tuple[int, ...]
+
+
+class Sweeps(abc.ABC):
+    """A function from a list of arrays to a list of floating ones. It must hold no tracer."""
+
+    @abc.abstractmethod
+    def run(self, x: Leaves) -> tuple[Leaves, Any]:
+        """The outputs, and a pytree of arrays that has no derivative."""
+
+    @abc.abstractmethod
+    def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
+        """What `run` gives, and the tape that `pull` needs."""
+
+    @abc.abstractmethod
+    def push(self, x: Leaves, moved: Indices, tangents: Leaves) -> Leaves:
+        """The outputs' tangents, given those of the inputs at `moved`."""
+
+    @abc.abstractmethod
+    def pull(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
+        """The cotangents of the inputs at `wanted`."""
+
+
+def as_function_of(function: Callable[[Leaves], Any], x: Leaves, indices: Indices) -> Callable:
+    """`function` of the leaves at `indices` alone, with the others held at `x`."""
+
+    def partial(chosen: Leaves) -> Any:
+        replaced = dict(zip(indices, chosen))
+        return function([replaced.get(i, leaf) for i, leaf in enumerate(x)])
+
+    return partial
+
+
+def differentiable(sweeps: Sweeps, x: Leaves) -> tuple[Leaves, Any]:
+    """`sweeps.run(x)`, with derivatives. A call that is not differentiated records nothing."""
+    plain = jax.custom_jvp(sweeps.run)
+    recording = jax.custom_jvp(sweeps.record)
+
+    def rule(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[tuple, tuple]:
+        (x,), (dx,) = primals, tangents
+        with full_precision():
+            outputs, extras, tape = recording(x)
+        moved = tuple(i for i, tangent in enumerate(dx) if _is_live(tangent))
+        tape_leaves, tape_structure = jax.tree.flatten(tape)
+        form = _Form(sweeps, _types(x), _types(outputs), tape_structure, (moved,))
+        changes = _bind(form, [*x, *tape_leaves], [[dx[i] for i in moved]])
+        constant = jax.tree.map(
+            functools.partial(zero_from_primal, symbolic_zeros=True), (extras, tape)
+        )
+        return (outputs, extras, tape), (changes, *constant)
+
+    recording.defjvp(rule, symbolic_zeros=True)
+    plain.defjvp(lambda *both: tuple(part[:2] for part in rule(*both)), symbolic_zeros=True)
+    return plain(x)
+
+
+def _is_live(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.dtypes.float0
+
+
+def _types(leaves: Leaves) -> tuple:
+    return tuple(jax.typeof(leaf).strip_weak_type() for leaf in leaves)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Form:
+    """One of P and Q. Its operands are `x`, the tape, then the slots: `c` for Q, and each `v`."""
+
+    sweeps: Sweeps
+    input_types: tuple
+    output_types: tuple
+    tape_structure: Any
+    directions: tuple[Indices, ...]  # the leaves of `x` that each `v` moves
+    wanted: Indices | None = None  # the leaves of `x` that Q gives; None for P
+    # For each `vmap`, outermost first: its size, and the axis of each leaf of `x` and the tape.
+    # Slots and results always have a leading axis for each.
+    batches: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
+
+    def split(self, operands: Sequence) -> tuple[list, list[list]]:
+        remaining = iter(operands)
+        fixed = [
+            next(remaining) for _ in range(len(self.input_types) + self.tape_structure.num_leaves)
+        ]
+        sizes = [] if self.wanted is None else [len(self.output_types)]
+        sizes += [len(moved) for moved in self.directions]
+        return fixed, [[next(remaining) for _ in range(size)] for size in sizes]
+
+    def result_types(self) -> list:
+        # Declared, because tracing for them would run the forward mode of a `custom_vjp`.
+        types = (
+            self.output_types if self.wanted is None else [self.input_types[i] for i in self.wanted]
+        )
+        for size, _ in reversed(self.batches):
+            types = [jax.extend.core.unmapped_aval(size, 0, kind) for kind in types]
+        return list(types)
+
+    def evaluate(self, *operands: Array) -> Leaves:
+        function = self._evaluate_member
+        for _, axes in reversed(self.batches):
+            function = jax.vmap(function, in_axes=(list(axes), 0))
+        with full_precision():
+            return function(*self.split(operands))
+
+    def _evaluate_member(self, fixed: Leaves, slots: list[Leaves]) -> Leaves:
+        x, tape_leaves = fixed[: len(self.input_types)], fixed[len(self.input_types) :]
+        first, *others = slots
+        sweeps, wanted = self.sweeps, self.wanted
+
+        def base(x: Leaves) -> Leaves:
+            if wanted is None:
+                return sweeps.push(x, self.directions[0], first)
+            # The tape moves with `x`, so a derivative of the sweep has to record it again.
+            tape = sweeps.record(x)[2] if others else self.tape_structure.unflatten(tape_leaves)
+            return sweeps.pull(x, tape, first, wanted)
+
+        def along(function: Callable, moved: Indices, v: Leaves, x: Leaves) -> Leaves:
+            return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (v,))[1]
+
+        function = base
+        for moved, v in zip(self.directions[::-1], others[::-1]):
+            function = functools.partial(along, function, moved, v)
+        return function(x)
+
+
+_derivative_p = Primitive("solve_derivative")
+_derivative_p.multiple_results = True
+_derivative_p.def_abstract_eval(lambda *_, form: form.result_types())
+_derivative_p.def_impl(lambda *operands, form: jax.jit(form.evaluate)(*operands))
+mlir.register_lowering(_derivative_p, mlir.lower_fun(lambda *xs, form: form.evaluate(*xs)))
+
+
+def _bind(form: _Form, fixed: Leaves, slots: list[Leaves]) -> Leaves:
+    return _derivative_p.bind(*fixed, *(leaf for slot in slots for leaf in slot), form=form)
+
+
+def _jvp(operands: Sequence, tangents: Sequence, *, form: _Form) -> tuple[Leaves, Leaves]:
+    (fixed, slots), (d_fixed, d_slots) = form.split(operands), form.split(tangents)
+    terms = []
+    moved = tuple(i for i in range(len(form.input_types)) if _is_live(d_fixed[i]))
+    if moved:
+        v = [_with_all_batch_axes(form, i, d_fixed[i]) for i in moved]
+        longer = dataclasses.replace(form, directions=(*form.directions, moved))
+        terms.append(_bind(longer, fixed, [*slots, v]))
+    for k, change in enumerate(d_slots):
+        if any(map(_is_live, change)):
+            change = list(map(ad.instantiate_zeros, change))
+            terms.append(_bind(form, fixed, [*slots[:k], change, *slots[k + 1 :]]))
+    results = _bind(form, fixed, slots)
+    if not terms:
+        return results, [jnp.zeros_like(result) for result in results]
+    return results, [functools.reduce(jnp.add, parts) for parts in zip(*terms)]
+
+
+def _with_all_batch_axes(form: _Form, index: int, leaf: Array) -> Array:
+    for position, (size, axes) in enumerate(form.batches):
+        if axes[index] is None:
+            leaf = jnp.moveaxis(jax.lax.broadcast(leaf, (size,)), 0, position)
+    return leaf
+
+
+def _transpose(cotangents: Sequence, *operands: Any, form: _Form) -> list:
+    fixed, slots = form.split(operands)
+    (k,) = [k for k, slot in enumerate(slots) if any(map(ad.is_undefined_primal, slot))]
+    given = list(map(ad.instantiate_zeros, cotangents))
+    directions, others = form.directions, [*slots[:k], *slots[k + 1 :]]
+    if form.wanted is None:  # P in a `v` is Q, with the given cotangent as `c`
+        wanted, directions = directions[k], directions[:k] + directions[k + 1 :]
+        others = [given, *others]
+    elif k == 0:  # Q in `c` is P, with the given cotangent as one more `v`
+        wanted, directions = None, (*directions, form.wanted)
+        others = [*others, given]
+    else:  # Q in a `v` is Q, with that `v` and the result trading places
+        wanted, directions = directions[k - 1], (*directions[: k - 1], *directions[k:], form.wanted)
+        others = [*others, given]
+    results = _bind(dataclasses.replace(form, wanted=wanted, directions=directions), fixed, others)
+    answers: list[list] = [[None] * len(slot) for slot in slots]
+    answers[k] = [r if ad.is_undefined_primal(leaf) else None for leaf, r in zip(slots[k], results)]
+    return [None] * len(fixed) + [leaf for slot in answers for leaf in slot]
+
+
+def _batch(operands: Sequence, axes: Sequence, *, form: _Form) -> tuple[Leaves, list[int]]:
+    size = next(leaf.shape[axis] for leaf, axis in zip(operands, axes) if axis is not None)
+    fixed, slots = form.split(list(zip(operands, axes)))
+    batch = (size, tuple(None if axis is None else 0 for _, axis in fixed))
+    results = _bind(
+        dataclasses.replace(form, batches=(batch, *form.batches)),
+        [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in fixed],
+        [[batching.bdim_at_front(leaf, axis, size) for leaf, axis in slot] for slot in slots],
+    )
+    return results, [0] * len(results)
+
+
+ad.primitive_jvps[_derivative_p] = _jvp
+ad.primitive_transposes[_derivative_p] = _transpose
+batching.primitive_batchers[_derivative_p] = _batch

@@ -1,0 +1,119 @@
+"""What all adjoints share: the link from a plan to JAX's derivatives, and failed batch members."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._plumbing import varying_axes
+from ..._plumbing.derivatives import Indices, Leaves, Sweeps, as_function_of, differentiable
+from ...errors import causes
+from ..loop import Progress
+from ..plan import Outputs, Plan
+
+# Rebuilds a plan from the arrays that are being differentiated.
+PlanOf = Callable[[Leaves], Plan]
+
+
+class AbstractAdjoint(eqx.Module):
+    """A way to differentiate a solve. It has no effect on a solve that is not differentiated."""
+
+    def check(self, plan: Plan) -> None:
+        """Raises if it cannot serve this solve."""
+
+    @abc.abstractmethod
+    def record(self, plan: Plan) -> tuple[Outputs, Progress, Any]:
+        """Solves, and keeps what `pull` needs."""
+
+    @abc.abstractmethod
+    def push(self, plan_of: PlanOf, parameters: Leaves, tangents: Leaves) -> Outputs:
+        """The tangents of the floating outputs."""
+
+    @abc.abstractmethod
+    def pull(
+        self,
+        plan_of: PlanOf,
+        parameters: Leaves,
+        end: Progress,
+        tape: Any,
+        cotangents: Outputs,
+        needed: Array,
+    ) -> Leaves:
+        """The parameters' cotangents. They are discarded if not `needed`, so it may skip the work."""
+
+    def execute(self, plan: Plan, throw: bool) -> tuple[Outputs, Progress]:
+        self.check(plan)
+        sweeps, x = _PlanSweeps.of(self, plan, throw)
+        floats, (rest, end) = differentiable(sweeps, x)
+        return eqx.combine(sweeps.unflatten_outputs(floats), rest), end
+
+
+def floating(tree: Any) -> Any:
+    return eqx.filter(tree, eqx.is_inexact_array)
+
+
+class _PlanSweeps(Sweeps):
+    """An adjoint and a plan, as a function of the plan's arrays."""
+
+    def __init__(self, adjoint: AbstractAdjoint, rebuild: PlanOf, throw: bool):
+        self.adjoint, self.rebuild, self.throw = adjoint, rebuild, throw
+        self.output_structure: Any = None  # known once it has been traced
+
+    @classmethod
+    def of(cls, adjoint: AbstractAdjoint, plan: Plan, throw: bool) -> tuple["_PlanSweeps", Leaves]:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(adjoint)):
+            raise TypeError("The settings of `adjoint` must be Python values, not JAX arrays.")
+        leaves, structure = jax.tree.flatten(plan)
+        # The parts of a plan share their arrays, and each must be differentiated once.
+        arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
+        positions = {key: i for i, key in enumerate(arrays)}
+        recipe = [(positions[id(x)], None) if id(x) in arrays else (None, x) for x in leaves]
+
+        def rebuild(x: Leaves) -> Plan:
+            return structure.unflatten([other if i is None else x[i] for i, other in recipe])
+
+        return cls(adjoint, rebuild, throw), list(arrays.values())
+
+    def unflatten_outputs(self, floats: Leaves) -> Outputs:
+        return self.output_structure.unflatten(floats)
+
+    def _flatten(self, outputs: Outputs, end: Progress) -> tuple[Leaves, Any]:
+        floats, rest = eqx.partition(outputs, eqx.is_inexact_array)
+        leaves, self.output_structure = jax.tree.flatten(floats)
+        return leaves, (rest, end)
+
+    def run(self, x: Leaves) -> tuple[Leaves, Any]:
+        return self._flatten(*self.rebuild(x).execute())
+
+    def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
+        outputs, end, tape = self.adjoint.record(self.rebuild(x))
+        return *self._flatten(outputs, end), (end, tape)
+
+    def push(self, x: Leaves, moved: Indices, tangents: Leaves) -> Leaves:
+        plan_of = as_function_of(self.rebuild, x, moved)
+        return jax.tree.leaves(self.adjoint.push(plan_of, [x[i] for i in moved], tangents))
+
+    def pull(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
+        parameters, (end, tape) = [x[i] for i in wanted], tape
+        if any(varying_axes(parameter) != varying_axes(x) for parameter in parameters):
+            raise ValueError(
+                "Under `shard_map`, the vector field closes over a replicated parameter and uses "
+                "it inside a loop, a branch or a custom derivative. To differentiate in it, pass "
+                "it through `args`, or cast it first with `jax.lax.pcast(..., to='varying')`."
+            )
+        # A loss that masks out a failed member sends it zeros, or NaN where its values were not
+        # finite. Its own derivatives may be infinite, and must not reach shared parameters.
+        failed = end.status != causes.NONE
+        cotangents = [jnp.where(failed & jnp.isnan(c), 0, c) for c in cotangents]
+        needed = ~failed | jnp.any(jnp.array([jnp.any(c != 0) for c in cotangents], bool))
+        plan_of = as_function_of(self.rebuild, x, wanted)
+        results = self.adjoint.pull(
+            plan_of, parameters, end, tape, self.unflatten_outputs(cotangents), needed
+        )
+        results = [jnp.where(needed, result, 0) for result in results]
+        # Where `throw` cannot raise, it promises NaN.
+        return [jnp.where(failed, jnp.nan, r) for r in results] if self.throw else results

@@ -1,0 +1,97 @@
+"""A fixed number of checkpoints along a solve whose length is not known beforehand."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._plumbing import row
+from ...solvers.base import Work
+from ..loop import RUNNING, Position, Progress
+from ..recorders import read, write
+
+# By default checkpoints take this much memory, within the two counts, and never more than the most.
+_USUAL_BYTES, _USUAL_COUNTS = 2**20, (64, 320)
+_MOST_BYTES, _FEWEST = 2**27, 8
+_MOST_FOR_REPLAY = 64
+_MOST_REPETITIONS = 24
+
+
+class Checkpoint(NamedTuple):
+    """The solve just before an accepted step."""
+
+    position: Position
+    length: Array  # of that step
+    controller: Any
+    index: Array  # how many were accepted before it
+
+    @classmethod
+    def of(cls, progress: Progress, length: Array) -> "Checkpoint":
+        return cls(progress.position, length, progress.controller, progress.accepted)
+
+    def resumed(self) -> Progress:
+        zero, status = jnp.zeros_like(self.index), jnp.full_like(self.index, RUNNING)
+        work = Work(zero, zero, zero)
+        return Progress(self.position, self.length, self.controller, status, zero, self.index, work)
+
+    def slots(self, count: int) -> "Checkpoint":
+        """Room for `count` like this one, and a spare."""
+        return jax.tree.map(lambda leaf: jnp.zeros((count + 1, *leaf.shape), leaf.dtype), self)
+
+
+def share_out(budget: int | None, example: Checkpoint, max_steps: int) -> tuple[int, int]:
+    """How many checkpoints the solve keeps, and how many more its replay may use."""
+    if budget is None:
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(example))
+        usual = int(np.clip(_USUAL_BYTES // size, *_USUAL_COUNTS))
+        budget = max(min(usual, _MOST_BYTES // size), _FEWEST)
+    if max_steps <= budget:
+        return max_steps | 1, 0
+    for_replay = min(max(budget // 2, 1), _MOST_FOR_REPLAY)
+    return max(budget - for_replay - 1, 0) | 1, for_replay
+
+
+class Tape(NamedTuple):
+    """Checkpoints at every multiple of `spacing`, which doubles whenever they would not fit.
+
+    Step m goes in slot m mod K. For odd K, the first K multiples of any power of two fall in
+    different slots, so each new checkpoint overwrites one that the doubling has retired.
+    """
+
+    checkpoints: Checkpoint
+    spacing: Array
+
+    @property
+    def _size(self) -> int:
+        return len(self.checkpoints.index) - 1
+
+    def offer(self, checkpoint: Checkpoint, accepted: Array) -> "Tape":
+        index = checkpoint.index
+        is_full = accepted & (index // self._size >= self.spacing)
+        spacing = jnp.where(is_full, 2 * self.spacing, self.spacing)
+        due = accepted & (index & (spacing - 1) == 0)
+        return Tape(write(self.checkpoints, index % self._size, checkpoint, due), spacing)
+
+    def before(self, index: Array) -> Array:
+        """The last step before number `index` that has a checkpoint; negative if there is none."""
+        return (index - 1) & -self.spacing
+
+    def at(self, index: Array) -> Checkpoint:
+        return read(self.checkpoints, index % self._size)
+
+
+def steps_to_next_checkpoint(steps: Array, free: Array, most_free: int) -> Array:
+    """How far to replay before using a slot, with `steps` to reverse and `free` slots left.
+
+    With f slots and r replays of each step, C(f + r, r) steps can be reversed, and the first slot
+    is best spent a share r / (f + r) of the way: Griewank (1992), Optim. Methods Softw. 1, 35-54.
+    """
+    reach = [
+        [math.comb(f + r, r) for r in range(1, _MOST_REPETITIONS)] for f in range(most_free + 1)
+    ]
+    steps, slots = steps.astype(jnp.float32), free.astype(jnp.float32)
+    repetitions = 1 + jnp.sum(row(np.array(reach, np.float32), free) < steps, dtype=jnp.float32)
+    return jnp.maximum((steps * repetitions / (slots + repetitions)).astype(jnp.int32), 1)

@@ -1,0 +1,126 @@
+"""The default adjoint: exact derivatives of the accepted steps, with their sizes held fixed."""
+
+import operator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._plumbing import any_member, vary_like
+from ..._plumbing.derivatives import Leaves
+from ..loop import Progress, advance, is_running
+from ..plan import Outputs, Plan
+from ..recorders import Recording, StepRecorder, write
+from .base import AbstractAdjoint, PlanOf, floating
+from .checkpoints import Checkpoint, Tape, share_out
+from .reversal import Cotangents, Route, reverse
+
+
+class _Record(NamedTuple):
+    tape: Tape
+    lengths: Array | None
+    recordings: list[Recording]
+
+
+class _DiscreteAdjoint(AbstractAdjoint):
+    @property
+    def _budget(self) -> int | None:
+        return None
+
+    def record(self, plan: Plan) -> tuple[Outputs, Progress, _Record]:
+        problem, slope = plan.problem, plan.first_slope()
+        progress, recordings = plan.begin(slope)
+        first = Checkpoint.of(progress, progress.length)
+        tape = Tape(first.slots(share_out(self._budget, first, problem.max_steps)[0]), jnp.int32(1))
+        # What is saved step by step ties a replay to the very same steps.
+        is_tied = any(isinstance(recorder, StepRecorder) for recorder in problem.recorders)
+        lengths = jnp.zeros(problem.max_steps + 1, first.length.dtype) if is_tied else None
+
+        def turn(carry: tuple[Progress, _Record]) -> tuple[Progress, _Record]:
+            before, (tape, lengths, recordings) = carry
+            after, recordings, trial = advance(problem, before, recordings)
+            accepted = after.accepted > before.accepted
+            tape = tape.offer(Checkpoint.of(before, trial.length), accepted)
+            if lengths is not None:
+                lengths = write(lengths, before.accepted, trial.length, accepted)
+            return after, _Record(tape, lengths, recordings)
+
+        start = vary_like((progress, _Record(tape, lengths, recordings)), progress.position.y)
+        end, record = lax.while_loop(lambda carry: any_member(is_running(carry[0])), turn, start)
+        t, y = end.position.t, end.position.y
+        return plan.finish(slope, t, y, end.accepted, record.recordings), end, record
+
+    def push(self, plan_of: PlanOf, parameters: Leaves, tangents: Leaves) -> Outputs:
+        # Forward mode needs no memory of the steps. A rejected one is dropped by selection.
+        return jax.jvp(lambda p: floating(plan_of(p).execute()[0]), (parameters,), (tangents,))[1]
+
+    def pull(
+        self,
+        plan_of: PlanOf,
+        parameters: Leaves,
+        end: Progress,
+        tape: _Record,
+        cotangents: Outputs,
+        needed: Array,
+    ) -> Leaves:
+        def beginning(parameters: Leaves) -> tuple[Array, Any]:
+            plan = plan_of(parameters)
+            slope = plan.first_slope()
+            return vary_like((slope, plan.position_at_start(slope)), end)
+
+        def ending(parameters: Leaves, slope: Array, last: Any, recordings: list) -> Outputs:
+            outputs = plan_of(parameters).finish(slope, last.t, last.y, end.accepted, recordings)
+            return floating(outputs)
+
+        (slope, _), through_beginning = eqx.filter_vjp(beginning, parameters)
+        _, through_ending = eqx.filter_vjp(ending, parameters, slope, end.position, tape.recordings)
+        direct, slope_bar, position_bar, recordings_bar = through_ending(cotangents)
+
+        example = Checkpoint.of(end, end.length)
+        _, replay_slots = share_out(self._budget, example, plan_of(parameters).problem.max_steps)
+        route = Route(
+            problem_of=lambda parameters: plan_of(parameters).problem,
+            parameters=parameters,
+            tape=tape.tape,
+            lengths=tape.lengths,
+            replay_slots=replay_slots,
+            entry_cotangents=[recording.entries for recording in recordings_bar],
+        )
+        counts = [recording.count for recording in tape.recordings]
+        first = reverse(route, end, counts, Cotangents(direct, position_bar), needed)
+        (at_start,) = through_beginning((slope_bar, first.position))
+        return list(map(jnp.add, first.parameters, at_start))
+
+
+class RecursiveCheckpointAdjoint(_DiscreteAdjoint):
+    """The exact derivative of the steps that the solve took, in any mode and to any order.
+
+    Reverse mode keeps a fixed number of checkpoints and replays the steps between them, so its time
+    follows the steps taken and its memory does not depend on `max_steps`.
+
+    Args:
+        checkpoints: How many to keep. By default it is between 8 and 320, chosen from the size of
+            the state so that they take at most 128 MB.
+    """
+
+    checkpoints: int | None = eqx.field(default=None, static=True)
+
+    def __check_init__(self) -> None:
+        if self.checkpoints is None:
+            return
+        if not hasattr(self.checkpoints, "__index__") or operator.index(self.checkpoints) < 1:
+            raise ValueError(f"`checkpoints` must be a positive integer, not {self.checkpoints!r}.")
+
+    @property
+    def _budget(self) -> int | None:
+        return self.checkpoints
+
+
+class ForwardMode(_DiscreteAdjoint):
+    """Accepted for Diffrax programs. It is the default adjoint, which has a forward mode."""
+
+
+class DirectAdjoint(_DiscreteAdjoint):
+    """Accepted for Diffrax programs. It is the default adjoint, which has both modes."""
