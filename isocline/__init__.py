@@ -4,9 +4,13 @@ from . import errors
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
 from .integrate.adjoints import (
     AbstractAdjoint,
+    BacksolveAdjoint,
     DirectAdjoint,
     ForwardMode,
+    ForwardSensitivity,
+    InterpolatingAdjoint,
     RecursiveCheckpointAdjoint,
+    adjoint_rms_seminorm,
 )
 from .integrate.controllers import (
     AbstractAdaptiveStepSizeController,
@@ -43,6 +47,7 @@ __all__ = [
     "AbstractSolver",
     "AbstractStepSizeController",
     "AbstractTerm",
+    "BacksolveAdjoint",
     "Bosh3",
     "ConstantStepSize",
     "DenseInterpolation",
@@ -51,7 +56,9 @@ __all__ = [
     "Dopri8",
     "Euler",
     "ForwardMode",
+    "ForwardSensitivity",
     "Heun",
+    "InterpolatingAdjoint",
     "Midpoint",
     "ODETerm",
     "PIDController",
@@ -68,6 +75,7 @@ __all__ = [
     "Tsit5",
     "Vern7",
     "Vern9",
+    "adjoint_rms_seminorm",
     "diffeqsolve",
     "errors",
     "is_event",

@@ -6,9 +6,22 @@ os.environ["JAX_PLATFORMS"] = os.environ.get("ISOCLINE_TEST_PLATFORM", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.pop("EQX_ON_ERROR", None)
 
+import equinox as eqx  # noqa: E402
 import jax  # noqa: E402
+import pytest  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture
+def as_on_tpu(monkeypatch):
+    """Takes the branch that a TPU gets."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, tpu, default: tpu(*a))
+    jax.clear_caches()
+    eqx.clear_caches()
+    yield
+    jax.clear_caches()
+    eqx.clear_caches()

@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import isocline as iso
+from benchmarks.problems import PROBLEMS, REFERENCES
 
 EXPLICIT = "Euler Heun Midpoint Ralston Bosh3 Tsit5 Dopri5 Dopri8 Vern7 Vern9".split()
 ROSENBROCK = ["Rodas3P", "Rodas4P", "Rodas5P"]
@@ -48,3 +50,34 @@ def sharded(function, in_specs=P("device"), out_specs=P("device")):
 
 def has_callback(function, *arguments):
     return "callback" in jax.jit(function).lower(*arguments).as_text()
+
+
+def close(actual, expected, rtol=1e-6, atol=0):
+    """Compares two arrays, or two tuples or lists of them."""
+    if isinstance(actual, tuple | list):
+        for one, other in zip(actual, expected, strict=True):
+            close(one, other, rtol, atol)
+    else:
+        np.testing.assert_allclose(actual, expected, rtol, atol)
+
+
+def reference_gradient(name, mode, adjoint):
+    """The gradient that `mode` and `adjoint` give for a published problem, and the right one."""
+    problem, reference = PROBLEMS[name], REFERENCES[name]
+
+    def loss(args):
+        solution = solve(
+            problem.f,
+            problem.y0,
+            problem.t0,
+            problem.t1,
+            args=args,
+            solver=iso.Rodas5P() if problem.stiff else iso.Tsit5(),
+            stepsize_controller=iso.PIDController(1e-9, 1e-9 * problem.atol_scale),
+            adjoint=adjoint,
+            max_steps=20_000,
+            throw=False,
+        )
+        return jnp.array(reference["loss_weights"]) @ solution.ys[0]
+
+    return jax.jit(mode(loss))(problem.args), reference["grad_args"]

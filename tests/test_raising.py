@@ -21,17 +21,6 @@ def final(y0, throw=True, solver=iso.Tsit5()):
     return solve(square, y0, args=1.0, throw=throw, solver=solver).ys[0]
 
 
-@pytest.fixture
-def as_on_tpu(monkeypatch):
-    """Takes the branch that a TPU gets."""
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, tpu, default: tpu(*a))
-    jax.clear_caches()
-    eqx.clear_caches()
-    yield
-    jax.clear_caches()
-    eqx.clear_caches()
-
-
 def test_outside_a_transformation_python_raises_with_the_numbers(monkeypatch):
     monkeypatch.setattr(jax, "pure_callback", None)
     with pytest.raises(iso.SolverError, match=r"At t = 0\.(5|49999)") as raised:

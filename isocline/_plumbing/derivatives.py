@@ -43,8 +43,11 @@ class Sweeps(abc.ABC):
         """What `run` gives, and the tape that `pull` needs."""
 
     @abc.abstractmethod
-    def push(self, x: Leaves, moved: Indices, tangents: Leaves) -> Leaves:
-        """The outputs' tangents, given those of the inputs at `moved`."""
+    def push(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
+        """The outputs' tangents, given those of the inputs at `moved`.
+
+        It may take from the tape only what has no derivative.
+        """
 
     @abc.abstractmethod
     def pull(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
@@ -134,14 +137,13 @@ class _Form:
     def _evaluate_member(self, fixed: Leaves, slots: list[Leaves]) -> Leaves:
         x, tape_leaves = fixed[: len(self.input_types)], fixed[len(self.input_types) :]
         first, *others = slots
-        sweeps, wanted = self.sweeps, self.wanted
+        sweeps, wanted, tape = self.sweeps, self.wanted, self.tape_structure.unflatten(tape_leaves)
 
         def base(x: Leaves) -> Leaves:
             if wanted is None:
-                return sweeps.push(x, self.directions[0], first)
+                return sweeps.push(x, tape, self.directions[0], first)
             # The tape moves with `x`, so a derivative of the sweep has to record it again.
-            tape = sweeps.record(x)[2] if others else self.tape_structure.unflatten(tape_leaves)
-            return sweeps.pull(x, tape, first, wanted)
+            return sweeps.pull(x, sweeps.record(x)[2] if others else tape, first, wanted)
 
         def along(function: Callable, moved: Indices, v: Leaves, x: Leaves) -> Leaves:
             return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (v,))[1]

@@ -40,14 +40,14 @@ class DenseInterpolation(eqx.Module):
         An array of times gives leading axes. At the end of a step, `left` picks the step that the
         solve took first.
         """
-        y = self._look_up(_value, t0, "t0", left)
+        y = self._look_up(Piece.value, t0, "t0", left)
         if t1 is None:
             return y
-        return jax.tree.map(jnp.subtract, self._look_up(_value, t1, "t1", left), y)
+        return jax.tree.map(jnp.subtract, self._look_up(Piece.value, t1, "t1", left), y)
 
     def derivative(self, t: Any, left: bool = True) -> PyTree:
         """The interpolant's derivative in time, which is one order less accurate than its value."""
-        return self._look_up(_rate, t, "t", left)
+        return self._look_up(Piece.rate, t, "t", left)
 
     def _look_up(self, read: Callable, t: Any, name: str, left: bool) -> PyTree:
         if jnp.ndim(self._count):
@@ -61,14 +61,6 @@ class DenseInterpolation(eqx.Module):
         return _look_up(self, read, Time.of(t, self.t0.dtype), eps, left)
 
 
-def _value(piece: Piece, time: Time) -> Array:
-    return piece.curve.value(piece.theta(time))
-
-
-def _rate(piece: Piece, time: Time) -> Array:
-    return piece.curve.derivative(piece.theta(time)) / piece.h.astype(piece.curve.y0.dtype)
-
-
 @eqx.filter_jit
 def _look_up(
     dense: DenseInterpolation, read: Callable, times: Time, eps: float, left: bool
@@ -78,8 +70,7 @@ def _look_up(
 
     def at(time: Time) -> PyTree:
         inside = covered.clamp(time)
-        index = _bisect(dense, inside, left)
-        y = read(jax.tree.map(lambda buffer: buffer[index], dense._pieces), inside)
+        y = read(piece_at(dense._pieces, dense._count, covered, inside, left), inside)
         return dense._layout.unflatten(jnp.where(covered.contains(time), y, jnp.nan))
 
     for _ in range(times.value.ndim):
@@ -87,16 +78,19 @@ def _look_up(
     return at(times)
 
 
-def _bisect(dense: DenseInterpolation, time: Time, left: bool) -> Array:
+def piece_at(
+    pieces: Piece, count: Array, interval: Interval, time: Time, left: bool = True
+) -> Piece:
     """The last piece that starts before `time`. Rounded starts may tie, so offsets count too."""
-    starts = dense._pieces.start
+    starts = pieces.start
 
     def halve(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = (low + high) // 2
-        lead = dense._covered.distance(starts.at(middle), time)
+        lead = interval.distance(starts.at(middle), time)
         has_begun = lead > 0 if left else lead >= 0
         return jnp.where(has_begun, middle, low), jnp.where(has_begun, high, middle)
 
-    bounds = vary_like((jnp.zeros_like(dense._count), dense._count), (dense, time))
-    return lax.fori_loop(0, len(starts.value).bit_length(), halve, bounds)[0]
+    bounds = vary_like((jnp.zeros_like(count), count), (pieces, time))
+    index, _ = lax.fori_loop(0, len(starts.value).bit_length(), halve, bounds)
+    return jax.tree.map(lambda buffer: buffer[index], pieces)

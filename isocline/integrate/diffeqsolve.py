@@ -79,10 +79,11 @@ def diffeqsolve(
         raise TypeError(f"`throw` must be True or False, not {throw!r}.")
 
     require_instance(adjoint, "adjoint", AbstractAdjoint, "RecursiveCheckpointAdjoint()")
+    throw = throw and checks_are_on()
     request = make_request(
-        terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps
+        terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps, throw
     )
-    solution = run(request, adjoint, throw and checks_are_on())
+    solution = run(request, adjoint)
     return _thrown(solution) if throw else solution
 
 

@@ -16,7 +16,7 @@ from ..errors import causes
 from ..solvers.base import Work
 from ..solvers.interpolant import Interpolant
 from ..solvers.system import flatten_system
-from .controllers.base import Control, Setting
+from .controllers.base import AbstractStepSizeController, Control, Setting
 from .dense import DenseInterpolation
 from .faults import Fault, fault_where, first_fault
 from .loop import RUNNING, Position, Problem, Progress, integrate, straight
@@ -39,7 +39,9 @@ class Plan(eqx.Module):
     problem: Problem
     savings: list[Saving]
     fault: Fault  # found in the input
+    controller: AbstractStepSizeController  # for adjoints that make solves of their own
     dense: bool = eqx.field(static=True)
+    throw: bool = eqx.field(static=True)
 
     def execute(self) -> tuple[Outputs, Progress]:
         slope = self.first_slope()
@@ -130,7 +132,15 @@ def _make_plan(request: Request) -> Plan:
     control = request.controller.fit(setting)
     problem = Problem(system, request.solver, control, interval, recorders, max_steps)
     fault = _input_fault(setting, control, savings, request.max_steps is not None)
-    return Plan(setting, problem, savings, lax.stop_gradient(fault), request.dense)
+    return Plan(
+        setting,
+        problem,
+        savings,
+        lax.stop_gradient(fault),
+        request.controller,
+        request.dense,
+        request.throw,
+    )
 
 
 def _input_fault(

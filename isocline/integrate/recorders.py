@@ -28,6 +28,12 @@ class Piece(NamedTuple):
     def theta(self, time: Time) -> Array:
         return (time.since(self.start) / self.h).astype(self.curve.y0.dtype)
 
+    def value(self, time: Time) -> Array:
+        return self.curve.value(self.theta(time))
+
+    def rate(self, time: Time) -> Array:
+        return self.curve.derivative(self.theta(time)) / self.h.astype(self.curve.y0.dtype)
+
 
 class Step(NamedTuple):
     """A step, as a recorder sees it."""
@@ -101,7 +107,7 @@ class AtTimes(Recorder):
 
     def entry(self, slot: Array, step: Step) -> PyTree:
         time = self.times.at(slot)
-        return self.fn(time.value, step.piece.curve.value(step.piece.theta(time)))
+        return self.fn(time.value, step.piece.value(time))
 
 
 class StepRecorder(Recorder):

@@ -38,6 +38,7 @@ class Request(eqx.Module):
     dense: bool = eqx.field(static=True)
     max_steps: int | None = eqx.field(static=True)
     time_eps: float = eqx.field(static=True)
+    throw: bool = eqx.field(static=True)
 
 
 def make_request(
@@ -51,6 +52,7 @@ def make_request(
     saveat: Any,
     controller: Any,
     max_steps: Any,
+    throw: bool,
 ) -> Request:
     require_instance(term, "terms", ODETerm, "ODETerm(f)")
     _require_three_arguments(term.vector_field)
@@ -59,7 +61,7 @@ def make_request(
     example = "PIDController(rtol=..., atol=...)"
     require_instance(controller, "stepsize_controller", AbstractStepSizeController, example)
     subs = jax.tree.leaves(saveat.subs, is_leaf=is_sub)
-    max_steps = _step_limit(max_steps, saveat.dense or any(sub.steps for sub in subs))
+    max_steps = step_limit(max_steps, saveat.dense or any(sub.steps for sub in subs))
 
     times = {"t0": t0, "t1": t1} | ({} if dt0 is None else {"dt0": dt0})
     for name, time in times.items():
@@ -85,6 +87,7 @@ def make_request(
         controller=controller.lifted(dtype),
         dense=saveat.dense,
         max_steps=max_steps,
+        throw=throw,
         time_eps=max(float(jnp.finfo(kind).eps) for kind in given if kind is not None),
     )
 
@@ -119,7 +122,7 @@ def _require_three_arguments(field: Any) -> None:
         ) from None
 
 
-def _step_limit(max_steps: Any, saves_each_step: bool) -> int | None:
+def step_limit(max_steps: Any, saves_each_step: bool) -> int | None:
     if max_steps is None:
         if saves_each_step:
             raise ValueError(

@@ -13,10 +13,10 @@ from .solution import Solution
 
 
 @eqx.filter_jit
-def run(request: Request, adjoint: AbstractAdjoint, throw: bool) -> Solution:
+def run(request: Request, adjoint: AbstractAdjoint) -> Solution:
     with full_precision():
         plan = make_plan(request)
-        (saved, interpolation), end = adjoint.execute(plan, throw)
+        (saved, interpolation), end = adjoint.execute(plan)
         diagnosis = diagnose(plan.problem, end, plan.setting.y0, request.args, plan.fault)
     structure = jax.tree.structure(request.subs, is_leaf=is_sub)
     return Solution(

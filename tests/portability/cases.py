@@ -6,6 +6,7 @@ be lowered for an absent GPU, which a host callback cannot be.
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import isocline as iso
 
@@ -18,9 +19,13 @@ def field(t, y, args):
     return t - jnp.outer(y, y) @ y
 
 
-def solving(solver, controller=PID, dt0=None, saveat=iso.SaveAt(ts=[0.5, 1.0]), state=lambda y: y):
+def solving(
+    solver, controller=PID, dt0=None, saveat=iso.SaveAt(ts=[0.5, 1.0]), state=lambda y: y, **more
+):
     def run(y0, throw):
-        options = dict(saveat=saveat, stepsize_controller=controller, max_steps=64, throw=throw)
+        options = dict(
+            saveat=saveat, stepsize_controller=controller, max_steps=999, throw=throw, **more
+        )
         return iso.diffeqsolve(iso.ODETerm(field), solver, 0.0, 1.0, dt0, state(y0), **options)
 
     return run
@@ -49,6 +54,26 @@ def batched(run):
     return lambda y0, throw: jax.vmap(lambda y0: run(y0, throw))(jnp.outer(y0, y0))
 
 
+def gradient(run):
+    return lambda y0, throw: jax.grad(lambda y0: jnp.sum(run(y0, throw).ys.real))(y0)
+
+
+def training_step(x, throw):
+    """A batch of solves, their gradient, and an Optax update."""
+    weights, optimiser = jnp.outer(x, x), optax.adam(1e-3)
+
+    def loss(weights):
+        def member(y0):
+            term = iso.ODETerm(lambda t, y, args: jax.nn.relu(weights @ y))
+            options = dict(stepsize_controller=PID, saveat=iso.SaveAt(ts=[0.5, 1.0]), throw=throw)
+            return iso.diffeqsolve(term, iso.Bosh3(), 0.0, 1.0, None, y0, **options).ys
+
+        return jnp.mean(jax.vmap(member)(weights) ** 2)
+
+    updates, state = optimiser.update(jax.grad(loss)(weights), optimiser.init(weights))
+    return optax.apply_updates(weights, updates), state
+
+
 def checked(y, throw):
     return iso.errors.error_if(y, y < 0, "negative") if throw else y
 
@@ -62,6 +87,11 @@ CASES = {
     "large stiff": (solving(iso.Rodas3P()), 40),
     "complex stiff": (solving(iso.Rodas4P(), state=lambda y: jax.lax.complex(y, y)), 2),
     "batched stiff": (batched(solving(iso.Rodas5P())), 3),
+    "training step": (training_step, 4),
+    "stiff gradient": (gradient(solving(iso.Rodas3P())), 2),
+    "ForwardSensitivity": (gradient(solving(iso.Heun(), adjoint=iso.ForwardSensitivity())), 2),
+    "InterpolatingAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.InterpolatingAdjoint())), 2),
+    "BacksolveAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.BacksolveAdjoint())), 2),
     "error_if": (checked, 3),
 }
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from .cases import CASES, UNPORTABLE
@@ -61,3 +62,14 @@ def test_lowers_for_cuda(name, dtype):
             jax.jit(functools.partial(function, throw=False)), platforms=["cuda"]
         )
         assert findings(export(jax.ShapeDtypeStruct((size,), dtype)).mlir_module()) == []
+
+
+def test_a_training_step_exports_for_all_backends_at_once():
+    function, size = CASES["training step"]
+    export = jax.export.export(
+        jax.jit(functools.partial(function, throw=False)), platforms=["cpu", "cuda", "tpu"]
+    )
+    x = jax.numpy.linspace(0.1, 1, size)
+    weights, _ = export(x).call(x)
+    # Adam's first update moves every weight by its learning rate, here downwards.
+    np.testing.assert_allclose(weights, np.outer(x, x) - 1e-3, atol=1e-6)

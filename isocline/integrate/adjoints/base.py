@@ -30,7 +30,7 @@ class AbstractAdjoint(eqx.Module):
         """Solves, and keeps what `pull` needs."""
 
     @abc.abstractmethod
-    def push(self, plan_of: PlanOf, parameters: Leaves, tangents: Leaves) -> Outputs:
+    def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
         """The tangents of the floating outputs."""
 
     @abc.abstractmethod
@@ -43,11 +43,11 @@ class AbstractAdjoint(eqx.Module):
         cotangents: Outputs,
         needed: Array,
     ) -> Leaves:
-        """The parameters' cotangents. They are discarded if not `needed`, so it may skip the work."""
+        """The parameters' cotangents. If they are not `needed`, it may skip the work."""
 
-    def execute(self, plan: Plan, throw: bool) -> tuple[Outputs, Progress]:
+    def execute(self, plan: Plan) -> tuple[Outputs, Progress]:
         self.check(plan)
-        sweeps, x = _PlanSweeps.of(self, plan, throw)
+        sweeps, x = _PlanSweeps.of(self, plan)
         floats, (rest, end) = differentiable(sweeps, x)
         return eqx.combine(sweeps.unflatten_outputs(floats), rest), end
 
@@ -59,24 +59,22 @@ def floating(tree: Any) -> Any:
 class _PlanSweeps(Sweeps):
     """An adjoint and a plan, as a function of the plan's arrays."""
 
-    def __init__(self, adjoint: AbstractAdjoint, rebuild: PlanOf, throw: bool):
-        self.adjoint, self.rebuild, self.throw = adjoint, rebuild, throw
+    def __init__(self, rebuild: Callable[[Leaves], tuple[AbstractAdjoint, Plan]]):
+        self.rebuild = rebuild
         self.output_structure: Any = None  # known once it has been traced
 
     @classmethod
-    def of(cls, adjoint: AbstractAdjoint, plan: Plan, throw: bool) -> tuple["_PlanSweeps", Leaves]:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(adjoint)):
-            raise TypeError("The settings of `adjoint` must be Python values, not JAX arrays.")
-        leaves, structure = jax.tree.flatten(plan)
+    def of(cls, adjoint: AbstractAdjoint, plan: Plan) -> tuple["_PlanSweeps", Leaves]:
+        leaves, structure = jax.tree.flatten((adjoint, plan))
         # The parts of a plan share their arrays, and each must be differentiated once.
         arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
         positions = {key: i for i, key in enumerate(arrays)}
         recipe = [(positions[id(x)], None) if id(x) in arrays else (None, x) for x in leaves]
 
-        def rebuild(x: Leaves) -> Plan:
+        def rebuild(x: Leaves) -> tuple[AbstractAdjoint, Plan]:
             return structure.unflatten([other if i is None else x[i] for i, other in recipe])
 
-        return cls(adjoint, rebuild, throw), list(arrays.values())
+        return cls(rebuild), list(arrays.values())
 
     def unflatten_outputs(self, floats: Leaves) -> Outputs:
         return self.output_structure.unflatten(floats)
@@ -86,16 +84,21 @@ class _PlanSweeps(Sweeps):
         leaves, self.output_structure = jax.tree.flatten(floats)
         return leaves, (rest, end)
 
+    def _plan(self, x: Leaves) -> Plan:
+        return self.rebuild(x)[1]
+
     def run(self, x: Leaves) -> tuple[Leaves, Any]:
-        return self._flatten(*self.rebuild(x).execute())
+        return self._flatten(*self._plan(x).execute())
 
     def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
-        outputs, end, tape = self.adjoint.record(self.rebuild(x))
+        adjoint, plan = self.rebuild(x)
+        outputs, end, tape = adjoint.record(plan)
         return *self._flatten(outputs, end), (end, tape)
 
-    def push(self, x: Leaves, moved: Indices, tangents: Leaves) -> Leaves:
-        plan_of = as_function_of(self.rebuild, x, moved)
-        return jax.tree.leaves(self.adjoint.push(plan_of, [x[i] for i in moved], tangents))
+    def push(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
+        plan_of = as_function_of(self._plan, x, moved)
+        adjoint, (end, _) = self.rebuild(x)[0], tape
+        return jax.tree.leaves(adjoint.push(plan_of, [x[i] for i in moved], end, tangents))
 
     def pull(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
         parameters, (end, tape) = [x[i] for i in wanted], tape
@@ -110,10 +113,11 @@ class _PlanSweeps(Sweeps):
         failed = end.status != causes.NONE
         cotangents = [jnp.where(failed & jnp.isnan(c), 0, c) for c in cotangents]
         needed = ~failed | jnp.any(jnp.array([jnp.any(c != 0) for c in cotangents], bool))
-        plan_of = as_function_of(self.rebuild, x, wanted)
-        results = self.adjoint.pull(
+        plan_of = as_function_of(self._plan, x, wanted)
+        adjoint, plan = self.rebuild(x)
+        results = adjoint.pull(
             plan_of, parameters, end, tape, self.unflatten_outputs(cotangents), needed
         )
         results = [jnp.where(needed, result, 0) for result in results]
         # Where `throw` cannot raise, it promises NaN.
-        return [jnp.where(failed, jnp.nan, r) for r in results] if self.throw else results
+        return [jnp.where(failed, jnp.nan, r) for r in results] if plan.throw else results

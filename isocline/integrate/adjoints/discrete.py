@@ -52,7 +52,7 @@ class _DiscreteAdjoint(AbstractAdjoint):
         t, y = end.position.t, end.position.y
         return plan.finish(slope, t, y, end.accepted, record.recordings), end, record
 
-    def push(self, plan_of: PlanOf, parameters: Leaves, tangents: Leaves) -> Outputs:
+    def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
         # Forward mode needs no memory of the steps. A rejected one is dropped by selection.
         return jax.jvp(lambda p: floating(plan_of(p).execute()[0]), (parameters,), (tangents,))[1]
 

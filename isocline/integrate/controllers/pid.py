@@ -79,6 +79,9 @@ class PIDController(AbstractAdaptiveStepSizeController):
             if isinstance(value, int | float | np.generic | np.ndarray) and not holds(value):
                 raise ValueError(f"`{name}` must be {wanted}, but is {value}.")
 
+    def tolerance(self, setting: Setting) -> Tolerance:
+        return Tolerance(self.rtol, self.atol, self.norm, setting.system.layout, setting.y0)
+
     def fit(self, setting: Setting) -> Control:
         if setting.error_order is None:
             raise ValueError(
@@ -96,7 +99,7 @@ class PIDController(AbstractAdaptiveStepSizeController):
         order = real(setting.error_order if self.error_order is None else self.error_order)
         p, i, d = real(self.pcoeff), real(self.icoeff), real(self.dcoeff)
         return _PIDControl(
-            tolerance=Tolerance(self.rtol, self.atol, self.norm, setting.system.layout, setting.y0),
+            tolerance=self.tolerance(setting),
             order=order,
             gains=(p + i + d, -(p + 2 * d), None if _is_zero(self.dcoeff) else d),
             log_safety=jnp.log(real(self.safety)),

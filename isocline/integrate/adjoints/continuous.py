@@ -1,0 +1,125 @@
+"""What the adjoints share that solve a differential equation for the derivative."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PyTree
+
+from ..._plumbing import select, vary_like
+from ...errors import causes
+from ...errors.raising import guard
+from ...solvers.base import AbstractSolver
+from ...solvers.terms import ODETerm
+from ..controllers import AbstractStepSizeController, PIDController
+from ..controllers.tolerance import rms_norm
+from ..loop import Progress
+from ..plan import Outputs, Plan, make_plan
+from ..recorders import AtTimes, Recording
+from ..request import Request
+from ..saveat import SubSaveAt
+from ..time import Time
+from .base import floating
+
+Tree = TypeVar("Tree")
+
+DRIFTED = len(causes.CAUSES)  # a status beyond the causes of any one solve
+_MESSAGES = [
+    *(
+        f"The solve succeeded, but that for its derivative failed. {c.advice}"
+        for c in causes.CAUSES
+    ),
+    "`BacksolveAdjoint` did not retrace the solution, so its gradient would be wrong. The problem "
+    "is unstable in reverse time: use the default adjoint or `InterpolatingAdjoint`.",
+]
+
+
+class Method(NamedTuple):
+    """How the equation for the derivative is solved."""
+
+    solver: AbstractSolver
+    controller: AbstractStepSizeController
+    length: Array | None  # of the first step
+    max_steps: int | None
+
+    @classmethod
+    def like(cls, plan: Plan, tolerances: Callable[[Array], PyTree]) -> "Method":
+        """That of the solve itself, with `tolerances` mapping each of its two to the new state."""
+        controller, dt0 = plan.controller, plan.setting.dt0
+        if isinstance(controller, PIDController):
+            own = controller.tolerance(plan.setting)
+            rtol, atol = tolerances(own.rtol), tolerances(own.atol)
+            controller = dataclasses.replace(controller, rtol=rtol, atol=atol, norm=_worst_part)
+            dt0 = None
+        length = None if dt0 is None else jnp.abs(dt0)
+        return cls(plan.setting.solver, controller, length, plan.problem.max_steps)
+
+    def solve(
+        self, field: Callable, state: tuple, t0: Time, t1: Time, times: list[Time], eps: float
+    ) -> tuple[list[tuple], tuple, Array]:
+        """The states at each of `times`, the last state, and the status."""
+        subs = [eqx.tree_at(lambda sub: sub.ts, SubSaveAt(ts=[0.0]), ts) for ts in times]
+        backwards = t1.since(t0) < 0
+        request = Request(
+            term=ODETerm(lambda t, state, _: field(t, *state)),
+            solver=self.solver,
+            t0=t0,
+            t1=t1,
+            dt0=None if self.length is None else jnp.where(backwards, -self.length, self.length),
+            y0=state,
+            args=None,
+            subs=[*subs, SubSaveAt(t1=True)],
+            controller=self.controller,
+            dense=False,
+            max_steps=self.max_steps,
+            time_eps=eps,
+            throw=False,
+        )
+        (saved, _), end = make_plan(request).execute()
+        *at_times, last = (states for _, states in saved)
+        return at_times, jax.tree.map(lambda leaf: leaf[0], last), end.status
+
+
+def _worst_part(parts: tuple) -> Array:
+    """So that a part with many entries cannot dilute the error of one with few."""
+    return jnp.max(jnp.stack([rms_norm(part).astype(parts[0].dtype) for part in parts]))
+
+
+def typical_size(parameter: Array) -> Array:
+    """What a unit change of it means. Never below 1, or a parameter near zero would not count."""
+    return jnp.maximum(jnp.abs(parameter), 1)
+
+
+def save_times(plan: Plan) -> list[AtTimes]:
+    return [recorder for recorder in plan.problem.recorders if isinstance(recorder, AtTimes)]
+
+
+def start_at_fixed_time(plan: Plan) -> Array:
+    """`y0`, with the derivative that the state has at the fixed time from which the solve began."""
+    t0, y0 = plan.setting.interval.start, plan.setting.y0
+    delay = t0.since(lax.stop_gradient(t0)).astype(y0.dtype)
+    return y0 - delay * lax.stop_gradient(plan.first_slope())
+
+
+def outputs_from(
+    plan: Plan, end: Progress, counts: list, states: list[Array], last: Array
+) -> Outputs:
+    """The floating outputs of a solve that had these `states` at its save times."""
+    recordings = []
+    for recorder, count, ys in zip(save_times(plan), counts, states):
+        entries = jax.vmap(recorder.fn)(recorder.times.value, ys)
+        spared = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf[-1:]]), entries)
+        recordings.append(Recording(count, spared))
+    t = select(end.status == causes.NONE, plan.setting.interval.end, end.position.t)
+    outputs = plan.finish(plan.first_slope(), t, last, end.accepted, recordings)
+    return vary_like(floating(outputs), last)
+
+
+def unless_failed(derivatives: Tree, status: Array, throw: bool) -> Tree:
+    """NaN if the solve for them failed, after raising if `throw` asks for that."""
+    derivatives = jax.tree.map(lambda d: jnp.where(status == causes.NONE, d, jnp.nan), derivatives)
+    return guard(derivatives, status, _MESSAGES) if throw else derivatives
