@@ -1,1 +1,1 @@
-"""Work-precision and compile-time benchmarks. Run them with `make bench`."""
+"""Work-precision, compile-time and gradient benchmarks. Run them with `make bench`."""

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import jax
 
-from . import compile_time, report, work_precision
-from .settings import SMALL_ODES, Settings
+from . import compile_time, gradients, report, work_precision
+from .settings import PROBLEM_NAMES, Settings
 from .solvers import LIBRARY_NAMES
 
 # A suite is a module with TITLE, TARGETS, measure(settings), describe(results) and
 # plot(results, folder).
-SUITES = {"work-precision": work_precision, "compile": compile_time}
+SUITES = {"work-precision": work_precision, "compile": compile_time, "gradients": gradients}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     for option, choices in (
         ("--suites", list(SUITES)),
-        ("--problems", list(SMALL_ODES)),
+        ("--problems", list(PROBLEM_NAMES)),
         ("--libraries", list(LIBRARY_NAMES)),
     ):
         parser.add_argument(
@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
             metavar="NAME",
             help=f"any of {', '.join(choices)} (default: all)",
         )
-    parser.add_argument("--targets", action="store_true", help="measure only the speed targets")
+    parser.add_argument("--targets", action="store_true", help="measure only the targets")
     parser.add_argument("--quick", action="store_true", help="a rough look: few repeats")
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="default: build/bench"

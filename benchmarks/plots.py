@@ -57,10 +57,10 @@ def work_precision(results: Results, target_error: float, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def bars(results: Results, quantity: str, path: Path) -> None:
+def bars(results: Results, quantity: str, path: Path, scale: str = "linear") -> None:
     """A group of bars for each problem, one bar for each library."""
     figure = Figure(figsize=(7, 1.2 + 0.45 * len(results)), layout="constrained")
-    axes = figure.add_subplot(xlabel=quantity)
+    axes = figure.add_subplot(xlabel=quantity, xscale=scale)
     handles = {}
     for position, row in enumerate(results.values()):
         height = 0.8 / len(row)

@@ -27,6 +27,10 @@ class Target:
     peers: tuple[str, ...]
     speed_up: float
 
+    def statement(self) -> tuple[str, str]:
+        """The solvers, and what is asked of them."""
+        return f"{self.ours} against {' or '.join(self.peers)}", f"{self.speed_up:g}×"
+
     def verdict(self, results: Results) -> tuple[str, str]:
         """The measured speed-up, and whether it is enough."""
         try:
@@ -45,6 +49,30 @@ class Target:
         return f"{_digits(measured)}×", "met" if measured >= self.speed_up else "**missed**"
 
 
+@dataclass(frozen=True)
+class MemoryTarget:
+    """`ours` should need less than `megabytes` of temporaries on `problem`."""
+
+    problem: str
+    ours: str
+    megabytes: float
+    peers: tuple[str, ...] = ()
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return (self.problem,)
+
+    def statement(self) -> tuple[str, str]:
+        return f"{self.ours}, temporaries", f"under {self.megabytes:g} MB"
+
+    def verdict(self, results: Results) -> tuple[str, str]:
+        try:
+            measured = results[self.problem][self.ours]["temporary_bytes"] / 1e6
+        except KeyError:
+            return "", "not measured"
+        return f"{_digits(measured)} MB", "met" if measured < self.megabytes else "**missed**"
+
+
 def log(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
@@ -59,6 +87,12 @@ def environment(libraries: Sequence[str]) -> dict[str, str]:
     return facts
 
 
+def duration_cell(seconds: float, base: float | None = None) -> str:
+    """A time, with its ratio to `base` if there is one."""
+    duration = f"{_digits(seconds)} s" if seconds >= 1 else f"{_digits(1e3 * seconds)} ms"
+    return f"{duration} ({_digits(seconds / base)}×)" if base else duration
+
+
 def ratio_table(results: Results, baseline: str) -> str:
     """A row for each problem, with each time and its ratio to the time of `baseline`."""
     if not results:
@@ -71,31 +105,27 @@ def ratio_table(results: Results, baseline: str) -> str:
         seconds, base = row[label]["seconds"], row.get(baseline, {}).get("seconds")
         if seconds is None:
             return "not reached"
-        duration = f"{_digits(seconds)} s" if seconds >= 1 else f"{_digits(1e3 * seconds)} ms"
-        return (
-            f"{duration} ({_digits(seconds / base)}×)" if base and label != baseline else duration
-        )
+        return duration_cell(seconds, None if label == baseline else base)
 
     rows = ([name, *(cell(row, label) for label in labels)] for name, row in results.items())
-    return _table(["Problem", *labels], rows)
+    return table(["Problem", *labels], rows)
 
 
-def target_table(targets: Iterable[tuple[str, Target, Results]]) -> str:
-    """A row for each `(what is timed, target, results)`."""
+def target_table(targets: Iterable[tuple[str, Target | MemoryTarget, Results]]) -> str:
+    """A row for each `(what is measured, target, results)`."""
     rows = (
         [
             title,
             ", ".join(target.problems),
-            f"{target.ours} against {' or '.join(target.peers)}",
-            f"{target.speed_up:g}×",
+            *target.statement(),
             *target.verdict(results),
         ]
         for title, target, results in targets
     )
-    return _table(["Measure", "Problems", "Solvers", "Target", "Measured", "Verdict"], rows)
+    return table(["Measure", "Problems", "Solvers", "Target", "Measured", "Verdict"], rows)
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines)]
     lines.insert(1, ["-" * width for width in widths])

@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .problems import PROBLEMS, Problem
-from .report import Target
+from .report import MemoryTarget, Target
 from .solvers import SOLVERS, Solver
 
 SMALL_ODES = tuple(
     name for name, problem in PROBLEMS.items() if problem.mass is None and problem.y0.size <= 28
 )
+# Only the gradient suite has these two.
+NEURAL_ODE, LARGE_STATE = "neural_ode", "large_state"
+PROBLEM_NAMES = (*SMALL_ODES, NEURAL_ODE, LARGE_STATE)
 STIFF_TARGET_PROBLEMS = ("robertson", "hires", "orego", "pollution")
 
 
@@ -20,10 +23,12 @@ class Settings:
     rounds: int
     compile_rounds: int
     whole_curves: bool  # or only the tolerances that give errors near the target
-    only_for: Sequence[Target] | None  # measure nothing that these targets do not need
+    only_for: Sequence[Target | MemoryTarget] | None  # measure nothing that these do not need
 
     def cases(self) -> Iterator[tuple[Problem, Solver]]:
         for name in self.problems:
+            if name not in SMALL_ODES:
+                continue
             for solver in SOLVERS:
                 selected = solver.library in self.libraries and solver.stiff == PROBLEMS[name].stiff
                 needed = self.only_for is None or any(

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.integrate
 
@@ -101,6 +102,15 @@ def jax_solve(library: ModuleType, method: str, problem: Problem) -> Callable:
 
 def jax_inputs(problem: Problem, rtol: float) -> tuple[jax.Array, ...]:
     return jax.device_put((problem.y0, problem.args, np.float64(rtol)))
+
+
+def empty_jax_call(problem: Problem) -> Callable[[], Any]:
+    """A jitted call with the arguments and outputs of `jax_solve`, and no solve in it."""
+    shape = (len(_save_times(problem)), *problem.y0.shape)
+    empty = jax.jit(lambda y0, args, rtol: (jnp.zeros(shape, y0.dtype), True), keep_unused=True)
+    inputs = jax_inputs(problem, 1e-6)
+    jax.block_until_ready(empty(*inputs))
+    return lambda: empty(*inputs)[0].block_until_ready()
 
 
 def _save_times(problem: Problem) -> np.ndarray:

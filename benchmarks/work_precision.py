@@ -11,9 +11,9 @@ import numpy as np
 
 from . import plots, timing
 from .problems import PROBLEMS, Problem, reference_error
-from .report import Results, Target, log, ratio_table
+from .report import Results, Target, duration_cell, log, ratio_table
 from .settings import STIFF_TARGET_PROBLEMS, Settings
-from .solvers import Run, Runner
+from .solvers import JAX_LIBRARIES, Run, Runner, empty_jax_call
 
 TITLE = "Time to an error of 1e-6"
 TARGET_ERROR = 1e-6
@@ -45,13 +45,15 @@ class Point:
 
 def measure(settings: Settings) -> Results:
     """Sweep each solver's tolerance to learn the errors, then time the sweeps together."""
-    sweeps = {}
+    sweeps, jax_labels = {}, {}
     for problem, solver in settings.cases():
         log(f"sweeping {problem.name} with {solver.label}")
         smallest_error = 1e-9 if settings.whole_curves else TARGET_ERROR / 10**FIT_DECADES
         sweeps[problem.name, solver.label] = _sweep(
             solver.prepare(problem), problem, smallest_error
         )
+        if solver.library in JAX_LIBRARIES:
+            jax_labels.setdefault(problem.name, []).append(solver.label)
 
     thorough, others = [], []
     for sweep in sweeps.values():
@@ -76,6 +78,11 @@ def measure(settings: Settings) -> Results:
             "seconds": time_to_target(points),
             "points": [asdict(point) for point in points if point in timed],
         }
+    # Reported beside the times and never subtracted, since a user pays it too.
+    empty_calls = [empty_jax_call(PROBLEMS[name]) for name in jax_labels]
+    for name, seconds in zip(jax_labels, timing.best_times(empty_calls, settings.rounds)):
+        for label in jax_labels[name]:
+            results[name][label]["empty_call_seconds"] = seconds
     return results
 
 
@@ -113,11 +120,26 @@ def describe(results: Results) -> str:
         "Diffrax is given `dt0=1e-8` on vanderpol, where it fails with `dt0=None`. "
         "'Not reached' means that each tolerance tried gave a failure or a larger error."
     )
-    return "\n\n".join([note, *filter(None, tables)])
+    return "\n\n".join(filter(None, [note, *tables, _describe_floors(results)]))
 
 
 def plot(results: Results, folder: Path) -> None:
     plots.work_precision(results, TARGET_ERROR, folder / "work_precision.png")
+
+
+def _describe_floors(results: Results) -> str:
+    floors = {
+        name: f"{name} {duration_cell(result['empty_call_seconds'])}"
+        for name, row in results.items()
+        for result in row.values()
+        if "empty_call_seconds" in result
+    }
+    if not floors:
+        return ""
+    return (
+        "Every Isocline and Diffrax time includes the cost of calling a jitted function. An empty "
+        f"one with the same arguments and outputs takes: {', '.join(floors.values())}."
+    )
 
 
 def _near_target(points: Sequence[Point]) -> list[Point]:
