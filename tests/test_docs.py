@@ -13,14 +13,18 @@ ROOT = Path(__file__).parents[1]
 
 def run(*arguments):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    child = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    child = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
     assert child.returncode == 0, child.stderr
     return child.stdout
 
 
 def test_code_in_the_manual():
     pages = [*sorted((ROOT / "docs").glob("*.md")), ROOT / "README.md"]
-    blocks = [b for page in pages for b in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+    blocks = [
+        b for page in pages for b in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    ]
     assert "Batch member 1: The step size vanished" in run("-c", "\n".join(blocks))
 
 

@@ -22,7 +22,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from .tracing import full_precision
@@ -82,8 +82,12 @@ def differentiable(sweeps: Sweeps, x: Leaves) -> tuple[Leaves, Any]:
         )
         return (outputs, extras, tape), (changes, *constant)
 
+    def rule_without_tape(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Any, Any]:
+        values, changes = rule(primals, tangents)
+        return values[:2], changes[:2]
+
     recording.defjvp(rule, symbolic_zeros=True)
-    plain.defjvp(lambda *both: tuple(part[:2] for part in rule(*both)), symbolic_zeros=True)
+    plain.defjvp(rule_without_tape, symbolic_zeros=True)
     return plain(x)
 
 
@@ -124,7 +128,7 @@ class _Form:
             self.output_types if self.wanted is None else [self.input_types[i] for i in self.wanted]
         )
         for size, _ in reversed(self.batches):
-            types = [jax.extend.core.unmapped_aval(size, 0, kind) for kind in types]
+            types = [unmapped_aval(size, 0, kind) for kind in types]
         return list(types)
 
     def evaluate(self, *operands: Array) -> Leaves:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 from jax.extend.core import Jaxpr, Literal, Primitive
 
 Tree = TypeVar("Tree")

@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from .sharding import hoist_constants, vary, varying_axes

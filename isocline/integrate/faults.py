@@ -13,7 +13,7 @@ from ..errors import causes
 
 class Fault(NamedTuple):
     cause: Array  # `causes.NONE` if all is well
-    index: Array
+    entry: Array  # which of the values checked
     value: Array
 
 

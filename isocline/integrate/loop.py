@@ -93,7 +93,7 @@ def advance(
     recorders = list(zip(problem.recorders, recordings))
 
     def is_looked_into(end: Time) -> list[Array]:
-        return [r.is_due(own.count, end, index) for r, own in recorders if r.interpolates]
+        return [r.is_due(own.filled, end, index) for r, own in recorders if r.interpolates]
 
     stride = take_stride(problem, progress, running, is_looked_into)
     trial = _trial(problem, stride)

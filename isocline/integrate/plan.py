@@ -154,7 +154,7 @@ def _input_fault(
         fault_where(
             causes.NONFINITE_T1, jnp.isnan(t1) if has_step_limit else ~jnp.isfinite(t1), t1
         ),
-        bad_y0._replace(index=setting.system.layout.entry(bad_y0.index)),
+        bad_y0._replace(entry=setting.system.layout.entry(bad_y0.entry)),
     ]
     if dt0 is not None:
         misdirected = (interval.direction * dt0 <= 0) & (interval.length > 0)

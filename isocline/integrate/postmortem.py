@@ -43,7 +43,7 @@ def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault
 
     def investigate() -> Fault:
         found = _investigate(problem, end, h, y0)
-        return Fault(found.cause, layout.entry(found.index), found.value.astype(dtype))
+        return Fault(found.cause, layout.entry(found.entry), found.value.astype(dtype))
 
     never_began = (end.status == causes.NONFINITE_STEP) & (end.attempts == 0)
     fault = when(never_began, blame_args, fault, (y0, parameters))
@@ -56,7 +56,7 @@ def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault
         cause=found.cause,
         time=end.position.t.value,
         step=jnp.abs(h),
-        index=found.index,
+        index=found.entry,
         value=found.value,
         labels=labels_of(layout.unflatten(y0)) + labels_of(parameters),
     )
@@ -105,7 +105,9 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
     stiff = (length * rate > _NEAR_STABILITY_LIMIT * limit) & (
         length * jnp.max(jnp.abs(slope)) < _SMALL_CHANGE * jnp.max(size)
     )
-    return select(at_limit & stiff, Fault(causes.STEP_LIMIT_STIFF, component, rate), found)
+    return select(
+        at_limit & stiff, Fault(jnp.asarray(causes.STEP_LIMIT_STIFF), component, rate), found
+    )
 
 
 def _nonfinite_field(problem: Problem, t: Array, h: Array, y: Array, slope: Array) -> Fault:

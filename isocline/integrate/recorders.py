@@ -43,7 +43,7 @@ class Step(NamedTuple):
 
 
 class Recording(NamedTuple):
-    count: Array  # of the slots filled
+    filled: Array  # how many slots are
     entries: PyTree
 
 
@@ -72,7 +72,7 @@ class Recorder(eqx.Module):
 
     def record(self, recording: Recording, step: Step, index: Array, accepted: Array) -> Recording:
         def is_due(recording: Recording) -> Array:
-            return accepted & self.is_due(recording.count, step.end, index)
+            return accepted & self.is_due(recording.filled, step.end, index)
 
         def fill_one(recording: Recording) -> Recording:
             count, entries = recording

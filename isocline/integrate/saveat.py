@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 from jaxtyping import PyTree
 
 from .time import as_time_array

@@ -101,7 +101,7 @@ class Saving(eqx.Module):
         # A time at the very start is due even if no step was ever accepted.
         clamped = interval.clamp(ts)
         at_start = (interval.distance(interval.start, clamped) == 0) & interval.contains(ts)
-        at_start = (jnp.cumprod(at_start.astype(jnp.int32)) == 1) & (recording.count == 0)
+        at_start = (jnp.cumprod(at_start.astype(jnp.int32)) == 1) & (recording.filled == 0)
 
         def on_tangent(due: Array, time: Time, value: PyTree) -> PyTree:
             time = select(due, time, interval.start)
@@ -111,7 +111,7 @@ class Saving(eqx.Module):
             return jax.vmap(on_tangent)(at_start, clamped, values)
 
         values = with_start() if self.saves_y else when(at_start[0], with_start, values, tangent)
-        count = recording.count + jnp.sum(at_start, dtype=jnp.int32)
+        count = recording.filled + jnp.sum(at_start, dtype=jnp.int32)
         return (jnp.where(_slots((ts.value, None)) < count, ts.value, jnp.inf), values), count
 
 

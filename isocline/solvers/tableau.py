@@ -43,7 +43,7 @@ class ExplicitTableau:
         a = self.a[: len(self.b), : len(self.b)]
         powers = [self.b @ np.linalg.matrix_power(a, k).sum(axis=1) for k in range(len(a))]
         z = np.arange(0.01, 2 * len(a) ** 2 + 1, 0.01)
-        return float(z[np.argmax(np.abs(np.polyval([*powers[::-1], 1], -z)) > 1)])
+        return float(z[np.argmax(np.abs(np.polyval(np.array([*powers[::-1], 1]), -z)) > 1)])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,7 +121,9 @@ def rosenbrock_tableau(name: str) -> RosenbrockTableau:
 
 
 def _read(name: str) -> dict:
-    return json.loads((resources.files(__package__) / "tableaux" / f"{name}.json").read_text())
+    return json.loads(
+        (resources.files("isocline.solvers") / "tableaux" / f"{name}.json").read_text()
+    )
 
 
 def _error_order(data: dict) -> int | None:

@@ -96,7 +96,7 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
             problem, *dataclasses.replace(plan, problem=problem).begin(slope)
         )
         outputs = plan.finish(slope, end.position.t, end.position.y, end.accepted, recordings)
-        counts = [recording.count for recording in recordings[: len(users)]]
+        counts = [recording.filled for recording in recordings[: len(users)]]
         return outputs, end, _Tape(counts, recordings[len(users) :])
 
     def pull(

@@ -26,16 +26,18 @@ class Checkpoint(NamedTuple):
     position: Position
     length: Array  # of that step
     controller: Any
-    index: Array  # how many were accepted before it
+    number: Array  # how many were accepted before it
 
     @classmethod
     def of(cls, progress: Progress, length: Array) -> "Checkpoint":
         return cls(progress.position, length, progress.controller, progress.accepted)
 
     def resumed(self) -> Progress:
-        zero, status = jnp.zeros_like(self.index), jnp.full_like(self.index, RUNNING)
+        zero, status = jnp.zeros_like(self.number), jnp.full_like(self.number, RUNNING)
         work = Work(zero, zero, zero)
-        return Progress(self.position, self.length, self.controller, status, zero, self.index, work)
+        return Progress(
+            self.position, self.length, self.controller, status, zero, self.number, work
+        )
 
     def slots(self, count: int) -> "Checkpoint":
         """Room for `count` like this one, and a spare."""
@@ -66,10 +68,10 @@ class Tape(NamedTuple):
 
     @property
     def _size(self) -> int:
-        return len(self.checkpoints.index) - 1
+        return len(self.checkpoints.number) - 1
 
     def offer(self, checkpoint: Checkpoint, accepted: Array) -> "Tape":
-        index = checkpoint.index
+        index = checkpoint.number
         is_full = accepted & (index // self._size >= self.spacing)
         spacing = jnp.where(is_full, 2 * self.spacing, self.spacing)
         due = accepted & (index & (spacing - 1) == 0)
@@ -93,5 +95,7 @@ def steps_to_next_checkpoint(steps: Array, free: Array, most_free: int) -> Array
         [math.comb(f + r, r) for r in range(1, _MOST_REPETITIONS)] for f in range(most_free + 1)
     ]
     steps, slots = steps.astype(jnp.float32), free.astype(jnp.float32)
-    repetitions = 1 + jnp.sum(row(np.array(reach, np.float32), free) < steps, dtype=jnp.float32)
+    repetitions = 1 + jnp.sum(
+        row(jnp.asarray(np.array(reach, np.float32)), free) < steps, dtype=jnp.float32
+    )
     return jnp.maximum((steps * repetitions / (slots + repetitions)).astype(jnp.int32), 1)

@@ -88,7 +88,7 @@ class _DiscreteAdjoint(AbstractAdjoint):
             replay_slots=replay_slots,
             entry_cotangents=[recording.entries for recording in recordings_bar],
         )
-        counts = [recording.count for recording in tape.recordings]
+        counts = [recording.filled for recording in tape.recordings]
         first = reverse(route, end, counts, Cotangents(direct, position_bar), needed)
         (at_start,) = through_beginning((slope_bar, first.position))
         return list(map(jnp.add, first.parameters, at_start))

@@ -50,7 +50,7 @@ class _Cursor(NamedTuple):
     """How far back the sweep has come, and the checkpoints that are still before it."""
 
     t: Time
-    index: Array  # of the step that starts at `t`
+    number: Array  # of the step that starts at `t`
     on_tape: Array  # the step of the latest checkpoint left on the tape; negative at the end
     stack: Checkpoint  # later ones, from replays
     depth: Array
@@ -64,7 +64,7 @@ def reverse(
     problem = route.problem_of(route.parameters)
     cursor = _Cursor(
         t=end.position.t,
-        index=end.accepted,
+        number=end.accepted,
         on_tape=jnp.where(needed, route.tape.before(end.accepted), -1),
         stack=Checkpoint.of(end, end.length).slots(route.replay_slots),
         depth=jnp.int32(0),
@@ -118,7 +118,7 @@ def _leads_to(problem: Problem, checkpoint: Checkpoint, cursor: _Cursor) -> Arra
     gap = problem.interval.distance(checkpoint.position.t, cursor.t)
     eps = jnp.finfo(gap.dtype).eps
     rounding = _ROUNDING_ULPS * eps * (checkpoint.length + eps * jnp.abs(cursor.t.value))
-    is_next = checkpoint.index >= cursor.index - 1
+    is_next = checkpoint.number >= cursor.number - 1
     drift = jnp.where(is_next, _MOST_DRIFT * checkpoint.length + rounding, 0)
     return gap <= checkpoint.length + drift
 
@@ -127,7 +127,7 @@ def _popped(route: Route, cursor: _Cursor, checkpoint: Checkpoint, active: Array
     from_stack = cursor.depth > 0
     return cursor._replace(
         t=select(active, checkpoint.position.t, cursor.t),
-        index=jnp.where(active, checkpoint.index, cursor.index),
+        number=jnp.where(active, checkpoint.number, cursor.number),
         on_tape=jnp.where(active & ~from_stack, route.tape.before(cursor.on_tape), cursor.on_tape),
         depth=cursor.depth - (active & from_stack).astype(jnp.int32),
     )
@@ -141,7 +141,7 @@ def _through_step(
 
     def is_from_this_step(recorder: Recorder, count: Array) -> Array:
         """Whether the last of `count` slots was filled in this step."""
-        t, index = checkpoint.position.t, checkpoint.index
+        t, index = checkpoint.position.t, checkpoint.number
         is_earlier = (index > 0) & recorder.reaches(jnp.maximum(count - 1, 0), t, index - 1)
         return active & (count > 0) & ~is_earlier
 
@@ -200,7 +200,7 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
 
     def next_to_keep(index: Array, depth: Array) -> Array:
         free = jnp.maximum(planned_slots - depth, 0)
-        return index + steps_to_next_checkpoint(cursor.index - 1 - index, free, planned_slots)
+        return index + steps_to_next_checkpoint(cursor.number - 1 - index, free, planned_slots)
 
     def turn(carry: tuple[Progress, Array, _Cursor]) -> tuple[Progress, Array, _Cursor]:
         before, keep_at, cursor = carry
@@ -210,7 +210,9 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
         checkpoint = Checkpoint.of(before, trial.length)
         accepted = after.accepted > before.accepted
         arrived = accepted & _leads_to(problem, checkpoint, cursor)
-        keep = arrived | (accepted & (checkpoint.index >= keep_at) & (cursor.depth < planned_slots))
+        keep = arrived | (
+            accepted & (checkpoint.number >= keep_at) & (cursor.depth < planned_slots)
+        )
         lost = (before.status == RUNNING) & (after.status != RUNNING) & ~arrived
         cursor = cursor._replace(
             stack=write(cursor.stack, cursor.depth, checkpoint, keep),
@@ -218,12 +220,12 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
             on_tape=jnp.where(lost, -1, cursor.on_tape),
             lost=cursor.lost | lost,
         )
-        keep_at = jnp.where(keep, next_to_keep(checkpoint.index, cursor.depth), keep_at)
+        keep_at = jnp.where(keep, next_to_keep(checkpoint.number, cursor.depth), keep_at)
         return after._replace(status=jnp.where(arrived, causes.NONE, after.status)), keep_at, cursor
 
     latest = _latest(route, cursor)
     progress = latest.resumed()._replace(status=jnp.where(stuck, RUNNING, causes.NONE))
-    start = vary_like((progress, next_to_keep(latest.index, cursor.depth), cursor), cursor)
+    start = vary_like((progress, next_to_keep(latest.number, cursor.depth), cursor), cursor)
     return lax.while_loop(lambda carry: any_member(carry[0].status == RUNNING), turn, start)[2]
 
 

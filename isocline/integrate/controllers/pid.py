@@ -172,7 +172,7 @@ class _PIDControl(Control):
 
         room = self.log_safety - rough_log(squared_ratio) * (0.5 / self.order)
         memory, earlier_room = self.gains[1] * state.room, None
-        if self.gains[2] is not None:
+        if self.gains[2] is not None and state.earlier_room is not None:
             memory, earlier_room = memory + self.gains[2] * state.earlier_room, state.room
         growth = jnp.where(accept, self.gains[0], 1) * room + jnp.where(accept, memory, 0)
         # Gustafsson (1994): if the acceptable step is falling, expect it to fall again.
@@ -201,7 +201,7 @@ class _PIDControl(Control):
 
     def faults(self, setting: Setting) -> list[Fault]:
         tolerance = self.tolerance.fault()
-        faults = [tolerance._replace(index=setting.system.layout.entry(tolerance.index))]
+        faults = [tolerance._replace(entry=setting.system.layout.entry(tolerance.entry))]
         if self.dtmax is not None:
             faults.append(fault_where(causes.STEP_BOUNDS, ~(self.dtmax > 0), self.dtmax))
         if self.dtmin is not None:
