@@ -164,3 +164,30 @@ def test_rough_functions_are_as_accurate_as_stated():
     for least, most, error in [(0.5, 2, 0.003), (0.2, 10, 0.04)]:
         factors = np.geomspace(least, most, 100)
         np.testing.assert_allclose(rough_exp(jnp.log(factors)), factors, rtol=error)
+
+
+def test_the_first_step_does_not_skip_an_early_input():
+    def field(t, y, args):
+        return -1e-4 * y + t * jnp.exp(-t)
+
+    for tol in (1e-4, 1e-8):
+        exact = np.exp(-1) * (1 + 1 / (1 - 1e-4) ** 2)
+        np.testing.assert_allclose(solve(field, 1.0, 0.0, 1e4, tol=tol).ys, [exact], rtol=50 * tol)
+
+
+def test_a_stretched_last_step_is_not_retried_for_ever():
+    def spin(t, y, args):
+        return 3 * jnp.stack([y[1], -y[0]])
+
+    for t1, dtmin in [(1.1, 0.1), (0.9, 0.3), (7.0, 0.7)]:
+        controller = iso.PIDController(1e-12, 1e-12, dtmin=dtmin)
+        solution = solve(spin, np.array([1.0, 0]), 0.0, t1, stepsize_controller=controller)
+        assert solution.stats["num_steps"] == round(t1 / dtmin)
+
+    def result(t1):
+        options = dict(stepsize_controller=iso.PIDController(1e-4, 1e-4, safety=1.0), throw=False)
+        return solve(spin, np.float32([1, 0]), np.float32(1e5), t1, **options).result
+
+    assert np.all(
+        iso.is_successful(jax.vmap(result)(np.linspace(1e5 + 0.1, 1e5 + 10, 1000, dtype="f")))
+    )

@@ -290,3 +290,23 @@ def test_a_training_step_compiles_once():
         value, model = train(model, jnp.ones(2))
         values.append(value)
     assert len(traces) == 1 and values[2] < values[1] < values[0]
+
+
+def test_a_field_that_is_singular_at_the_very_end():
+    def final(a, y0):
+        return solve_fixed(
+            lambda t, y, _: (a - y) / (1 - t), y0, 0.0, 1.0, 0.125, solver=iso.Euler()
+        ).ys[0]
+
+    close(jax.jit(jax.grad(final, (0, 1)))(2.0, 0.0), (1, 0), atol=1e-12)
+
+
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_a_power_whose_second_derivative_is_infinite_at_zero(mode):
+    def final(a):
+        def field(t, y, args):
+            return jnp.stack([a, a * y[0] ** 1.5])
+
+        return solve(field, jnp.zeros(2), solver=iso.Rodas4P(), tol=1e-10).ys[0, 1]
+
+    close(jax.jit(mode(final))(2.0), 2**1.5)  # of a^2.5 / 2.5

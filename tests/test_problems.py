@@ -91,3 +91,23 @@ def test_values_between_long_stiff_steps_meet_the_tolerance(solver):
     ts = np.linspace(0, 10, 201)
     solution = solve(field, 0.0, 0.0, 10.0, solver=solver, tol=1e-6, saveat=iso.SaveAt(ts=ts))
     np.testing.assert_allclose(solution.ys, np.sin(ts), atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", [iso.Rodas3P(), iso.Rodas4P(), iso.Rodas5P()], ids=str)
+def test_a_rate_that_saturates_within_a_step(solver):
+    """Michaelis-Menten uptake is very stiff until its input exceeds 1, and then not at all."""
+
+    def field(t, y, args):
+        half_saturation, inflow, ramp = args
+        return inflow + ramp * t - y / (half_saturation + jnp.abs(y))
+
+    for args, dt0, expected in [
+        ([1e-6, 0, 0.2], 1e-3, 2.5),
+        ([1e-9, 0, 0.2], 1.0, 2.5),
+        ([1e-9, 2, 0], 0.1, 10),
+    ]:
+        solution = solve(
+            field, 0.0, 0.0, 10.0, dt0=dt0, args=np.array(args), solver=solver, tol=1e-6
+        )
+        np.testing.assert_allclose(solution.ys, [expected], rtol=1e-3)
+        assert solution.stats["num_steps"] < 1000

@@ -120,3 +120,14 @@ def test_steps_and_dense_output_in_a_batch():
     np.testing.assert_allclose(jax.vmap(lambda s: s.evaluate(1.0))(batch), [np.nan, 1])
     with pytest.raises(ValueError, match="jax.vmap"):
         batch.evaluate(1.0)
+
+
+def test_fn_saves_memory():
+    def peaks(y0):
+        saveat = iso.SaveAt(
+            ts=np.linspace(0, 1, 2000), fn=lambda t, y, _: jnp.abs(jnp.fft.fft(y)).max()
+        )
+        return solve(decay, y0, saveat=saveat, throw=False).ys
+
+    compiled = jax.jit(peaks).lower(jnp.ones(2**16)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 50 * 8 * 2**16

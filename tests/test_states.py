@@ -104,7 +104,7 @@ def test_a_field_that_returns_bfloat16(solver):  # F15
 
 
 def rotation(t, y, args):
-    assert t.dtype == y.dtype == np.float32
+    assert (t * y).dtype == np.float32
     return 200 * jnp.stack([y[1], -y[0]])
 
 
@@ -114,8 +114,28 @@ def test_float32_far_from_time_zero(solver, x64):  # F9
     with jax.enable_x64(x64):
         for t0, t1 in [(599.0, 600.0), (600.0, 599.0)]:
             solution = solve(rotation, np.float32([1, 0]), t0, t1, solver=solver, tol=1e-4)
-            assert solution.ys.dtype == solution.ts.dtype == np.float32
-            assert solution.ys[0, 0] == pytest.approx(np.cos(200), abs=0.01)
+            assert solution.ys.dtype == np.float32
+            # 32 turns at this tolerance err by 0.011 in float64 from t = 0, too.
+            assert solution.ys[0, 0] == pytest.approx(np.cos(200), abs=0.015)
+
+
+def test_a_float32_state_keeps_float64_times():
+    saveat = iso.SaveAt(ts=[1.7e9 + 5], t1=True)
+    solution = solve(
+        lambda t, y, _: jnp.cos(t), np.float32(0), 1.7e9, 1.7e9 + 10, tol=1e-5, saveat=saveat
+    )
+    assert solution.ys.dtype == np.float32
+    np.testing.assert_array_equal(solution.ts - 1.7e9, [5, 10])
+    np.testing.assert_allclose(solution.ys, np.sin(solution.ts) - np.sin(1.7e9), atol=1e-3)
+
+
+@pytest.mark.parametrize("solver", [iso.Heun(), iso.Rodas3P()], ids=str)
+def test_the_field_is_never_asked_beyond_the_end(solver):
+    def succeeds(t1):
+        options = dict(solver=solver, throw=False)
+        return solve_fixed(lambda t, y, _: jnp.sqrt(t1 - t), 0.0, 0.0, t1, 0.1, **options).result
+
+    assert np.all(iso.is_successful(jax.vmap(succeeds)(jnp.linspace(0.5, 5, 200))))
 
 
 @each_direction

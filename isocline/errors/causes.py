@@ -102,8 +102,9 @@ _PROGRESS = "It got to t = {time}, with steps of {step}."
 STEP_LIMIT = _cause(
     RESULTS.max_steps_reached,
     _PROGRESS,
-    "The solve reached `max_steps` before `t1`. Stability is not what limits the steps, so raise "
-    "`max_steps`, loosen the tolerances or use a method of higher order.",
+    "The solve reached `max_steps` before `t1`. If it was making steady progress, raise "
+    "`max_steps`, loosen the tolerances or use a method of higher order. If not, look for a field "
+    "that jumps back and forth, as `sign(y)` does at zero.",
 )
 STEP_LIMIT_FIXED = _cause(
     RESULTS.max_steps_reached,

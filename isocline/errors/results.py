@@ -39,8 +39,9 @@ class RESULTS(eqx.Enumeration):
     internal_error = "Isocline reached a state that should be impossible. Please report it."
     step_vanished = (
         "The step size vanished. The solution probably blows up or has a singularity at this "
-        "time: check the model, or end the solve before it. If it is smooth there, the tolerances "
-        "are tighter than the precision allows: loosen them or use float64."
+        "time: check the model, or end the solve before it. If it should stay bounded, a loose "
+        "step may have led it astray, say to a negative concentration: lower `atol`, or use "
+        "`Rodas5P()`. If the tolerances are near the precision of the state, use float64."
     )
     invalid_times = (
         "The times do not fit together. `dt0` must point from `t0` to `t1`, and save times must "

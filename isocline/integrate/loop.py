@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._plumbing import any_member, select, this_member, vary_like, when
 from ..errors import causes
-from ..solvers.base import AbstractSolver, Attempt, Interior, Work
+from ..solvers.base import AbstractSolver, Attempt, Interior, Span, Work
 from ..solvers.interpolant import Interpolant
 from ..solvers.system import System
 from .controllers.base import Control, Trial, Verdict
@@ -86,8 +86,8 @@ def integrate(
 
 def advance(
     problem: Problem, progress: Progress, recordings: list[Recording]
-) -> tuple[Progress, list[Recording], Trial]:
-    """One turn of the loop."""
+) -> tuple[Progress, list[Recording], Array]:
+    """One turn of the loop, and the length of the step that it attempted."""
     running = this_member(is_running(progress))
     here, index = progress.position, progress.accepted
     recorders = list(zip(problem.recorders, recordings))
@@ -96,7 +96,7 @@ def advance(
         return [r.is_due(own.filled, end, index) for r, own in recorders if r.interpolates]
 
     stride = take_stride(problem, progress, running, is_looked_into)
-    trial = _trial(problem, stride)
+    trial = _trial(problem, stride, progress.length)
     verdict = problem.control.judge(trial, progress.controller)
     accept = running & verdict.accept
     recordings = [r.record(own, stride.step, index, accept) for r, own in recorders]
@@ -111,7 +111,11 @@ def advance(
         accepted=index + accept.astype(jnp.int32),
         work=jax.tree.map(jnp.add, progress.work, stride.work),
     )
-    return select(running, advanced, progress), recordings, trial
+    return (
+        select(running, advanced, progress),
+        recordings,
+        lax.stop_gradient(jnp.abs(stride.step.piece.h)),
+    )
 
 
 def take_stride(
@@ -123,12 +127,13 @@ def take_stride(
     """Attempts the next step. Its interior is worked out only if a recorder would look there."""
     system, solver, here = problem.system, problem.solver, progress.position
     h, end, is_last = plan_step(problem, progress, running)
-    attempt = solver.attempt(system, here.t.value, h, here.y, here.stepper)
+    span = Span(*here.t, h, end.value, is_last)
+    attempt = solver.attempt(system, span, here.y, here.stepper)
     there = _move(here, attempt, end)
 
     inside = Interior(straight(solver, here.y), jnp.int32(0))
     if wishes := is_looked_into(end):
-        compute = functools.partial(solver.interior, system, here.t.value, h, here.y, attempt)
+        compute = functools.partial(solver.interior, system, span, here.y, attempt)
         inside = when(running & functools.reduce(jnp.logical_or, wishes), compute, inside, here.y)
 
     curve = Interpolant(here.y, there.y, attempt.increment, inside.bends)
@@ -161,13 +166,15 @@ def straight(solver: AbstractSolver, y: Array) -> Array:
     return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)
 
 
-def _trial(problem: Problem, stride: Stride) -> Trial:
+def _trial(problem: Problem, stride: Stride, proposed: Array) -> Trial:
     (_, h, curve), attempt = stride.step.piece, stride.attempt
     # One sum is non-finite if any of these is. Every stage enters the first bend.
     parts = [*curve.bends[:1], attempt.error if problem.control.adaptive else None]
     finite = jnp.isfinite(sum((part for part in parts if part is not None), curve.y1))
     usable = jnp.all(finite) & (attempt.trouble == causes.NONE)
-    return lax.stop_gradient(Trial(jnp.abs(h), curve.y0, curve.y1, attempt.error, usable))
+    # Without its stretch, or a rejected step could be stretched back to the same length for ever.
+    length = jnp.where(jnp.abs(h) < proposed, jnp.abs(h), proposed)
+    return lax.stop_gradient(Trial(length, curve.y0, curve.y1, attempt.error, usable))
 
 
 def _status(

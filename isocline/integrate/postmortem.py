@@ -116,6 +116,8 @@ def _nonfinite_field(problem: Problem, t: Array, h: Array, y: Array, slope: Arra
     Within the step itself NaN spreads from stage to stage, and ends up in innocent components.
     """
     probes = jnp.asarray(np.array(_PROBES), t.dtype)
+    ends = problem.interval.start.value, problem.interval.end.value
+    limits = jnp.minimum(*ends), jnp.maximum(*ends)
 
     def moved(x: Array, change: Array) -> Array:
         # A vanished step is below the spacing of floats, and would not move at all.
@@ -124,7 +126,8 @@ def _nonfinite_field(problem: Problem, t: Array, h: Array, y: Array, slope: Arra
 
     def probe(i: Array, found: Fault) -> Fault:
         step = probes[i] * h
-        value = problem.system.field(moved(t, step), moved(y, step.astype(y.dtype) * slope))
+        time = jnp.clip(moved(t, step), *limits)
+        value = problem.system.field(time, moved(y, step.astype(y.dtype) * slope))
         fault = fault_where(causes.NONFINITE_FIELD, ~jnp.isfinite(value), value)
         return select(found.cause == causes.NONE, fault, found)
 

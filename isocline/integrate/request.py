@@ -66,11 +66,10 @@ def make_request(
     times = {"t0": t0, "t1": t1} | ({} if dt0 is None else {"dt0": dt0})
     for name, time in times.items():
         _require_scalar_time(time, name)
-    chosen_for_time = [dtype for dtype in map(_chosen_dtype, times.values()) if dtype is not None]
-    y0 = _as_state(y0, chosen_for_time)
-    dtype = _precision(chosen_for_time + [leaf.dtype for leaf in jax.tree.leaves(y0)])
-    grids = [sub.ts for sub in subs] + controller.given_times()
-    given = [dtype, *chosen_for_time, *map(_chosen_dtype, grids)]
+    given = [*times.values(), *(sub.ts for sub in subs), *controller.given_times()]
+    chosen = [dtype for dtype in map(_chosen_dtype, given) if dtype is not None]
+    y0 = _as_state(y0, chosen)
+    dtype = _precision([_precision(chosen), *(leaf.dtype for leaf in jax.tree.leaves(y0))])
 
     def split_save_times(sub: SubSaveAt) -> SubSaveAt:
         return sub if sub.ts is None else eqx.tree_at(lambda s: s.ts, sub, Time.of(sub.ts, dtype))
@@ -88,7 +87,7 @@ def make_request(
         dense=saveat.dense,
         max_steps=max_steps,
         throw=throw,
-        time_eps=max(float(jnp.finfo(kind).eps) for kind in given if kind is not None),
+        time_eps=max(float(jnp.finfo(kind).eps) for kind in [dtype, *chosen]),
     )
 
 

@@ -1,12 +1,13 @@
 """From a `SubSaveAt` to recorders, and from their buffers to `sol.ts` and `sol.ys`."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import PyTree
 
 from .._plumbing import Traced, select, when
@@ -40,7 +41,7 @@ class Saving(eqx.Module):
         max_steps: int,
     ):
         def fn(t: Array, y: Array) -> PyTree:
-            saved = sub.fn(t, layout.unflatten(y), args)
+            saved = sub.fn(layout.time(t), layout.unflatten(y), args)
             if not all(map(eqx.is_array_like, jax.tree.leaves(saved))):
                 raise TypeError("`fn` of `SaveAt` must return arrays, or a pytree of them.")
             return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), saved)
@@ -107,10 +108,13 @@ class Saving(eqx.Module):
             time = select(due, time, interval.start)
             return select(due, self.fn(time.value, beside_start(tangent, time)), value)
 
-        def with_start() -> PyTree:
-            return jax.vmap(on_tangent)(at_start, clamped, values)
-
-        values = with_start() if self.saves_y else when(at_start[0], with_start, values, tangent)
+        rows = (at_start, clamped, values)
+        if self.saves_y:
+            values = jax.vmap(on_tangent)(*rows)
+        else:
+            # One at a time: `fn` may be there because the states would not fit in memory.
+            one_by_one = functools.partial(lax.map, lambda row: on_tangent(*row), rows)
+            values = when(at_start[0], one_by_one, values, tangent)
         count = recording.filled + jnp.sum(at_start, dtype=jnp.int32)
         return (jnp.where(_slots((ts.value, None)) < count, ts.value, jnp.inf), values), count
 

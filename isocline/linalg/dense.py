@@ -35,14 +35,14 @@ class Factorisation(eqx.Module):
 @jax.jit
 def _solve(factors: Factorisation, right: Array) -> Array:
     return lax.custom_linear_solve(
-        lambda x: _times(factors.matrix, x),
+        lambda x: times(factors.matrix, x),
         vary_like(right, factors),
         solve=lambda _, right: factors._divide(right, transposed=False),
         transpose_solve=lambda _, right: factors._divide(right, transposed=True),
     )
 
 
-def _times(matrix: Array, vector: Array) -> Array:
+def times(matrix: Array, vector: Array) -> Array:
     return jnp.matmul(matrix, vector, precision=lax.Precision.HIGHEST)
 
 
@@ -50,7 +50,7 @@ class _Inverse(Factorisation):
     inverse: Array
 
     def _divide(self, right: Array, transposed: bool) -> Array:
-        return _times(self.inverse.T if transposed else self.inverse, right)
+        return times(self.inverse.T if transposed else self.inverse, right)
 
 
 class _Triangles(Factorisation):

@@ -4,6 +4,7 @@ import abc
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,6 +18,23 @@ class Work(NamedTuple):
     evaluations: ArrayLike = 0
     jacobians: ArrayLike = 0
     factorisations: ArrayLike = 0
+
+
+class Span(NamedTuple):
+    """The times of one step."""
+
+    start: Array
+    offset: Array  # what rounding dropped from `start`
+    h: Array  # signed; zero for a batch member that has finished
+    end: Array
+    is_last: Array  # whether the solve ends with it
+
+    def at(self, c: Any) -> Array:
+        """The time a share `c` of the way. It is never rounded past the end."""
+        if isinstance(c, float) and c == 1:
+            return self.end
+        inside = self.start + (self.offset + c * self.h)
+        return inside if isinstance(c, float) else jnp.where(c == 1, self.end, inside)
 
 
 class Attempt(NamedTuple):
@@ -46,8 +64,8 @@ def unless_outside(error: Array | None, end_slope: Array) -> Array | None:
 class AbstractSolver(eqx.Module):
     """A method that takes one step and interpolates within it.
 
-    Steppers see a `System` over one real vector. The step `h` is signed. Under `vmap` a member
-    that has finished is stepped with `h = 0` and the outcome is discarded.
+    Steppers see a `System` over one real vector. Under `vmap` a member that has finished is
+    stepped with `h = 0`, and the outcome is discarded.
     """
 
     @abc.abstractmethod
@@ -63,11 +81,11 @@ class AbstractSolver(eqx.Module):
         """The stepper's own state at a point where the field is `slope`."""
 
     @abc.abstractmethod
-    def attempt(self, system: System, t: Array, h: Array, y: Array, state: Any) -> Attempt:
+    def attempt(self, system: System, span: Span, y: Array, state: Any) -> Attempt:
         """Tries one step."""
 
     @abc.abstractmethod
-    def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
+    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
         """The solution inside an attempted step. The loop asks only if it would be used."""
 
     @property

@@ -8,7 +8,16 @@ from typing import Any, ClassVar, Literal
 import equinox as eqx
 from jax import Array
 
-from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Interior, Work, unless_outside
+from .._plumbing import select
+from .base import (
+    AbstractAdaptiveSolver,
+    AbstractSolver,
+    Attempt,
+    Interior,
+    Span,
+    Work,
+    unless_outside,
+)
 from .stages import Index, Stages, entry, extend
 from .system import System
 from .tableau import ExplicitTableau, explicit_tableau
@@ -39,31 +48,35 @@ class AbstractExplicitRungeKutta(AbstractSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
         return slope
 
-    def attempt(self, system: System, t: Array, h: Array, y: Array, state: Array) -> Attempt:
+    def attempt(self, system: System, span: Span, y: Array, state: Array) -> Attempt:
         tableau = self.tableau
-        dt = h.astype(y.dtype)
-        k = self._extend(Stages([state]), len(tableau.b), system, t, h, y)
+        dt = span.h.astype(y.dtype)
+        k = self._extend(Stages([state]), len(tableau.b), system, span, y)
         increment = dt * k.combine(tableau.b)
-        end_slope = system.field(t + h, y + increment)
+        end = (span.end, y + increment)
+        if not tableau.uses_end_slope:
+            # Only a next step would need it, and the field may be singular at the very end.
+            end = select(span.is_last, (span.start, y), end)
+        end_slope = system.field(*end)
         k = k.followed_by(len(tableau.b), end_slope)
         error = None if tableau.e is None else dt * k.combine(tableau.e)
         work = Work(evaluations=len(tableau.b))
         return Attempt(increment, unless_outside(error, end_slope), k, end_slope, state, work)
 
-    def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
-        k = self._extend(attempt.stages, len(self.tableau.c), system, t, h, y)
-        bends = h.astype(y.dtype) * k.combine_each(self.tableau.bend_weights)
+    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
+        k = self._extend(attempt.stages, len(self.tableau.c), system, span, y)
+        bends = span.h.astype(y.dtype) * k.combine_each(self.tableau.bend_weights)
         return Interior(bends, evaluations=len(k.vectors) - len(attempt.stages.vectors))
 
-    def _extend(
-        self, k: Stages, count: int, system: System, t: Array, h: Array, y: Array
-    ) -> Stages:
+    def _extend(self, k: Stages, count: int, system: System, span: Span, y: Array) -> Stages:
         """The slopes `k`, continued until there are `count`."""
         tableau = self.tableau
 
         def stage(i: Index, k: Stages, _: None) -> tuple[Stages, None]:
-            point = y + h.astype(y.dtype) * k.combine(tableau.a, i)
-            return k.followed_by(i, system.field(t + entry(tableau.c, i, t.dtype) * h, point)), None
+            point = y + span.h.astype(y.dtype) * k.combine(tableau.a, i)
+            return k.followed_by(
+                i, system.field(span.at(entry(tableau.c, i, span.h.dtype)), point)
+            ), None
 
         return extend(k, count, stage, None, system)[0]
 

@@ -45,11 +45,28 @@ def _rows(point: tuple[System, Array, Array, Array, Array]) -> tuple[Array, Arra
 @_rows.def_jvp
 def _rows_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     """A repaired Jacobian counts as constant. Masking both sides keeps NaN out of both modes."""
-    ((system, t, _, y, _),), ((d_system, d_t, _, d_y, _),) = primals, tangents
+    ((system, t, h, y, slope),), ((d_system, d_t, _, d_y, _),) = primals, tangents
     rows, broken = _rows(*primals)
+    # A term such as y**1.5 has an infinite second derivative at zero, which spoils all the others.
+    # There the Jacobian is differentiated just beside zero, and counts as constant in that y.
+    is_rough = (y == 0) & _has_infinite_curvature(system, t, y)
+    beside = float(jnp.finfo(y.dtype).tiny) ** 0.5 * jnp.where(h.astype(y.dtype) * slope < 0, -1, 1)
+    y = jnp.where(is_rough, lax.stop_gradient(beside.astype(y.dtype)), y)
+    d_y = None if d_y is None else jnp.where(is_rough, 0, d_y)
+
     changes = jax.tree.map(lambda change: jnp.where(broken, 0, change), (d_system, d_t, d_y))
     _, d_rows = eqx.filter_jvp(_automatic_rows, (system, t, y), changes)
     return (rows, broken), (None if d_rows is None else jnp.where(broken, 0, d_rows), None)
+
+
+def _has_infinite_curvature(system: System, t: Array, y: Array) -> Array:
+    system, t, y = lax.stop_gradient((system, t, y))
+
+    def along_ones(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda y: jax.jvp(function, (y,), (jnp.ones_like(y),))[1]
+
+    curvature = _if_possible(along_ones(along_ones(lambda y: system.field(t, y))), y)
+    return jnp.array(False) if curvature is None else ~jnp.all(jnp.isfinite(curvature))
 
 
 def _automatic_rows(system: System, t: Array, y: Array) -> Array:
@@ -75,16 +92,22 @@ def _derivative(function: Callable[[Array], Array], x: Array, y: Array) -> Array
         directions = vary_like(jnp.eye(y.size, dtype=y.dtype), value)
         return jax.vmap(pullback)(directions)[0].T.astype(y.dtype)
 
-    # A `custom_vjp` has no forward mode, a `while_loop` no reverse mode, a callback neither.
     for mode in (forward, reverse):
-        try:
-            traced = jax.make_jaxpr(mode)(x)
-        except (TypeError, ValueError, NotImplementedError):
-            continue
-        # The forward mode of a `custom_vjp` traces, and fails only when it is compiled.
-        if all(eqn.primitive.name != "custom_lin" for eqn in equations(traced.jaxpr)):
-            return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, x)[0]
+        if (rows := _if_possible(mode, x)) is not None:
+            return rows
     return jnp.full((x.size, y.size), jnp.nan, y.dtype)
+
+
+def _if_possible(derivative: Callable[[Array], Array], x: Array) -> Array | None:
+    """A `custom_vjp` has no forward mode, a `while_loop` no reverse mode, a callback neither."""
+    try:
+        traced = jax.make_jaxpr(derivative)(x)
+    except (TypeError, ValueError, NotImplementedError):
+        return None
+    # The forward mode of a `custom_vjp` traces, and fails only when it is compiled.
+    if any(equation.primitive.name == "custom_lin" for equation in equations(traced.jaxpr)):
+        return None
+    return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, x)[0]
 
 
 def _repair(

@@ -81,6 +81,10 @@ class Layout:
             leaves.append(leaf.reshape(shape).astype(dtype))
         return jax.tree.unflatten(self.structure, leaves)
 
+    def time(self, t: Array) -> Array:
+        """The time for users' functions: if wider than the state, as weak as a Python float."""
+        return t if t.dtype == self.dtype else lax.full_like(0.0, t)
+
     def magnitude(self, vector: Array) -> Array:
         """The absolute value of each entry, at both parts of a complex one."""
         if not any(self._is_complex):

@@ -3,21 +3,31 @@
 Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.7.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from ..errors import causes
-from ..linalg.dense import factorise
-from .base import AbstractAdaptiveSolver, Attempt, Interior, Work, unless_outside
+from ..linalg.dense import factorise, times
+from .base import AbstractAdaptiveSolver, Attempt, Interior, Span, Work, unless_outside
 from .jacobian import linearise
 from .stages import Index, Stages, entry, extend
 from .system import System
 from .tableau import RosenbrockTableau, rosenbrock_tableau
 
 _SINGULAR_ULPS = 8
+_LEAST_RESPONSE = 0.25
+_RESIDUAL_ULPS = 100
+
+
+class _Seen(NamedTuple):
+    """The evaluations so far, and the slopes and right-hand sides of the latest two stages."""
+
+    evaluations: ArrayLike
+    slopes: tuple[Array, ...]
+    rights: tuple[Array, ...]
 
 
 class AbstractRosenbrock(AbstractAdaptiveSolver):
@@ -45,11 +55,11 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
         return slope
 
-    def attempt(self, system: System, t: Array, h: Array, y: Array, state: Array) -> Attempt:
+    def attempt(self, system: System, span: Span, y: Array, state: Array) -> Attempt:
         tableau = self.tableau
-        dt = h.astype(y.dtype)
+        dt = span.h.astype(y.dtype)
         h_gamma = dt * tableau.gamma
-        jacobian, time_derivative, quotients = linearise(system, t, h, y, state)
+        jacobian, time_derivative, quotients = linearise(system, span.start, span.h, y, state)
         matrix = factorise(jnp.eye(y.size, dtype=y.dtype) - h_gamma * jacobian)
 
         def solve_stage(i: Index, right: Array) -> Array:
@@ -59,33 +69,53 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
 
         slopes = {0: state}  # by the stage that first needed them; Rodas3P needs two of them twice
 
-        def stage(i: Index, u: Stages, evaluations: ArrayLike) -> tuple[Stages, ArrayLike]:
+        def stage(i: Index, u: Stages, seen: _Seen) -> tuple[Stages, _Seen]:
             slope = slopes.get(tableau.first_at_same_point[i]) if isinstance(i, int) else None
+            evaluations = seen.evaluations + (slope is None)
             if slope is None:
-                point = y + u.combine(tableau.a, i)
-                slope = system.field(t + entry(tableau.c, i, t.dtype) * h, point)
-                evaluations += 1
+                t = span.at(entry(tableau.c, i, span.h.dtype))
+                slope = system.field(t, y + u.combine(tableau.a, i))
             if isinstance(i, int):
                 slopes[i] = slope
             right = h_gamma * slope + u.combine(tableau.gamma * tableau.coupling, i)
-            return u.followed_by(i, solve_stage(i, right)), evaluations
+            seen = _Seen(evaluations, (*seen.slopes[1:], slope), (*seen.rights[1:], right))
+            return u.followed_by(i, solve_stage(i, right)), seen
 
         u = Stages([solve_stage(0, h_gamma * state)])
-        u, evaluations = extend(u, len(tableau.d), stage, quotients + 1, system)
+        seen = _Seen(quotients + 1, (state, state), (state, state))
+        u, seen = extend(u, len(tableau.d), stage, seen, system)
         increment = u.combine(tableau.b)
-        end_slope = system.field(t + h, y + increment)
-        error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(u.vectors[-1]))
-        work = Work(evaluations, jacobians=1, factorisations=1)
+        end_slope = system.field(span.end, y + increment)
+
+        *_, last_correction, interior_error = u.vectors
+        error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(interior_error))
+        response = last_correction - h_gamma * (end_slope - seen.slopes[0])
+        error = jnp.maximum(error, _unresolved(seen.rights[0], response, h_gamma * jacobian, y))
+        work = Work(seen.evaluations, jacobians=1, factorisations=1)
         trouble = jnp.where(_is_singular(matrix.pivots), causes.SINGULAR, causes.NONE)
         error = unless_outside(error, end_slope)
         return Attempt(increment, error, u, end_slope, state, work, trouble)
 
-    def interior(self, system: System, t: Array, h: Array, y: Array, attempt: Attempt) -> Interior:
+    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
         return Interior(attempt.stages.combine_each(self.tableau.bend_weights), evaluations=0)
 
     @property
     def interpolant_degree(self) -> int:
         return len(self.tableau.bend_weights) + 1
+
+
+def _unresolved(residual: Array, response: Array, step_jacobian: Array, y: Array) -> Array:
+    """The error in components that the Jacobian holds still although they have stopped being stiff.
+
+    A method's last stage is a Newton correction at the end of the step, and `response` is how much
+    of its `residual` that really removed. If a rate has saturated or switched off during the step,
+    that is next to nothing, while the Jacobian from the start still damps the step and both its
+    error estimates. Then the residual itself is the error.
+    """
+    size = jnp.abs(residual)
+    rounding = jnp.finfo(y.dtype).eps * (jnp.abs(y) + times(jnp.abs(step_jacobian), jnp.abs(y)))
+    is_held = (jnp.abs(response) < _LEAST_RESPONSE * size) & (size > _RESIDUAL_ULPS * rounding)
+    return jnp.where(is_held, size, 0)
 
 
 def _is_singular(pivots: Array) -> Array:

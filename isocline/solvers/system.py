@@ -47,7 +47,7 @@ def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[Sys
     layout = Layout.of(y0)
 
     def field(t: Array, y: Array) -> Array:
-        slope = term.vf(t, layout.unflatten(y), args)
+        slope = term.vf(layout.time(t), layout.unflatten(y), args)
         promoted = [
             np.promote_types(jnp.promote_types(dtype, np.float32), np.complex64)
             if jnp.iscomplexobj(leaf)
@@ -70,7 +70,9 @@ def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[Sys
         return System(traced_field, None, layout), y
 
     def jacobian(t: Array, y: Array) -> Array:
-        return _real_form(_as_matrix(jac(t, layout.unflatten(y), args), layout), layout)
+        return _real_form(
+            _as_matrix(jac(layout.time(t), layout.unflatten(y), args), layout), layout
+        )
 
     return System(traced_field, Traced(jacobian, t0, y), layout), y
 

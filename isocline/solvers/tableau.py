@@ -37,6 +37,11 @@ class ExplicitTableau:
         _require("its weights do not sum to 1", self.b.sum(), 1)
         _require("its error weights do not sum to 0", 0 if self.e is None else self.e.sum(), 0)
 
+    @property
+    def uses_end_slope(self) -> bool:
+        """Whether the error estimate or the interpolant does."""
+        return len(self.c) > len(self.b)
+
     @functools.cached_property
     def stability_limit(self) -> float:
         """Where the stability polynomial R(z) leaves [−1, 1] on the negative real axis."""

@@ -40,11 +40,11 @@ class _DiscreteAdjoint(AbstractAdjoint):
 
         def turn(carry: tuple[Progress, _Record]) -> tuple[Progress, _Record]:
             before, (tape, lengths, recordings) = carry
-            after, recordings, trial = advance(problem, before, recordings)
+            after, recordings, length = advance(problem, before, recordings)
             accepted = after.accepted > before.accepted
-            tape = tape.offer(Checkpoint.of(before, trial.length), accepted)
+            tape = tape.offer(Checkpoint.of(before, length), accepted)
             if lengths is not None:
-                lengths = write(lengths, before.accepted, trial.length, accepted)
+                lengths = write(lengths, before.accepted, length, accepted)
             return after, _Record(tape, lengths, recordings)
 
         start = vary_like((progress, _Record(tape, lengths, recordings)), progress.position.y)

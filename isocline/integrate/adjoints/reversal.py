@@ -194,7 +194,7 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
         control=problem.control if route.lengths is None else _Accepting(problem.control),
         interval=dataclasses.replace(problem.interval, end=cursor.t),
         recorders=[],
-        max_steps=NO_STEP_LIMIT,
+        max_steps=min(2 * problem.max_steps, NO_STEP_LIMIT),
     )
     planned_slots = route.replay_slots - 1  # one is kept for the step that ends at the cursor
 
@@ -206,8 +206,8 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
         before, keep_at, cursor = carry
         if route.lengths is not None:
             before = before._replace(length=row(route.lengths, before.accepted))
-        after, _, trial = advance(problem, before, [])
-        checkpoint = Checkpoint.of(before, trial.length)
+        after, _, length = advance(problem, before, [])
+        checkpoint = Checkpoint.of(before, length)
         accepted = after.accepted > before.accepted
         arrived = accepted & _leads_to(problem, checkpoint, cursor)
         keep = arrived | (

@@ -10,9 +10,9 @@ from jax import Array
 from .base import Setting
 from .tolerance import Tolerance
 
-_PROBE_CHANGE = 0.01  # the Euler probe changes the state by this share of itself
-_SPAN_SHARE_AT_REST = 1e-6  # the probe's share of the interval, if the state does not move
-_GROWTH_OVER_PROBE = 100
+# So that a quiet start does not skip what the field does next.
+_MOST_SPAN_SHARE = 1e-2
+_SPAN_SHARE_AT_REST = 1e-6
 _ERROR_TARGET = 0.5  # of the tolerance; the estimate leaves out a method's small error constant
 
 
@@ -29,18 +29,16 @@ def estimate_first_step(
 
     size, speed = in_tolerances(y, slope)
     size = jnp.maximum(size, 1)  # a state below the tolerance counts as that large
-    probe = _PROBE_CHANGE * size / speed
-    probe = jnp.where(
-        (probe > 0) & jnp.isfinite(probe),
-        jnp.minimum(probe, _PROBE_CHANGE * span),
-        _SPAN_SHARE_AT_REST * span,
-    )
+    # As short as a difference quotient allows, to see the start itself and not what follows.
+    reach = jnp.where(size / speed > 0, jnp.minimum(size / speed, span), span)
+    probe = float(jnp.finfo(y.dtype).eps) ** 0.5 * reach
 
     h = interval.direction * probe.astype(interval.direction.dtype)
     later = setting.system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
     (turn,) = in_tolerances(later - slope)
     # The rate that the first two derivatives suggest, times the probe. A step of length h then
     # errs by about size (h rate)^order.
-    rate = jnp.maximum(probe * speed / size, jnp.sqrt(probe * turn / size))
-    length = probe * jnp.minimum((_ERROR_TARGET / size) ** (1 / order) / rate, _GROWTH_OVER_PROBE)
+    rate = jnp.maximum(probe * (speed / size), jnp.sqrt(probe * (turn / size)))
+    length = probe * (_ERROR_TARGET / size) ** (1 / order) / rate
+    length = jnp.minimum(length, jnp.where(rate > 0, _MOST_SPAN_SHARE, _SPAN_SHARE_AT_REST) * span)
     return jnp.where(length > 0, length, probe).astype(interval.direction.dtype)
