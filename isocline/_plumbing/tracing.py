@@ -1,6 +1,7 @@
 """Users' functions, traced once."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,6 +42,21 @@ class Traced(eqx.Module):
 
     def __call__(self, *arguments: Any) -> Any:
         return self._evaluate(self.constants, vary(arguments, self._axes))
+
+    def fenced(self) -> "Traced":
+        """The same function, which XLA does not fuse with what computes its last argument.
+
+        In reverse mode the fence stands after each call's cotangent. Without it XLA recomputes the
+        cotangents of all later stages inside each earlier one, at several times the cost.
+        """
+
+        def evaluate(constants: list, arguments: tuple) -> Any:
+            *others, last = arguments
+            return unfenced(constants, (*others, jax.lax.optimization_barrier(last)))
+
+        unfenced, result = self._evaluate, copy.copy(self)
+        object.__setattr__(result, "_evaluate", evaluate)
+        return result
 
     def reads(self, position: int) -> bool:
         """Whether the function looks at its array argument at `position` at all."""

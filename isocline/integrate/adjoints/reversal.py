@@ -148,7 +148,11 @@ def _through_step(
     def stride(parameters: Leaves, position: Position) -> tuple[Position, Step]:
         wishes = [is_from_this_step(r, n) for r, n in zip(recorders, counts) if r.interpolates]
         progress = checkpoint._replace(position=position).resumed()
-        taken = take_stride(route.problem_of(parameters), progress, active, lambda _: wishes)
+        problem = route.problem_of(parameters)
+        system = dataclasses.replace(problem.system, field=problem.system.field.fenced())
+        taken = take_stride(
+            dataclasses.replace(problem, system=system), progress, active, lambda _: wishes
+        )
         return vary_like((taken.there, taken.step), position)
 
     (_, step), through_stride = eqx.filter_vjp(stride, route.parameters, checkpoint.position)
