@@ -47,7 +47,15 @@ def this_member(flag: Array) -> Array:
 
 def select(flag: Array, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` over two pytrees."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
+
+    def choose(a: Any, b: Any) -> Any:
+        if a is b:
+            return a
+        # `lax` traces faster, but wants both of one type.
+        is_plain = jnp.ndim(flag) == 0 and jax.typeof(a) == jax.typeof(b)
+        return lax.select(flag, a, b) if is_plain else jnp.where(flag, a, b)
+
+    return jax.tree.map(choose, if_true, if_false)
 
 
 def when(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) -> Tree:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import select
+from .._plumbing import reduce_last, select
 from ..errors import causes
 
 
@@ -21,7 +21,9 @@ def fault_where(cause: ArrayLike, bad: Array, values: Array) -> Fault:
     """The first of `values`, a scalar or a vector, that is `bad`."""
     bad, values = jnp.atleast_1d(bad), jnp.atleast_1d(values)
     index = jnp.argmax(bad).astype(jnp.int32)
-    return Fault(jnp.where(jnp.any(bad), cause, causes.NONE), index, values[index])
+    return Fault(
+        jnp.where(reduce_last(lax.bitwise_and, ~bad), causes.NONE, cause), index, values[index]
+    )
 
 
 def first_fault(faults: Sequence[Fault], dtype: jnp.dtype) -> Fault:

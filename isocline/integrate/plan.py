@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import select, vary, vary_like, varying_axes
+from .._plumbing import all_finite, select, vary, vary_like, varying_axes
 from ..errors import causes
 from ..solvers.base import Work
 from ..solvers.interpolant import Interpolant
@@ -59,7 +59,7 @@ class Plan(eqx.Module):
             *lax.stop_gradient((setting, slope))
         )
         status = causes.STEP_LIMIT if problem.max_steps == 0 else jnp.int32(RUNNING)
-        status = jnp.where(jnp.all(jnp.isfinite(slope)), status, causes.NONFINITE_STEP)
+        status = jnp.where(all_finite(slope), status, causes.NONFINITE_STEP)
         status = jnp.where(setting.interval.length == 0, causes.NONE, status)
         zero = jnp.int32(0)
         progress = Progress(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import select, vary_like, when
+from .._plumbing import all_finite, select, vary_like, when
 from ..errors import causes
 from ..errors.diagnosis import Diagnosis, labels_of, result_of
 from .faults import Fault, fault_where, first_fault
@@ -71,7 +71,7 @@ def _args_faults(parameters: Any, first_index: int) -> list[Fault]:
     values = jnp.concatenate(flags)
     # An infinite parameter may be meant, as a threshold that is never reached; NaN never is.
     index = jnp.argmax(jnp.abs(values)).astype(jnp.int32)  # of the first NaN, if there is one
-    cause = jnp.where(jnp.all(jnp.isfinite(values)), causes.NONE, causes.NONFINITE_ARGS)
+    cause = jnp.where(all_finite(values), causes.NONE, causes.NONFINITE_ARGS)
     return [Fault(cause, first_index + index, values[index])]
 
 

@@ -16,6 +16,8 @@ from .._plumbing import row, vary_like
 # Up to this size a system is inverted in plain XLA operations, which a CPU fuses with the loop
 # around them. Above it LAPACK's LU is faster, although the call breaks that loop up.
 LARGEST_INVERTED = 32
+# Up to this size a product is elementwise, so that XLA fuses it with what computes the vector.
+_LARGEST_FUSED_PRODUCT = 4
 
 
 class Factorisation(eqx.Module):
@@ -43,6 +45,8 @@ def _solve(factors: Factorisation, right: Array) -> Array:
 
 
 def times(matrix: Array, vector: Array) -> Array:
+    if len(vector) <= _LARGEST_FUSED_PRODUCT:
+        return jnp.sum(matrix * vector[None], axis=1)
     return jnp.matmul(matrix, vector, precision=lax.Precision.HIGHEST)
 
 

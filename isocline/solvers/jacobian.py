@@ -9,7 +9,7 @@ import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import any_member, equations, row, set_row, vary_like
+from .._plumbing import all_finite, any_member, equations, row, set_row, vary_like
 from .system import System
 
 
@@ -38,7 +38,7 @@ def _rows(point: tuple[System, Array, Array, Array, Array]) -> tuple[Array, Arra
     system, t, h, y, slope = point
     rows = _automatic_rows(system, t, y)
     # No quotient can mend a field that is itself non-finite, and a zero step needs none.
-    broken = ~jnp.all(jnp.isfinite(rows)) & jnp.all(jnp.isfinite(slope)) & (h != 0)
+    broken = ~jnp.all(jnp.isfinite(rows)) & all_finite(slope) & (h != 0)
     return _repair(system, t, h, y, slope, rows, broken), broken
 
 

@@ -6,7 +6,7 @@ Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.7.
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ..errors import causes
@@ -23,7 +23,7 @@ _RESIDUAL_ULPS = 100
 
 
 class _Seen(NamedTuple):
-    """The evaluations so far, and the slopes and right-hand sides of the latest two stages."""
+    """The evaluations so far, and the slopes and right-hand sides of the latest three stages."""
 
     evaluations: ArrayLike
     slopes: tuple[Array, ...]
@@ -82,18 +82,19 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
             return u.followed_by(i, solve_stage(i, right)), seen
 
         u = Stages([solve_stage(0, h_gamma * state)])
-        seen = _Seen(quotients + 1, (state, state), (state, state))
+        seen = _Seen(quotients, (state,) * 3, (state,) * 3)
         u, seen = extend(u, len(tableau.d), stage, seen, system)
         increment = u.combine(tableau.b)
-        end_slope = system.field(span.end, y + increment)
+        end_slope = seen.slopes[-1]
 
-        *_, last_correction, interior_error = u.vectors
+        *_, last_correction, interior_error, _ = u.vectors
         error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(interior_error))
         response = last_correction - h_gamma * (end_slope - seen.slopes[0])
         error = jnp.maximum(error, _unresolved(seen.rights[0], response, h_gamma * jacobian, y))
         work = Work(seen.evaluations, jacobians=1, factorisations=1)
         trouble = jnp.where(_is_singular(matrix.pivots), causes.SINGULAR, causes.NONE)
-        error = unless_outside(error, end_slope)
+        # The barrier keeps XLA from compiling all of that again into each use of the error.
+        error = lax.optimization_barrier(unless_outside(error, end_slope))
         return Attempt(increment, error, u, end_slope, state, work, trouble)
 
     def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:

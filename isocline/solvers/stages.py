@@ -4,6 +4,7 @@ A stepper describes one stage, and is the same in both cases. Written out, a ste
 as fast on a small system, but every stage holds its own copy of the field for XLA to compile.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,8 +31,9 @@ class Stages(NamedTuple):
         """Σ_j weights[j] vectors[j], or the same for row `i` of a matrix of weights."""
         if isinstance(self.vectors, list):
             chosen = weights if i is None else weights[i]
-            terms = [float(w) * vector for w, vector in zip(chosen, self.vectors) if w != 0]
-            return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(self.vectors[0])
+            # `lax` traces several times faster than the operators, and there are many of these.
+            terms = [lax.mul(w.astype(x.dtype), x) for w, x in zip(chosen, self.vectors) if w != 0]
+            return functools.reduce(lax.add, terms) if terms else jnp.zeros_like(self.vectors[0])
         assert i is not None
         chosen = entry(weights[:, : len(self.vectors)], i, self.vectors.dtype)
         return jnp.sum(chosen[:, None] * self.vectors, axis=0)

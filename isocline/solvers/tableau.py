@@ -60,6 +60,8 @@ class RosenbrockTableau:
     says nothing of the interior. The defect `h f(p) − dp/dθ` of the interpolant `p` at θ = 1/2
     does: `(I − hγJ)⁻¹ γ` turns it into the distance from that manifold. Since `p` is linear in the
     stages, that is one more stage with its own rows of coefficients.
+
+    The last row only evaluates the field at the end of the step. Its solve is not used.
     """
 
     order: int
@@ -78,7 +80,7 @@ class RosenbrockTableau:
         _require("its matrices are not strictly lower", np.triu([self.a, self.coupling]), 0)
         _require("its rows do not sum to d", gammas.sum(axis=1), self.d)
         _require("its rows do not sum to c", self.a @ self.d, self.c)
-        _require("its weights do not sum to 1", self.b @ self.d[:-1], 1)
+        _require("its weights do not sum to 1", self.b @ self.d[:-2], 1)
 
     @functools.cached_property
     def first_at_same_point(self) -> list[int]:
@@ -115,10 +117,10 @@ def rosenbrock_tableau(name: str) -> RosenbrockTableau:
         order=data["order"],
         error_order=min(data["order"], data["embedded_order"]) + 1,
         gamma=data["gamma"],
-        a=np.pad(np.vstack([data["a"], midpoint]), ((0, 0), (0, 1))),
-        coupling=np.pad(np.vstack([data["C"], -midpoint_slope]), ((0, 0), (0, 1))),
-        c=np.array([*data["c"], 0.5]),
-        d=np.array([*data["d"], 0]),
+        a=np.pad(np.vstack([data["a"], midpoint, b]), ((0, 0), (0, 2))),
+        coupling=np.pad(np.vstack([data["C"], -midpoint_slope]), ((0, 1), (0, 2))),
+        c=np.array([*data["c"], 0.5, 1]),
+        d=np.array([*data["d"], 0, data["gamma"]]),
         b=b,
         e=np.array(data["e"]),
         bend_weights=bends,

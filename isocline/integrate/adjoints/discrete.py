@@ -101,7 +101,7 @@ class RecursiveCheckpointAdjoint(_DiscreteAdjoint):
     follows the steps taken and its memory does not depend on `max_steps`.
 
     Args:
-        checkpoints: How many to keep. By default it is between 8 and 320, chosen from the size of
+        checkpoints: How many to keep. By default it is between 8 and 1024, chosen from the size of
             the state so that they take at most 128 MB.
     """
 

@@ -5,8 +5,9 @@ no constant that has the dimension of a time: rescaling time rescales the step.
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from ..._plumbing import reduce_last
 from .base import Setting
 from .tolerance import Tolerance
 
@@ -24,8 +25,9 @@ def estimate_first_step(
     span = jnp.where(jnp.isfinite(interval.length), interval.length, 1).astype(y.dtype)
 
     def in_tolerances(*vectors: Array) -> Array:
-        # The maximum norm, since squares could overflow.
-        return jnp.max(jnp.abs(jnp.stack(vectors)) / tolerance.scale(y, y)[None], axis=1)
+        # A square that overflows gives no estimate, and the probe itself becomes the first step.
+        scaled = jnp.stack(vectors) / tolerance.scale(y, y)[None]
+        return jnp.sqrt(reduce_last(lax.add, scaled * scaled) / y.size)
 
     size, speed = in_tolerances(y, slope)
     size = jnp.maximum(size, 1)  # a state below the tolerance counts as that large

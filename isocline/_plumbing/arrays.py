@@ -1,0 +1,35 @@
+"""Array operations in the forms that XLA runs most cheaply."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+_MOST_WRITTEN_OUT = 4
+
+
+def row(array: Array, index: ArrayLike) -> Array:
+    """`array[index]` for an index that is not negative. One past the end reads the last row."""
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def set_row(array: Array, index: ArrayLike, value: Array) -> Array:
+    """`array.at[index].set(value)`."""
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def reduce_last(operation: Callable, array: Array) -> Array:
+    """Sums (`lax.add`) or conjoins (`lax.bitwise_and`) along the last axis.
+
+    A few entries are written out. On a CPU each reduction in a program costs every call three
+    allocations, which shows on a solve of some tens of microseconds.
+    """
+    if array.shape[-1] > _MOST_WRITTEN_OUT:
+        return {lax.add: jnp.sum, lax.bitwise_and: jnp.all}[operation](array, axis=-1)
+    return functools.reduce(operation, jnp.unstack(array, axis=-1))
+
+
+def all_finite(vector: Array) -> Array:
+    return reduce_last(lax.bitwise_and, jnp.isfinite(vector))
