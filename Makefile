@@ -8,18 +8,22 @@ VENV := .venv-$(shell $(PYTHON) -c "import sys; print('%d.%d' % sys.version_info
 RUN := $(VENV)/bin/python
 PIN := $(if $(JAX),==$(JAX))
 INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check
+PYTEST := $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 # The tests install libtpu for its compiler, which must not look for a device or a cloud.
 export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS ?= cpu
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all lint bench clean
 
 demo: $(VENV)/core
 	$(RUN) examples/robertson.py
 
 test: $(VENV)/test $(VENV)/libtpu
-	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not thorough" $(ARGS)
+
+test-all: $(VENV)/test $(VENV)/libtpu
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/lint
 	$(RUN) -m ruff check .

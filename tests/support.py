@@ -16,6 +16,14 @@ ROSENBROCK = ["Rodas3P", "Rodas4P", "Rodas5P"]
 each_family = pytest.mark.parametrize(
     "solver", [iso.Tsit5(), iso.Rodas5P()], ids=["Tsit5", "Rodas5P"]
 )
+each_family_if_thorough = pytest.mark.parametrize(
+    "solver",
+    [iso.Tsit5(), pytest.param(iso.Rodas5P(), marks=pytest.mark.thorough)],
+    ids=["Tsit5", "Rodas5P"],
+)
+each_reference_gradient = pytest.mark.parametrize(
+    "name", ["lotka_volterra", "robertson", pytest.param("hires", marks=pytest.mark.thorough)]
+)
 each_direction = pytest.mark.parametrize("sign", [1.0, -1.0], ids=["forward", "backward"])
 
 

@@ -9,7 +9,17 @@ from jax.sharding import PartitionSpec as P
 
 import isocline as iso
 
-from .support import close, each_family, linear, reference_gradient, sharded, solve, square
+from .support import (
+    close,
+    each_family,
+    each_reference_gradient,
+    linear,
+    reference_gradient,
+    sharded,
+    solve,
+    solve_fixed,
+    square,
+)
 
 SENSITIVITY, INTERPOLATING = iso.ForwardSensitivity(), iso.InterpolatingAdjoint()
 SEMINORM = iso.PIDController(1e-10, 1e-10, norm=iso.adjoint_rms_seminorm)
@@ -21,7 +31,7 @@ def each(*adjoints):
 
 
 @each(SENSITIVITY, INTERPOLATING)
-@pytest.mark.parametrize("name", ["lotka_volterra", "robertson", "hires"])
+@each_reference_gradient
 def test_reference_gradients(name, adjoint):
     close(*reference_gradient(name, jax.jacrev, adjoint), rtol=1e-5)
 
@@ -35,6 +45,7 @@ def test_reference_gradient_in_constant_memory(adjoint):
     "name, adjoint",
     [("lotka_volterra", BACKSOLVE), ("robertson", SENSITIVITY), ("hires", INTERPOLATING)],
 )
+@pytest.mark.thorough
 def test_reference_gradients_in_the_forward_mode_that_all_share(name, adjoint):
     close(*reference_gradient(name, jax.jacfwd, adjoint), rtol=1e-5)
 
@@ -53,6 +64,7 @@ def test_a_state_at_rest_whose_sensitivity_is_not(adjoint, solver):  # G4
 
 
 @each(SENSITIVITY, INTERPOLATING, BACKSOLVE)
+@pytest.mark.thorough
 def test_times_fn_and_complex_states_in_a_batch_with_a_failure(adjoint):
     def fn(t, y, k):
         return (t * k * y).real
@@ -133,3 +145,54 @@ def test_a_failed_solve_for_the_derivative_gives_nan_without_throw():
 def test_what_they_cannot_serve_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         solve(linear, 1.0, args=-1.0, **options)
+
+
+@each(INTERPOLATING, iso.BacksolveAdjoint())
+def test_the_backward_solve_depends_on_no_scale(adjoint):
+    """A dose with a long quiet tail, and an oscillation that returns to zero, in any units."""
+
+    def field(t, y, k):
+        return k * jnp.stack([t * jnp.exp(-t), jnp.cos(np.pi * t / 500)])
+
+    @jax.jit
+    @jax.grad
+    def gradient(k, rtol, atol):
+        options = dict(stepsize_controller=iso.PIDController(rtol, atol), adjoint=adjoint)
+        return solve(field, jnp.zeros(2), 0.0, 1000.0, args=k, throw=False, **options).ys[0, 0]
+
+    for unit in (1e-9, 1.0, 1e9):
+        close(gradient(unit, jnp.full(2, 1e-8), jnp.full(2, 1e-8 * unit)), 1, rtol=1e-5)
+    close(gradient(1.0, jnp.array([0, 1e-8]), jnp.array([1e-8, 1e-12])), 1, rtol=1e-5)
+
+
+@pytest.mark.thorough
+def test_mixed_second_derivatives_in_the_start_time():
+    def final(x):
+        options = dict(args=-x[0], adjoint=iso.BacksolveAdjoint(), solver=iso.Heun(), throw=False)
+        return solve_fixed(linear, 1.0, x[1], 1.0, 1e-3, **options).ys[0]
+
+    x = jnp.array([2.0, 0.0])
+    close(
+        jax.jit(jax.hessian(final))(x), jax.hessian(lambda x: jnp.exp(x[0] * (x[1] - 1)))(x), 1e-2
+    )
+
+
+def test_sensitivities_of_what_a_failed_member_saved():
+    def loss(k):
+        def member(y0, t1):
+            options = dict(saveat=iso.SaveAt(ts=[0.25, 1.0]), adjoint=SENSITIVITY, max_steps=None)
+            ys = solve(square, y0, 0.0, t1, args=k, throw=False, **options).ys[0]
+            return jnp.where(jnp.isfinite(ys), ys, 0)
+
+        return jax.vmap(member)(jnp.array([0.5, 2, 1]), jnp.array([1, 1, np.inf])).sum()
+
+    close(jax.jit(jax.grad(loss))(1.0), 0.25 / 1.75**2 + 0.25 / 0.25**2)
+
+
+def test_a_float32_state_with_a_float64_parameter():
+    def final(k):
+        t0, t1, dt0, y0 = np.float32([0, 1, 0.125, 1])
+        options = dict(adjoint=iso.BacksolveAdjoint(), throw=False)
+        return solve_fixed(lambda t, y, _: -k.astype("f") * y * t, y0, t0, t1, dt0, **options).ys[0]
+
+    close(jax.jit(jax.grad(final))(np.float64(1)), -np.exp(-0.5) / 2, rtol=1e-5)

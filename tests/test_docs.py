@@ -34,7 +34,15 @@ def test_the_demo():
     assert "looks stiff" in output
 
 
-@pytest.mark.parametrize("name", ["neural_ode", "fit_robertson"])
-def test_training_examples_at_a_small_size(name):
-    output = run(ROOT / "examples" / f"{name}.py", "--steps", "3")
-    assert re.search(r"\d", output)
+@pytest.mark.thorough
+def test_the_neural_ode_learns():
+    output = run(ROOT / "examples" / "neural_ode.py", "--steps", "100")
+    before, after, _ = map(float, re.findall(r"\d+\.\d+", output))
+    assert after < before / 10
+
+
+@pytest.mark.thorough
+def test_the_fit_recovers_the_rates_within_its_error_bars():
+    output = run(ROOT / "examples" / "fit_robertson.py")
+    errors_off = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("k")]
+    assert len(errors_off) == 3 and max(map(abs, errors_off)) < 3

@@ -12,6 +12,8 @@ import isocline as iso
 from .support import (
     close,
     each_family,
+    each_family_if_thorough,
+    each_reference_gradient,
     has_callback,
     linear,
     reference_gradient,
@@ -23,7 +25,7 @@ from .support import (
 
 
 @pytest.mark.parametrize("mode", [jax.jacrev, jax.jacfwd], ids=["reverse", "forward"])
-@pytest.mark.parametrize("name", ["lotka_volterra", "robertson", "hires"])
+@each_reference_gradient
 def test_reference_gradients(name, mode):
     close(*reference_gradient(name, mode, iso.RecursiveCheckpointAdjoint()), rtol=1e-5)
 
@@ -87,7 +89,7 @@ def test_every_second_order_combination_is_exact_for_the_steps(outer, inner):
 
 
 @each_family
-@pytest.mark.parametrize("throw", [True, False])
+@pytest.mark.parametrize("throw", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_shard_map_with_a_replicated_parameter(solver, throw):  # G7
     def loss(k, y0s):
         def member(y0):
@@ -146,7 +148,7 @@ def test_replaying_from_few_checkpoints_changes_nothing(checkpoints):
     close(gradients, steps / 64 * (63 / 64) ** (steps - 1), rtol=1e-12)
 
 
-@each_family
+@each_family_if_thorough
 def test_through_steps_fn_and_dense_output(solver):
     def loss(k, t):
         subs = [iso.SubSaveAt(t0=True, steps=2, t1=True, fn=lambda t, y, args: (k * y, t > 0))]
@@ -191,7 +193,7 @@ def tripling(y):
 tripling.defjvp(lambda primals, tangents: (primals[0], 3 * tangents[0]))
 
 
-@each_family
+@each_family_if_thorough
 def test_a_module_with_custom_derivatives_and_a_complex_state(solver):
     class Field(eqx.Module):
         rate: jax.Array
@@ -218,6 +220,7 @@ def test_a_module_with_custom_derivatives_and_a_complex_state(solver):
     close(*(jax.tree.leaves(gradient(inputs, final)) for final in (by_solver, exact)))
 
 
+@pytest.mark.thorough
 def test_a_jacobian_that_had_to_be_repaired():
     def speed(k):
         def field(t, v, args):
@@ -228,7 +231,7 @@ def test_a_jacobian_that_had_to_be_repaired():
     close(jax.jit(jax.grad(speed))(2.0), jax.grad(lambda k: jnp.tanh(k**0.5) / k**0.5)(2.0))
 
 
-@each_family
+@each_family_if_thorough
 def test_a_solve_inside_scan(solver):
     def loss(k):
         def leg(y, _):
@@ -301,6 +304,7 @@ def test_a_field_that_is_singular_at_the_very_end():
     close(jax.jit(jax.grad(final, (0, 1)))(2.0, 0.0), (1, 0), atol=1e-12)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 def test_a_power_whose_second_derivative_is_infinite_at_zero(mode):
     def final(a):

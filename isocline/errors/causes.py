@@ -120,7 +120,7 @@ STEP_LIMIT_COLLAPSING = _cause(
 )
 STEP_LIMIT_STIFF = _cause(
     RESULTS.max_steps_reached,
-    _PROGRESS + " The fastest mode there has a rate of about {value} and is largest in "
+    _PROGRESS + " The fastest mode there has a rate of about {rough_value} and is largest in "
     "y{component}.",
     "The solve reached `max_steps` before `t1`, and the problem looks stiff: stability, not "
     "accuracy, keeps the steps short. Use a stiff solver such as `Rodas5P()`.",

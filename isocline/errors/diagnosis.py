@@ -68,6 +68,7 @@ class Diagnosis(eqx.Module):
             time=f"{float(self.time[member]):.8g}",
             step=f"{float(self.step[member]):.3g}",
             value=_shortest(self.value[member]),
+            rough_value=f"{float(self.value[member]):.2g}",
             index=index,
             component=self._component(index),
         )

@@ -15,6 +15,10 @@ import pytest
 from .cases import CASES, UNPORTABLE
 from .findings import findings
 
+# A TPU emulates float64, which makes it about five times slower to compile.
+ESSENTIAL = ["first example", "small stiff", "large stiff"]
+OTHERS = [name for name in CASES if name not in ESSENTIAL]
+
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
 needs_libtpu = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None and "ISOCLINE_REQUIRE_LIBTPU" not in os.environ,
@@ -39,9 +43,17 @@ def compile_for_tpu(dtype, names):
 
 
 @needs_libtpu
-@each_dtype
-def test_compiles_for_tpu(dtype):
-    outcomes = compile_for_tpu(dtype, list(CASES))
+@pytest.mark.parametrize(
+    "dtype, names",
+    [
+        pytest.param("float32", list(CASES), id="float32"),
+        pytest.param("float64", ESSENTIAL, id="float64"),
+        pytest.param("float64", OTHERS[::2], id="float64-a", marks=pytest.mark.thorough),
+        pytest.param("float64", OTHERS[1::2], id="float64-b", marks=pytest.mark.thorough),
+    ],
+)
+def test_compiles_for_tpu(dtype, names):
+    outcomes = compile_for_tpu(dtype, names)
     assert {name: found for name, found in outcomes.items() if found} == {}
 
 

@@ -28,21 +28,27 @@ from .base import PlanOf
 from .continuous import (
     DRIFTED,
     Method,
+    last_time,
     outputs_from,
     save_times,
-    start_at_fixed_time,
+    start_of,
+    times_reached,
     typical_size,
     unless_failed,
 )
 from .sensitivity import AbstractContinuousAdjoint
+from .trail import Trail, TrailRecorder
 
-# A backward solve has lost the solution if it misses by this share of the state's size.
-_MOST_DRIFT = 0.1
+# A backward solve has lost the solution if it misses by this many tolerances, and half its digits.
+_MOST_DRIFT = 100
+# The absolute tolerance of λ and μ, as a share of their typical size times the relative one.
+_ABSOLUTE_SHARE = 1e-2
 
 
 class _Tape(NamedTuple):
     counts: list[Array]  # of the save times reached
     own: list[Recording]  # from the adjoint's own recorders
+    trail: Trail
 
 
 class _Stops(NamedTuple):
@@ -78,7 +84,7 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         return plan.throw
 
     def _method(self, plan: Plan) -> Method:
-        return Method.like(plan, jnp.min)
+        return Method.like(plan)
 
     def check(self, plan: Plan) -> None:
         super().check(plan)
@@ -90,14 +96,16 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
 
     def record(self, plan: Plan) -> tuple[Outputs, Progress, _Tape]:
         users = plan.problem.recorders
-        problem = dataclasses.replace(plan.problem, recorders=users + self._recorders(plan))
+        problem = dataclasses.replace(
+            plan.problem, recorders=[*users, *self._recorders(plan), TrailRecorder()]
+        )
         slope = plan.first_slope()
         end, recordings = integrate(
             problem, *dataclasses.replace(plan, problem=problem).begin(slope)
         )
         outputs = plan.finish(slope, end.position.t, end.position.y, end.accepted, recordings)
         counts = [recording.filled for recording in recordings[: len(users)]]
-        return outputs, end, _Tape(counts, recordings[len(users) :])
+        return outputs, end, _Tape(counts, recordings[len(users) : -1], recordings[-1].entries)
 
     def pull(
         self,
@@ -119,9 +127,10 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
             return as_function_of(plan_of, parameters, in_field)(chosen).setting.system.field
 
         chosen = [parameters[i] for i in in_field]
-        costate, gradients, status = self._sweep(plan, tape.own, field_of, chosen, stops)
-        _, through_start = jax.vjp(lambda p: start_at_fixed_time(plan_of(p)), parameters)
-        results = list(map(jnp.add, direct, *through_start(costate)))
+        costate, gradients, status = self._sweep(plan, tape, field_of, chosen, stops)
+        _, through_start = jax.vjp(lambda p: start_of(plan_of(p)), parameters)
+        by_t0 = -jnp.sum(costate * plan.first_slope())
+        results = list(map(jnp.add, direct, *through_start((costate, by_t0))))
         for i, gradient in zip(in_field, gradients):
             results[i] += gradient
         return unless_failed(results, jnp.where(needed, status, causes.NONE), self._throws(plan))
@@ -132,16 +141,9 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         """The cotangents that bypass the state, and the stops from the last to the first."""
         plan = plan_of(parameters)
         interval, reached, y0 = plan.setting.interval, end.position, plan.setting.y0
-        is_complete = end.status == causes.NONE
 
         def times_of(plan: Plan) -> list[Time]:
-            """Those of each recorder, then the end; the end too for times that were not reached."""
-            last = select(is_complete, plan.setting.interval.end, reached.t)
-            times = [
-                select(jnp.arange(recorder.slots) < count, recorder.times, last)
-                for recorder, count in zip(save_times(plan), tape.counts)
-            ]
-            return [*times, last.at(None)]
+            return [*times_reached(plan, end, tape.counts), last_time(plan, end).at(None)]
 
         times = times_of(plan)
         saved = [self._saved(plan, tape.own, which, ts) for which, ts in enumerate(times[:-1])]
@@ -169,35 +171,56 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         return direct, jax.tree.map(lambda leaf: leaf[order], stops)
 
     def _sweep(
-        self, plan: Plan, own: list[Recording], field_of: Any, parameters: Leaves, stops: _Stops
+        self, plan: Plan, tape: _Tape, field_of: Any, parameters: Leaves, stops: _Stops
     ) -> tuple[Array, Leaves, Array]:
         """λ and μ at the start, and the status."""
-        method, eps = self._method(plan), plan.setting.interval.eps
-        # The tolerances must not depend on the units of the loss or of the parameters.
-        size = lax.stop_gradient(jnp.max(jnp.abs(stops.jump)))
+        method, interval, trail = (
+            self._method(plan),
+            plan.setting.interval,
+            lax.stop_gradient(tape.trail),
+        )
+        retraced = slice(None if self._retraces else 0)
+        # λ and μ are measured in units that make the loss, the state and the parameters of size 1.
+        state_units, most_drift = jnp.ones_like(trail.peak), None
+        if (tolerances := lax.stop_gradient(method.tolerances(plan))) is not None:
+            rtol, atol = tolerances
+            accuracy = _relative_accuracy(rtol, atol, trail.peak)
+            state_units = jnp.maximum(trail.peak, atol / accuracy)
+            state_units = jnp.where(state_units > 0, state_units, 1)
+            least, count = _ABSOLUTE_SHARE * accuracy, len(parameters)
+            method = method.with_tolerances(
+                (rtol[retraced], accuracy, [accuracy] * count),
+                (atol[retraced], least / state_units, [least] * count),
+            )
+            if self._retraces and (forward := Method.like(plan).tolerances(plan)) is not None:
+                rtol, atol = map(jnp.maximum, tolerances, forward)
+                share = jnp.maximum(_MOST_DRIFT * rtol, jnp.sqrt(rtol))
+                most_drift = _MOST_DRIFT * atol + share * trail.peak
+        size = lax.stop_gradient(jnp.max(jnp.abs(stops.jump) * state_units[None]))
         size = jnp.where((size > 0) & jnp.isfinite(size), size, 1)
         units = lax.stop_gradient([typical_size(p) for p in parameters])
 
         def field(t: Array, y: Array, costate: Array, _: Leaves) -> tuple[Array, Array, Leaves]:
-            state = self._recall(plan, own, t, y)
+            state = self._recall(plan, tape.own, t, y)
             slope, pullback = jax.vjp(lambda p, y: field_of(p)(t, y), parameters, state)
             by_parameters, by_state = pullback(vary_like(-costate, slope))
             return slope[: y.size], by_state, list(map(jnp.multiply, by_parameters, units))
 
         def to_stop(carry: tuple, stop: _Stops) -> tuple[tuple, None]:
             t, state, status = carry
-            aim = select(status == causes.NONE, stop.t, t)
-            _, (y, costate, gradients), outcome = method.solve(field, state, t, aim, [], eps)
-            if self._retraces and plan.problem.control.adaptive:
-                scale = jnp.maximum(jnp.max(jnp.abs(stops.y)), jnp.finfo(y.dtype).tiny)
-                is_lost = jnp.max(jnp.abs(y - stop.y)) > _MOST_DRIFT * scale
+            aim, marks = select(status == causes.NONE, stop.t, t), trail.ahead_of(t, interval)
+            _, (y, costate, gradients), outcome = method.solve(
+                field, state, t, aim, [], interval.eps, marks
+            )
+            if most_drift is not None:
+                is_lost = jnp.any(jnp.abs(y - stop.y) > most_drift)
                 outcome = jnp.where(is_lost & (outcome == causes.NONE), DRIFTED, outcome)
             state = (stop.y[: y.size], costate + stop.jump / size, gradients)
             return (aim, state, jnp.where(status == causes.NONE, outcome, status)), None
 
         y = stops.y[0]
         state = (
-            y if self._retraces else y[:0],
+            y[retraced],
             jnp.zeros_like(y),
             list(map(jnp.zeros_like, parameters)),
         )
@@ -205,6 +228,13 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         (_, (_, costate, gradients), status), _ = lax.scan(to_stop, start, stops)
         gradients = [g * (size / unit).astype(g.dtype) for g, unit in zip(gradients, units)]
         return costate * size, gradients, status
+
+
+def _relative_accuracy(rtol: Array, atol: Array, peak: Array) -> Array:
+    """The tightest tolerance asked of any component, relative to its size."""
+    loosest = jnp.where(jnp.any(rtol > 0), jnp.max(rtol), 1e-6)
+    tightest = jnp.nanmin(rtol + atol / peak, initial=jnp.inf)
+    return jnp.maximum(jnp.minimum(tightest, loosest), 10 * jnp.finfo(rtol.dtype).eps)
 
 
 class InterpolatingAdjoint(_BackwardAdjoint):

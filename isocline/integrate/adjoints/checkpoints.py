@@ -63,14 +63,14 @@ class Tape(NamedTuple):
     different slots, so each new checkpoint overwrites one that the doubling has retired.
     """
 
-    checkpoints: Checkpoint
+    checkpoints: Any  # a `Checkpoint`, or anything else with the `number` of its step
     spacing: Array
 
     @property
     def _size(self) -> int:
         return len(self.checkpoints.number) - 1
 
-    def offer(self, checkpoint: Checkpoint, accepted: Array) -> "Tape":
+    def offer(self, checkpoint: Any, accepted: Array) -> "Tape":
         index = checkpoint.number
         is_full = accepted & (index // self._size >= self.spacing)
         spacing = jnp.where(is_full, 2 * self.spacing, self.spacing)

@@ -8,7 +8,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import PyTree
 
 from ..._plumbing import select, vary_like
 from ...errors import causes
@@ -24,6 +23,7 @@ from ..request import Request
 from ..saveat import SubSaveAt
 from ..time import Time
 from .base import floating
+from .trail import Guided
 
 Tree = TypeVar("Tree")
 
@@ -47,25 +47,44 @@ class Method(NamedTuple):
     max_steps: int | None
 
     @classmethod
-    def like(cls, plan: Plan, tolerances: Callable[[Array], PyTree]) -> "Method":
-        """That of the solve itself, with `tolerances` mapping each of its two to the new state."""
+    def like(cls, plan: Plan) -> "Method":
+        """That of the solve itself. An adaptive one finds its own first step and norm."""
         controller, dt0 = plan.controller, plan.setting.dt0
         if isinstance(controller, PIDController):
-            own = controller.tolerance(plan.setting)
-            rtol, atol = tolerances(own.rtol), tolerances(own.atol)
-            controller = dataclasses.replace(controller, rtol=rtol, atol=atol, norm=_worst_part)
-            dt0 = None
+            controller, dt0 = dataclasses.replace(controller, norm=rms_norm), None
         length = None if dt0 is None else jnp.abs(dt0)
         return cls(plan.setting.solver, controller, length, plan.problem.max_steps)
 
+    def tolerances(self, plan: Plan) -> tuple[Array, Array] | None:
+        """`rtol` and `atol` for each component of the plan's flat state; None for fixed steps."""
+        if not isinstance(self.controller, PIDController):
+            return None
+        own = dataclasses.replace(self.controller, norm=rms_norm).tolerance(plan.setting)
+        shape = plan.setting.y0.shape
+        return jnp.broadcast_to(own.rtol, shape), jnp.broadcast_to(own.atol, shape)
+
+    def with_tolerances(self, rtol: tuple, atol: tuple) -> "Method":
+        """The same, for a state in several parts."""
+        assert isinstance(self.controller, PIDController)
+        norm = _worst_part if self.controller.norm is rms_norm else self.controller.norm
+        controller = dataclasses.replace(self.controller, rtol=rtol, atol=atol, norm=norm)
+        return self._replace(controller=controller)
+
     def solve(
-        self, field: Callable, state: tuple, t0: Time, t1: Time, times: list[Time], eps: float
+        self,
+        field: Callable,
+        state: tuple,
+        t0: Time,
+        t1: Time,
+        times: list[Time],
+        eps: float,
+        marks: Array | None = None,
     ) -> tuple[list[tuple], tuple, Array]:
-        """The states at each of `times`, the last state, and the status."""
+        """The states at each of `times`, the last state, and the status. See `Guided` for marks."""
         subs = [eqx.tree_at(lambda sub: sub.ts, SubSaveAt(ts=[0.0]), ts) for ts in times]
         backwards = t1.since(t0) < 0
         request = Request(
-            term=ODETerm(lambda t, state, _: field(t, *state)),
+            term=ODETerm(lambda t, state, _: field(t.astype(t0.value.dtype), *state)),
             solver=self.solver,
             t0=t0,
             t1=t1,
@@ -79,7 +98,13 @@ class Method(NamedTuple):
             time_eps=eps,
             throw=False,
         )
-        (saved, _), end = make_plan(request).execute()
+        plan = make_plan(request)
+        if marks is not None and plan.problem.control.adaptive:
+            guided = Guided(plan.problem.control, marks)
+            plan = dataclasses.replace(
+                plan, problem=dataclasses.replace(plan.problem, control=guided)
+            )
+        (saved, _), end = plan.execute()
         *at_times, last = (states for _, states in saved)
         return at_times, jax.tree.map(lambda leaf: leaf[0], last), end.status
 
@@ -98,11 +123,23 @@ def save_times(plan: Plan) -> list[AtTimes]:
     return [recorder for recorder in plan.problem.recorders if isinstance(recorder, AtTimes)]
 
 
-def start_at_fixed_time(plan: Plan) -> Array:
-    """`y0`, with the derivative that the state has at the fixed time from which the solve began."""
+def start_of(plan: Plan) -> tuple[Array, Array]:
+    """`y0` and `t0`. A later `t0` acts on the solution as a change of −f(t0, y0) in `y0` does."""
     t0, y0 = plan.setting.interval.start, plan.setting.y0
-    delay = t0.since(lax.stop_gradient(t0)).astype(y0.dtype)
-    return y0 - delay * lax.stop_gradient(plan.first_slope())
+    return y0, (t0.value + t0.offset).astype(y0.dtype)
+
+
+def last_time(plan: Plan, end: Progress) -> Time:
+    """Where the solve stopped, with the derivative of `t1` if it got there."""
+    return select(end.status == causes.NONE, plan.setting.interval.end, end.position.t)
+
+
+def times_reached(plan: Plan, end: Progress, counts: list[Array]) -> list[Time]:
+    """Each recorder's times, with the last time in place of those that the solve did not reach."""
+    return [
+        select(jnp.arange(recorder.slots) < count, recorder.times, last_time(plan, end))
+        for recorder, count in zip(save_times(plan), counts)
+    ]
 
 
 def outputs_from(
@@ -112,10 +149,11 @@ def outputs_from(
     recordings = []
     for recorder, count, ys in zip(save_times(plan), counts, states):
         entries = jax.vmap(recorder.fn)(recorder.times.value, ys)
+        is_filled = jnp.arange(recorder.slots) < count
+        entries = jax.vmap(select)(is_filled, entries, lax.stop_gradient(entries))
         spared = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf[-1:]]), entries)
         recordings.append(Recording(count, spared))
-    t = select(end.status == causes.NONE, plan.setting.interval.end, end.position.t)
-    outputs = plan.finish(plan.first_slope(), t, last, end.accepted, recordings)
+    outputs = plan.finish(plan.first_slope(), last_time(plan, end), last, end.accepted, recordings)
     return vary_like(floating(outputs), last)
 
 

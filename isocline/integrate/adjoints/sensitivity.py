@@ -19,9 +19,11 @@ from ..plan import Outputs, Plan
 from .base import AbstractAdjoint, PlanOf
 from .continuous import (
     Method,
+    last_time,
     outputs_from,
     save_times,
-    start_at_fixed_time,
+    start_of,
+    times_reached,
     typical_size,
     unless_failed,
 )
@@ -55,24 +57,32 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
 
             return jax.jvp(slope, (parameters, y), (change, s))
 
-        start = jax.jvp(lambda p: start_at_fixed_time(plan_of(p)), (parameters,), (change,))
-        method = Method.like(plan, lambda tolerance: (tolerance, tolerance))
+        (y0, _), (dy0, dt0) = jax.jvp(lambda p: start_of(plan_of(p)), (parameters,), (change,))
+        start = (y0, dy0 - dt0 * plan.first_slope())
+        method = Method.like(plan)
+        if (tolerances := method.tolerances(plan)) is not None:
+            method = method.with_tolerances(*((each, each) for each in tolerances))
+        interval, succeeded = plan.setting.interval, end.status == causes.NONE
+        counts = [
+            jnp.sum(interval.distance(recorder.times, end.position.t) >= 0, dtype=jnp.int32)
+            for recorder in save_times(plan)
+        ]
 
         def outputs(parameters: Leaves, amount: Array) -> tuple[Outputs, Array]:
             """Linear in `amount` of the change; in the times, the interpolant is differentiated."""
             moved = plan_of(parameters)
-            t0, interval = plan.setting.interval.start, moved.setting.interval
-            times = [recorder.times for recorder in save_times(moved)]
-            saved, last, status = method.solve(field, start, t0, interval.end, times, interval.eps)
+            t1, times = last_time(moved, end), times_reached(moved, end, counts)
+            saved, last, status = method.solve(
+                field, start, interval.start, t1, times, interval.eps
+            )
+            last = unless_failed(last, status, throw=False)
             *states, last = (y + amount * s for y, s in (*saved, last))
-            counts = [jnp.int32(len(ys)) for ys in states]
             return outputs_from(moved, end, counts, states, last), status
 
         zero = vary_like(jnp.zeros_like(size), size)
         _, changes, status = jax.jvp(outputs, (parameters, zero), (tangents, size), has_aux=True)
-        # A solve that failed itself has raised already, or was asked not to.
-        changes = unless_failed(changes, end.status, throw=False)
-        return unless_failed(changes, jnp.where(end.status == causes.NONE, status, 0), plan.throw)
+        # A solve that failed itself keeps the derivatives of what it saved on the way.
+        return unless_failed(changes, jnp.where(succeeded, status, causes.NONE), plan.throw)
 
 
 class ForwardSensitivity(AbstractContinuousAdjoint):
@@ -99,9 +109,8 @@ class ForwardSensitivity(AbstractContinuousAdjoint):
         def entry(direction: Array) -> Array:
             changes = self.push(plan_of, parameters, end, layout.unflatten(direction))
             pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(changes))
-            return sum(
-                (jnp.sum(c * d).real.astype(layout.dtype) for c, d in pairs), direction[0] * 0
-            )
+            terms = [jnp.sum(jnp.where(c != 0, c * d, 0)).real for c, d in pairs]
+            return jnp.sum(jnp.stack([term.astype(layout.dtype) for term in terms]))
 
         directions = jnp.eye(layout.flatten(parameters).size, dtype=layout.dtype)
         gradient = jax.vmap(entry)(vary_like(directions, parameters))
