@@ -27,9 +27,14 @@ def field(t, y, args):
     return rate + coupling(y) - coupling(exact(t, jnp))
 
 
-def run(name, t0, t1, h):
-    saveat = iso.SaveAt(dense=True)
-    return solve_fixed(field, exact(t0), t0, t1, h, solver=getattr(iso, name)(), saveat=saveat)
+def mirrored(t, y, sign):
+    return sign * field(sign * t, y, None)
+
+
+def run(name, t0, t1, h, sign=1.0):
+    """With a negative sign, the same solve in reverse time."""
+    options = dict(solver=getattr(iso, name)(), saveat=iso.SaveAt(dense=True), args=np.array(sign))
+    return solve_fixed(mirrored, exact(t0), sign * t0, sign * t1, sign * h, **options)
 
 
 def observed_order(steps, errors, floor):
@@ -42,14 +47,15 @@ def observed_order(steps, errors, floor):
 @pytest.mark.parametrize("name", ORDERS)
 def test_method_and_interpolant_show_their_orders(name):
     assert getattr(iso, name)().order(iso.ODETerm(field)) == ORDERS[name]
-    for t0, t1 in [(0.0, 2.0), (2.0, 0.0)]:
-        steps = [(t1 - t0) / n for n in (3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)]
+    steps = [2 / n for n in (3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)]
+    for sign in (1.0, -1.0):
         errors = []
         for h in steps:
             # The largest over all step ends, since the error at one time may pass through zero.
-            ends = np.clip(t0 + h * np.arange(257), 0, 2)
-            errors.append(np.max(np.abs(run(name, t0, t1, h).evaluate(ends) - exact(ends))))
-        assert observed_order(np.abs(steps), errors, 1e-12) > ORDERS[name] - 0.3
+            ends = np.minimum(h * np.arange(257), 2)
+            solution = run(name, 0.0, 2.0, h, sign)
+            errors.append(np.max(np.abs(solution.evaluate(sign * ends) - exact(ends))))
+        assert observed_order(steps, errors, 1e-12) > ORDERS[name] - 0.3
 
     # One step from exact data errs by O(h^(q + 1)) inside.
     steps, value_errors, slope_errors = 0.8 / 1.5 ** np.arange(11), [], []
