@@ -18,7 +18,7 @@ from .system import System
 from .tableau import RosenbrockTableau, rosenbrock_tableau
 
 _SINGULAR_ULPS = 8
-_LEAST_RESPONSE = 0.25
+_RESPONSES_TOO_WEAK = (-0.25, 2 / 3)  # as shares of the residual
 _RESIDUAL_ULPS = 100
 
 
@@ -110,13 +110,14 @@ def _unresolved(residual: Array, response: Array, step_jacobian: Array, y: Array
 
     A method's last stage is a Newton correction at the end of the step, and `response` is how much
     of its `residual` that really removed. If a rate has saturated or switched off during the step,
-    that is next to nothing, while the Jacobian from the start still damps the step and both its
-    error estimates. Then the residual itself is the error.
+    that is little, while the Jacobian from the start still damps the step and both its
+    error estimates. Then what remains of the residual is the error.
     """
     size = jnp.abs(residual)
     rounding = jnp.finfo(y.dtype).eps * (jnp.abs(y) + times(jnp.abs(step_jacobian), jnp.abs(y)))
-    is_held = (jnp.abs(response) < _LEAST_RESPONSE * size) & (size > _RESIDUAL_ULPS * rounding)
-    return jnp.where(is_held, size, 0)
+    removed, (least, most) = jnp.sign(residual) * response, _RESPONSES_TOO_WEAK
+    is_held = (removed > least * size) & (removed < most * size)
+    return jnp.where(is_held & (size > _RESIDUAL_ULPS * rounding), size - removed, 0)
 
 
 def _is_singular(pivots: Array) -> Array:
