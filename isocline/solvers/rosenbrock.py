@@ -71,7 +71,7 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
 
         def stage(i: Index, u: Stages, seen: _Seen) -> tuple[Stages, _Seen]:
             slope = slopes.get(tableau.first_at_same_point[i]) if isinstance(i, int) else None
-            evaluations = seen.evaluations + (slope is None)
+            evaluations = seen.evaluations + int(slope is None)
             if slope is None:
                 t = span.at(entry(tableau.c, i, span.h.dtype))
                 slope = system.field(t, y + u.combine(tableau.a, i))

@@ -63,7 +63,7 @@ def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[Sys
         traced_field = Traced(field, t0, y)
     except _ComplexField as found:
         dtypes = jax.tree.unflatten(layout.structure, found.promoted_dtypes)
-        return flatten_system(term, t0, jax.tree.map(jnp.astype, y0, dtypes), args)
+        return flatten_system(term, t0, jax.tree.map(_promoted, y0, dtypes), args)
 
     jac = term.jac
     if jac is None or layout.entries == 0:
@@ -75,6 +75,14 @@ def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[Sys
         )
 
     return System(traced_field, Traced(jacobian, t0, y), layout), y
+
+
+def _promoted(leaf: Array, dtype: np.dtype) -> Array:
+    """Not `astype`: the TPU compiler of jax 0.10.2 aborts on that from float64 to complex128."""
+    if leaf.dtype == dtype:
+        return leaf
+    real = leaf.astype(jnp.finfo(dtype).dtype)
+    return jax.lax.complex(real, jnp.zeros_like(real))
 
 
 def _as_matrix(jacobian: PyTree, layout: Layout) -> Array:

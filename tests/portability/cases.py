@@ -16,7 +16,9 @@ EVERYTHING = iso.SaveAt(t0=True, ts=[0.2, 0.5], steps=2, t1=True, dense=True)
 
 def field(t, y, args):
     """Holds a product at the default precision, which the solve must raise."""
-    return t - jnp.outer(y, y) @ y
+    # The TPU compiler of jax 0.10.2 aborts on a conversion from float64 to complex128.
+    forcing = jax.lax.complex(t, t) if jnp.iscomplexobj(y) else t
+    return forcing - jnp.outer(y, y) @ y
 
 
 def solving(
