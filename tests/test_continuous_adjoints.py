@@ -97,6 +97,7 @@ def test_times_fn_and_complex_states_in_a_batch_with_a_failure(adjoint):
 
 
 @each(INTERPOLATING)
+@pytest.mark.thorough
 def test_under_shard_map(adjoint):
     def loss(k, y0):
         solution = solve(
@@ -148,6 +149,7 @@ def test_what_they_cannot_serve_is_refused(options, message):
 
 
 @each(INTERPOLATING, iso.BacksolveAdjoint())
+@pytest.mark.thorough
 def test_the_backward_solve_depends_on_no_scale(adjoint):
     """A dose with a long quiet tail, and an oscillation that returns to zero, in any units."""
 

@@ -20,6 +20,7 @@ def run(*arguments):
     return child.stdout
 
 
+@pytest.mark.thorough
 def test_code_in_the_manual():
     pages = [*sorted((ROOT / "docs").glob("*.md")), ROOT / "README.md"]
     blocks = [

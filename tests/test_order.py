@@ -69,6 +69,7 @@ def test_method_and_interpolant_show_their_orders(name):
 
 
 @pytest.mark.parametrize("name", ["Vern7", "Rodas3P", "Rodas5P"])
+@pytest.mark.thorough
 def test_rolled_stages_agree_with_written_out_ones(name, monkeypatch):
     def values(most_operations):
         monkeypatch.setattr(stages, "_MOST_OPERATIONS_WRITTEN_OUT", most_operations)

@@ -57,6 +57,7 @@ def test_reaches_one_in_a_million_with_bounded_work(name):
         *(("lotka_volterra", name) for name in ["Bosh3", "Dopri5", "Dopri8", "Vern7", "Vern9"]),
     ],
 )
+@pytest.mark.thorough
 def test_error_follows_the_tolerance(name, method):
     for rtol in (1e-5, 1e-8):
         solution = run(name, getattr(iso, method)(), rtol)

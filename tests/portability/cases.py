@@ -16,9 +16,12 @@ EVERYTHING = iso.SaveAt(t0=True, ts=[0.2, 0.5], steps=2, t1=True, dense=True)
 
 def field(t, y, args):
     """Holds a product at the default precision, which the solve must raise."""
-    # The TPU compiler of jax 0.10.2 aborts on a conversion from float64 to complex128.
-    forcing = jax.lax.complex(t, t) if jnp.iscomplexobj(y) else t
-    return forcing - jnp.outer(y, y) @ y
+    return t.astype(y.real.dtype) - jnp.outer(y, y) @ y
+
+
+def as_complex64(y):
+    """Not complex128, on which the TPU compiler of jax 0.10.2 aborts."""
+    return jax.lax.complex(y.astype(jnp.float32), y.astype(jnp.float32))
 
 
 def solving(
@@ -87,7 +90,7 @@ CASES = {
     "dense output": (dense_output, 3),
     "small stiff": (solving(iso.Rodas5P()), 3),
     "large stiff": (solving(iso.Rodas3P()), 40),
-    "complex stiff": (solving(iso.Rodas4P(), state=lambda y: jax.lax.complex(y, y)), 2),
+    "complex stiff": (solving(iso.Rodas4P(), state=as_complex64), 2),
     "batched stiff": (batched(solving(iso.Rodas5P())), 3),
     "training step": (training_step, 4),
     "stiff gradient": (gradient(solving(iso.Rodas3P())), 2),
