@@ -1,6 +1,6 @@
 """Isocline: fast ODE solvers for JAX that explain their failures."""
 
-from . import errors
+from . import errors, linalg
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
 from .integrate.adjoints import (
     AbstractAdjoint,
@@ -81,4 +81,5 @@ __all__ = [
     "is_event",
     "is_okay",
     "is_successful",
+    "linalg",
 ]

@@ -19,7 +19,11 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 @pytest.fixture
 def as_on_tpu(monkeypatch):
     """Takes the branch that a TPU gets."""
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, tpu, default: tpu(*a))
+
+    def take_tpu_branch(*arguments, default, tpu=None, **_):
+        return (tpu or default)(*arguments)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", take_tpu_branch)
     jax.clear_caches()
     eqx.clear_caches()
     yield

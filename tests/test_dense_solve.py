@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
-
 from isocline.linalg.dense import LARGEST_INVERTED, factorise, portable_lu
 
 

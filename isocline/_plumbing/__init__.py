@@ -1,7 +1,10 @@
 """What `vmap`, `shard_map` and tracing ask of a loop, kept out of the numerical code."""
 
+from .analytic import frechet
 from .arrays import all_finite, reduce_last, row, set_row
-from .batching import any_member, select, this_member, when
+from .batching import any_member, repeat, select, this_member, when
+from .implicit import implicit, linear_solve, standard_promotion
+from .lanes import in_lanes
 from .sharding import vary, vary_like, varying_axes
 from .tracing import Traced, equations, full_precision
 
@@ -10,11 +13,17 @@ __all__ = [
     "all_finite",
     "any_member",
     "equations",
+    "frechet",
     "full_precision",
+    "implicit",
+    "in_lanes",
+    "linear_solve",
     "reduce_last",
+    "repeat",
     "row",
     "select",
     "set_row",
+    "standard_promotion",
     "this_member",
     "vary",
     "vary_like",

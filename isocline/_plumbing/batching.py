@@ -69,3 +69,11 @@ def when(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) 
         return vary_like(select(this_member(flag), compute(), otherwise), model)
 
     return lax.cond(any_member(flag), for_those_that_need_it, lambda: otherwise)
+
+
+def repeat(start: Any, stop: Any, body: Callable[[Array, Tree], Tree], carry: Tree, model: Any):
+    """`lax.fori_loop` with a 32-bit index and a carry that varies like `model`."""
+    if isinstance(stop, int) and stop <= start:
+        return carry  # the body may index an empty array
+    bounds = (np.int32(start), np.int32(stop)) if isinstance(stop, int) else (start, stop)
+    return lax.fori_loop(*bounds, body, vary_like(carry, (carry, model)))

@@ -17,8 +17,8 @@ class RESULTS(eqx.Enumeration):
         "such as `Rodas5P()`; otherwise raise `max_steps` or loosen the tolerances."
     )
     singular = (
-        "The matrix of a linearly implicit step was singular: the step size matches the growth "
-        "time of an unstable mode. Take shorter steps, or let a `PIDController` choose them."
+        "A matrix was singular. In a linearly implicit step, the step size matches the growth "
+        "time of an unstable mode: take shorter steps, or let a `PIDController` choose them."
     )
     breakdown = "An iterative linear solve broke down. Use a direct solver."
     stagnation = "An iterative linear solve stopped making progress. Precondition it."
@@ -51,6 +51,9 @@ class RESULTS(eqx.Enumeration):
         "`rtol` and `atol` must be non-negative numbers, and not both zero for any component."
     )
     check_failed = "A check made with `errors.error_if` failed."
+    not_positive_definite = "A matrix that must be positive definite was not."
+    not_converged = "An eigenvalue or singular value iteration reached its limit of sweeps."
+    invalid_input = "An argument held a value that it cannot have."
 
 
 def is_successful(result: RESULTS) -> Array:

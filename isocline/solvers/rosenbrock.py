@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ..errors import causes
-from ..linalg.dense import factorise, times
+from ..linalg.systems.stepping import factorise, times
 from .base import AbstractAdaptiveSolver, Attempt, Interior, Span, Work, unless_outside
 from .jacobian import linearise
 from .stages import Index, Stages, entry, extend

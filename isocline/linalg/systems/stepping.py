@@ -1,7 +1,6 @@
-"""Dense linear systems with partial pivoting: factorise once, solve often.
+"""The linear systems of a stiff step: factorise once, solve often, and check nothing.
 
-Golub & Van Loan, Matrix Computations, section 3.4; for Gauss-Jordan elimination, Higham, Accuracy
-and Stability of Numerical Algorithms, section 14.4.
+For Gauss-Jordan elimination, Higham, Accuracy and Stability of Numerical Algorithms, section 14.4.
 """
 
 import abc
@@ -11,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import row, vary_like
+from ..._plumbing import row, vary_like
+from .elimination import LU, eliminate, pivot_row
 
 # Up to this size a system is inverted in plain XLA operations, which a CPU fuses with the loop
 # around them. Above it LAPACK's LU is faster, although the call breaks that loop up.
@@ -58,24 +58,10 @@ class _Inverse(Factorisation):
 
 
 class _Triangles(Factorisation):
-    triangles: Array  # L below the diagonal and U on and above it, with L U = matrix[order]
-    order: Array
+    lu: LU
 
     def _divide(self, right: Array, transposed: bool) -> Array:
-        def substitute(x: Array, lower: bool) -> Array:
-            return lax.linalg.triangular_solve(
-                self.triangles,
-                x[:, None],
-                left_side=True,
-                lower=lower,
-                unit_diagonal=lower,
-                transpose_a=transposed,
-            )[:, 0]
-
-        if not transposed:
-            return substitute(substitute(right[self.order], lower=True), lower=False)
-        x = substitute(substitute(right, lower=False), lower=True)
-        return jnp.zeros_like(x).at[self.order].set(x, unique_indices=True)
+        return self.lu.divide(right, transposed, "auto")
 
 
 def factorise(matrix: Array) -> Factorisation:
@@ -83,15 +69,8 @@ def factorise(matrix: Array) -> Factorisation:
     if len(matrix) <= LARGEST_INVERTED:
         inverse, pivots = gauss_jordan(values)
         return _Inverse(matrix, pivots, inverse)
-    # The TPU compiler of jax 0.10 refuses its own LU in float64.
-    on_tpu = portable_lu if matrix.dtype == jnp.float64 else _native_lu
-    triangles, order = lax.platform_dependent(values, tpu=on_tpu, default=_native_lu)
-    return _Triangles(matrix, jnp.diagonal(triangles), triangles, order)
-
-
-def _native_lu(matrix: Array) -> tuple[Array, Array]:
-    triangles, _, order = lax.linalg.lu(matrix)
-    return vary_like((triangles, order), matrix)
+    lu = eliminate(values, "auto")
+    return _Triangles(matrix, jnp.diagonal(lu.triangles), lu)
 
 
 def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
@@ -99,10 +78,10 @@ def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
     n = len(matrix)
     rows = jnp.arange(n, dtype=jnp.int32)
 
-    def eliminate(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         tableau, pivots = carry
         column = row(tableau.T, k)
-        p = _pivot_row(column, k)
+        p = pivot_row(column, k)
         pivot = row(column, p)
         unit_row = row(tableau, p) / pivot
         reduced = _exchange(tableau, k, p) - _exchange(column, k, p)[:, None] * unit_row[None]
@@ -110,31 +89,8 @@ def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
         return reduced, jnp.where(rows == k, pivot, pivots)
 
     start = (jnp.hstack([matrix, jnp.eye(n, dtype=matrix.dtype)]), jnp.zeros(n, matrix.dtype))
-    tableau, pivots = lax.fori_loop(jnp.int32(0), jnp.int32(n), eliminate, vary_like(start, matrix))
+    tableau, pivots = lax.fori_loop(jnp.int32(0), jnp.int32(n), step, vary_like(start, matrix))
     return tableau[:, n:], pivots
-
-
-def portable_lu(matrix: Array) -> tuple[Array, Array]:
-    """Both triangles in one matrix, and the order of the rows, as LAPACK's `getrf` finds them."""
-    n = len(matrix)
-    rows = jnp.arange(n, dtype=jnp.int32)
-
-    def eliminate(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        triangles, order = carry
-        p = _pivot_row(row(triangles.T, k), k)
-        triangles, order = _exchange(triangles, k, p), _exchange(order, k, p)
-        column, pivot_row = row(triangles.T, k), row(triangles, k)
-        pivot = row(column, k)
-        multipliers = jnp.where(rows > k, column / jnp.where(pivot == 0, 1, pivot), 0)[:, None]
-        triangles -= multipliers * jnp.where(rows > k, pivot_row, 0)[None]
-        return jnp.where((rows > k)[:, None] & (rows == k)[None], multipliers, triangles), order
-
-    return lax.fori_loop(jnp.int32(0), jnp.int32(n), eliminate, vary_like((matrix, rows), matrix))
-
-
-def _pivot_row(column: Array, k: Array) -> Array:
-    rows = jnp.arange(len(column), dtype=jnp.int32)
-    return lax.argmax(jnp.where(rows >= k, jnp.abs(column), -1), 0, jnp.int32)
 
 
 def _exchange(array: Array, k: Array, p: Array) -> Array:

@@ -1,0 +1,73 @@
+"""Reverse-mode derivatives of an analytic matrix function whose loops JAX cannot reverse.
+
+If f = F', then tr(C Dᵏf(A)[E₁, ..., Eₖ]) is a derivative of tr F(A), and so symmetric in C and the
+Es. Every transpose of a directional derivative is therefore another directional derivative.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from .implicit import standard_promotion
+from .sharding import vary_like
+
+
+def frechet(function: Callable[[Array], Array], matrix: Array, direction: Array) -> Array:
+    """The derivative of `function` at `matrix` along `direction`, in all modes and orders."""
+    operands = (matrix, direction)
+    return _frechet_p.bind(*vary_like(operands, operands), function=function)
+
+
+def _forward(matrix: Array, *directions: Array, function: Callable) -> Array:
+    def derivative(matrix: Array, *directions: Array) -> Array:
+        if not directions:
+            return function(matrix)
+        return jax.jvp(lambda a: derivative(a, *directions[1:]), (matrix,), directions[:1])[1]
+
+    over_batch = functools.reduce(lambda f, _: jax.vmap(f), matrix.shape[:-2], derivative)
+    with standard_promotion():
+        return over_batch(matrix, *directions)
+
+
+def _jvp(primals: tuple, tangents: tuple, function: Callable) -> tuple[Array, Any]:
+    terms = [
+        # A change of the matrix is one more direction, and a change of a direction replaces it.
+        _frechet_p.bind(
+            *primals[: i or None], change, *primals[i + 1 :] * (i > 0), function=function
+        )
+        for i, change in enumerate(tangents)
+        if not isinstance(change, ad.Zero)
+    ]
+    return _frechet_p.bind(*primals, function=function), functools.reduce(jnp.add, terms)
+
+
+def _transpose(cotangent: Any, *operands: Any, function: Callable) -> list:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(operands)
+    known = [x for x in operands if not ad.is_undefined_primal(x)]
+    result = _frechet_p.bind(*known, cotangent.mT, function=function).mT
+    return [result if ad.is_undefined_primal(x) else None for x in operands]
+
+
+def _batch(operands: tuple, axes: tuple, function: Callable) -> tuple[Array, int]:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
+    leading = [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes)
+    ]
+    return _frechet_p.bind(*leading, function=function), 0
+
+
+_frechet_p = Primitive("frechet")
+_frechet_p.def_impl(jax.jit(_forward, static_argnames="function"))
+_frechet_p.def_abstract_eval(lambda matrix, *_, function: matrix)
+mlir.register_lowering(_frechet_p, mlir.lower_fun(_forward, multiple_results=False))
+ad.primitive_jvps[_frechet_p] = _jvp
+ad.primitive_transposes[_frechet_p] = _transpose
+batching.primitive_batchers[_frechet_p] = _batch

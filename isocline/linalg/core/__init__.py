@@ -1,0 +1,1 @@
+"""What every routine uses: safe arithmetic, the choice of route, and the calling convention."""

@@ -1,0 +1,139 @@
+"""The calling convention: a routine sees one matrix, and this file gives it dtypes, batch axes,
+failures and derivatives.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, get_args
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._plumbing import implicit, standard_promotion, vary_like
+from ...errors.raising import guard, raises_on_host
+from . import failures
+from .arguments import as_flag, one_of
+from .matrices import is_finite
+from .routes import Method
+from .scalars import by_parts, cast, where
+
+
+class Outcome(NamedTuple):
+    outputs: Any
+    frozen: Any = None  # what the derivative can reuse
+    cause: Any = failures.NONE  # a failure of the matrix, never of a right-hand side
+
+
+@dataclasses.dataclass(frozen=True)
+class Routine(abc.ABC):
+    """A function of one matrix, and perhaps a right-hand side. Its fields are its options."""
+
+    method: Method
+    may_be_infinite: ClassVar[bool] = False
+
+    def read(self, matrix: Array) -> Array:
+        """The part of the first argument that counts."""
+        return matrix
+
+    @abc.abstractmethod
+    def compute(self, *arrays: Array) -> Outcome:
+        """The result for finite arrays of one floating dtype. It is never differentiated."""
+
+    @abc.abstractmethod
+    def tangent(self, inputs: tuple, outputs: Any, frozen: Any, tangents: tuple) -> Any:
+        """The change of the outputs, from the equations that define them: see `implicit`."""
+
+
+def call(
+    function: str,
+    routine: Routine,
+    throw: bool,
+    indices: tuple[str, ...] = (),
+    **arrays: Array,
+) -> Any:
+    """Runs `routine` as `linalg.<function>`. The arrays named in `indices` are integer vectors."""
+    one_of("method", routine.method, get_args(Method))
+    throw = as_flag("throw", throw)
+    names = list(arrays)
+    is_index = tuple(name in indices for name in names)
+    try:
+        np.broadcast_shapes(*map(_batch_shape, arrays.values(), is_index))
+    except ValueError:
+        shapes = " and ".join(f"`{name}` {array.shape}" for name, array in arrays.items())
+        raise ValueError(f"The batch axes of {shapes} must broadcast together.") from None
+
+    outputs, causes = _run(routine, is_index, *arrays.values())
+    if not throw:
+        return outputs
+    if raises_on_host(causes):
+        failures.raise_if_failed(np.asarray(causes), function, names)
+        return outputs
+    checked = functools.partial(guard, messages=failures.messages(function, names))
+    return functools.reduce(lambda f, _: jax.vmap(f), causes.shape, checked)(outputs, causes)
+
+
+def _batch_shape(array: Array, is_index: bool) -> tuple[int, ...]:
+    return array.shape[: -1 if is_index else -2]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(routine: Routine, is_index: tuple[bool, ...], *arrays: Array) -> tuple[Any, Array]:
+    with standard_promotion():
+        given = jnp.result_type(*(x for x, skip in zip(arrays, is_index) if not skip))
+        if not jnp.issubdtype(given, jnp.inexact):
+            given = jnp.result_type(float)
+        working = given if jnp.finfo(given).bits >= 32 else jnp.dtype(jnp.float32)
+        arrays = tuple(x if skip else cast(x, working) for x, skip in zip(arrays, is_index))
+        member = functools.partial(_member, routine, working if given == working else given)
+        return _broadcast(member, arrays, list(map(_batch_shape, arrays, is_index)))
+
+
+def _broadcast(function: Callable, arrays: tuple, batches: list[tuple[int, ...]]) -> Any:
+    """Maps over leading axes. A matrix that many right-hand sides share is factorised once."""
+    batch = np.broadcast_shapes(*batches)
+    if not batch:
+        return function(*arrays)
+    has_axis = [len(own) == len(batch) for own in batches]
+    is_mapped = [has and own[0] == batch[0] for has, own in zip(has_axis, batches)]
+    inner = [own[1:] if has else own for has, own in zip(has_axis, batches)]
+    return jax.vmap(
+        lambda *members: _broadcast(function, members, inner),
+        in_axes=[0 if mapped else None for mapped in is_mapped],
+    )(*(x[0] if has and not mapped else x for x, has, mapped in zip(arrays, has_axis, is_mapped)))
+
+
+def _member(routine: Routine, given: Any, matrix: Array, *others: Array) -> tuple[Any, Array]:
+    inputs = (routine.read(matrix), *others)
+    values = lax.stop_gradient(inputs)
+    # NaN would keep an iteration from ever converging, and can hang LAPACK.
+    outputs, frozen, cause = routine.compute(*(where(jnp.isfinite(x), x, 0) for x in values))
+
+    def as_given(x: Array) -> Array:
+        is_narrowed = jnp.finfo(given).bits < 32 and jnp.issubdtype(x.dtype, jnp.floating)
+        return x.astype(given) if is_narrowed else x
+
+    cause = matrix_cause = failures.if_else(
+        ~is_finite(values[0]), failures.MATRIX_NOT_FINITE, cause
+    )
+    if others:
+        bad_right = (cause == failures.NONE) & ~is_finite(values[-1])
+        cause = failures.if_else(bad_right, failures.RIGHT_NOT_FINITE, cause)
+    if not routine.may_be_infinite:
+        finite = [is_finite(as_given(x)) for x in jax.tree.leaves(outputs)]
+        overflowed = (cause == failures.NONE) & ~functools.reduce(jnp.logical_and, finite)
+        cause = failures.if_else(overflowed, failures.OVERFLOW, cause)
+    failed = cause != failures.NONE
+
+    def blank(x: Array) -> Array:
+        is_float = eqx.is_inexact_array(x)
+        return by_parts(lambda part: jnp.where(failed, jnp.nan, part), x) if is_float else x
+
+    # A shared matrix is not blamed for one right-hand side, or its tangent would be batched too.
+    blamed = [matrix_cause != failures.NONE, *[failed] * len(others)] if others else [failed]
+    outputs = implicit(routine.tangent, inputs, jax.tree.map(blank, outputs), frozen, blamed)
+    return jax.tree.map(as_given, outputs), vary_like(cause, inputs)

@@ -1,0 +1,1 @@
+"""QR and singular value decompositions, and what follows from them."""

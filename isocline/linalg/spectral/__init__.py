@@ -1,0 +1,1 @@
+"""Eigenproblems, and the reductions that lead to them."""

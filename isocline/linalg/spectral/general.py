@@ -1,0 +1,147 @@
+"""`eig`, `eigvals` and `eig_condition`, for matrices with no symmetry."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from ..._plumbing import implicit
+from ..core import failures
+from ..core.arguments import as_broadening, as_flag, as_square
+from ..core.matrices import adjoint, is_finite, shifted, unit_columns, unit_of
+from ..core.routes import Method, choose
+from ..core.routine import Outcome, Routine, call
+from ..core.scalars import as_complex, magnitude, scaled, where
+from .eigenpairs import Eigenpairs, eigenpairs_tangent
+from .eigenvectors import leading_entries, normalised, triangular_eigenvectors, with_fixed_phase
+from .reduction import reduce_to_triangle
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class TwoSidedEigResult(NamedTuple):
+    eigenvalues: Array
+    left_eigenvectors: Array
+    eigenvectors: Array
+
+
+class EigConditionResult(NamedTuple):
+    eigenvalues: Array
+    condition_numbers: Array
+
+
+def eig(
+    a: ArrayLike,
+    *,
+    left: bool = False,
+    broadening: float = 0.0,
+    method: Method = "auto",
+    throw: bool = True,
+) -> EigResult | TwoSidedEigResult:
+    """`(w, v)` with `a @ v = v * w`; with `left`, `(w, u, v)` with `uᴴ @ a = w[:, None] * uᴴ` too.
+
+    All are complex, and in no set order. A real matrix gives exactly real eigenpairs and exactly
+    conjugate ones, side by side with the positive imaginary part first. Each vector has length 1,
+    and its largest entry is real and positive.
+
+    Args:
+        broadening: If positive, derivatives of the vectors divide by no gap between eigenvalues
+            that is much smaller than this. Values are not affected.
+    """
+    routine = _Eig(method, True, as_flag("left", left), as_broadening(broadening))
+    values, right, dual = call("eig", routine, throw, a=as_square("a", a))
+    return EigResult(values, right) if dual is None else TwoSidedEigResult(values, dual, right)
+
+
+def eigvals(a: ArrayLike, *, method: Method = "auto", throw: bool = True) -> Array:
+    """The eigenvalues of `eig`, without the work for the vectors."""
+    return call("eigvals", _Eig(method, False, False), throw, a=as_square("a", a)).values
+
+
+def eig_condition(
+    a: ArrayLike, *, method: Method = "auto", throw: bool = True
+) -> EigConditionResult:
+    """The eigenvalues, and by how much each can move for a small change of `a` of norm 1.
+
+    That is 1 / |uᴴ v| for its unit vectors: 1 for a normal matrix, and huge if it is defective.
+    """
+    return call("eig_condition", _Condition(method), throw, a=as_square("a", a))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Eig(Routine):
+    right: bool
+    left: bool
+    broadening: float = 0.0
+
+    def compute(self, *arrays: Array) -> Outcome:
+        pairs, cause = choose(self.method, self._native, self._portable, *arrays, on_tpu=False)
+        return Outcome(pairs, arrays[0], cause)
+
+    def tangent(self, inputs: tuple, outputs: Eigenpairs, frozen: Array, tangents: tuple):
+        return eigenpairs_tangent(
+            inputs[0], frozen, outputs, tangents[0], self.method, self.broadening
+        )
+
+    def _native(self, a: Array) -> tuple[Eigenpairs, Array]:
+        # Some builds of LAPACK are wrong when they scale a matrix themselves, which they do outside
+        # this range. Scaling no further than needed leaves the small entries for their balancing.
+        info = jnp.finfo(a.dtype)
+        safe = 2.0 ** (-info.minexp // 2 - info.nmant - 2)
+        unit = unit_of(a)
+        unit = unit * (1 / jnp.clip(unit, 1, safe))
+        values, *vectors = lax.linalg.eig(
+            scaled(a, 1 / unit),
+            compute_left_eigenvectors=self.left,
+            compute_right_eigenvectors=self.right,
+        )
+        vectors = [with_fixed_phase(x, leading_entries(x)) for x in vectors]
+        pairs = Eigenpairs(
+            scaled(values, unit),
+            vectors[-1] if self.right else None,
+            vectors[0] if self.left else None,
+        )
+        return pairs, failures.if_else(~is_finite(values), failures.NOT_CONVERGED)
+
+    def _portable(self, a: Array) -> tuple[Eigenpairs, Array]:
+        reduction, cause = reduce_to_triangle(a, "portable", with_basis=self.right)
+        t, ends_pair = reduction.t, reduction.ends_pair
+
+        def finished(vectors: Array) -> Array:
+            vectors = normalised(vectors)
+            if jnp.iscomplexobj(a):
+                return vectors
+            paired = where(ends_pair, shifted(vectors.T, -1).T.conj(), vectors)
+            real = as_complex(unit_columns(vectors.real))
+            return where(ends_pair | shifted(ends_pair, 1), paired, real)
+
+        right = finished(reduction.right(triangular_eigenvectors(t))) if self.right else None
+        left = None
+        if self.left:
+            left = finished(reduction.left(jnp.flip(triangular_eigenvectors(jnp.flip(adjoint(t))))))
+        return Eigenpairs(reduction.eigenvalues(), right, left), cause
+
+
+def _conditions(pairs: Eigenpairs) -> EigConditionResult:
+    values, right, left = pairs
+    assert right is not None and left is not None
+    return EigConditionResult(values, 1 / magnitude(jnp.sum(left.conj() * right, axis=0)))
+
+
+class _Condition(Routine):
+    may_be_infinite = True
+
+    def compute(self, *arrays: Array) -> Outcome:
+        pairs, frozen, cause = _Eig(self.method, True, True).compute(*arrays)
+        cause = failures.if_else((cause == 0) & ~is_finite(pairs.values), failures.OVERFLOW, cause)
+        return Outcome(_conditions(pairs), (pairs, frozen), cause)
+
+    def tangent(self, inputs: tuple, outputs: tuple, frozen: tuple, tangents: tuple) -> tuple:
+        rule = _Eig(self.method, True, True).tangent
+        return jax.jvp(lambda a: _conditions(implicit(rule, (a,), *frozen)), inputs, tangents)[1]

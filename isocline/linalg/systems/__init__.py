@@ -1,0 +1,1 @@
+"""Linear systems and determinants, by triangular factorisations."""

@@ -1,0 +1,95 @@
+"""`det` and `slogdet`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from ..._plumbing import implicit
+from ..core import failures
+from ..core.arguments import as_square
+from ..core.matrices import diagonal, identity, indices, is_finite, on_diagonal, product, unit_of
+from ..core.routes import Method
+from ..core.routine import Outcome, Routine, call
+from ..core.scalars import cast, epsilon, magnitude, phase, scaled, where
+from .elimination import LU, eliminate
+from .general import Solve
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+def det(a: ArrayLike, *, method: Method = "auto", throw: bool = True) -> Array:
+    """The determinant. A singular matrix is no failure, and has a first derivative."""
+    return call("det", _Determinant(method), throw, a=as_square("a", a))
+
+
+def slogdet(a: ArrayLike, *, method: Method = "auto", throw: bool = True) -> SlogdetResult:
+    """The determinant's sign or phase, and the logarithm of its size: (0, -inf) if it is zero."""
+    return call("slogdet", _LogDeterminant(method), throw, a=as_square("a", a))
+
+
+def _signed_pivots(factors: LU) -> Array:
+    pivots = diagonal(factors.triangles)
+    return where(factors.swaps == indices(len(pivots)), pivots, -pivots)
+
+
+def _logarithm(factors: LU) -> SlogdetResult:
+    pivots = _signed_pivots(factors)
+    sign = where(jnp.any(pivots == 0), 0, jnp.prod(phase(pivots)))
+    return SlogdetResult(sign, jnp.sum(jnp.log(magnitude(pivots))))
+
+
+def _determinant(factors: LU) -> Array:
+    # A partial product can leave the range of the dtype although the whole does not.
+    plain, (sign, logarithm) = jnp.prod(_signed_pivots(factors)), _logarithm(factors)
+    return where(jnp.isfinite(plain) & (plain != 0), plain, scaled(sign, jnp.exp(logarithm)))
+
+
+def _inverse(method: Method, a: Array, factors: LU) -> Array:
+    return Solve(method).solution(a, factors, identity(len(a), len(a), a))
+
+
+def _overflow(factors: LU) -> Array:
+    return failures.if_else(~is_finite(factors.triangles), failures.OVERFLOW)
+
+
+class _LogDeterminant(Routine):
+    may_be_infinite = True
+
+    def compute(self, *arrays: Array) -> Outcome:
+        factors = eliminate(arrays[0], self.method)
+        return Outcome(_logarithm(factors), factors, _overflow(factors))
+
+    def tangent(self, inputs: tuple, outputs: SlogdetResult, frozen: LU, tangents: tuple) -> Any:
+        change = jnp.sum(_inverse(self.method, inputs[0], frozen).T * tangents[0])
+        turn = change - cast(change.real, change.dtype)
+        return SlogdetResult(outputs.sign * turn, change.real)
+
+
+class _Determinant(Routine):
+    def compute(self, *arrays: Array) -> Outcome:
+        factors = eliminate(arrays[0], self.method)
+        return Outcome(_determinant(factors), factors, _overflow(factors))
+
+    def tangent(self, inputs: tuple, outputs: Array, frozen: LU, tangents: tuple) -> Array:
+        # det(A) A⁻¹ is accurate however ill-conditioned A is, so zero pivots may be made tiny
+        # (Stewart, On the adjugate matrix, 1998). Its own derivative does need a regular A.
+        triangles = frozen.triangles
+        small = cast(epsilon(triangles) ** 2 * unit_of(triangles), triangles.dtype)
+        is_zero_pivot = on_diagonal(triangles) & (triangles == 0)
+        mended = frozen._replace(triangles=where(is_zero_pivot, small, triangles))
+        inverse = _inverse(self.method, lax.stop_gradient(inputs[0]), mended)
+        rule = functools.partial(_adjugate_tangent, self.method)
+        adjugate = _determinant(mended) * inverse
+        adjugate = implicit(rule, inputs, adjugate, mended, [frozen.is_singular()])
+        return jnp.sum(adjugate.T * tangents[0])
+
+
+def _adjugate_tangent(method: Method, inputs: tuple, adjugate: Array, factors: LU, tangents: tuple):
+    relative = Solve(method).solution(inputs[0], factors, tangents[0])
+    return jnp.sum(diagonal(relative)) * adjugate - product(relative, adjugate)
