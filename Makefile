@@ -20,7 +20,7 @@ demo: $(VENV)/core
 	$(RUN) examples/robertson.py
 
 test: $(VENV)/test $(VENV)/libtpu
-	$(PYTEST) -m "not thorough" $(ARGS)
+	$(PYTEST) -m "not thorough and not exhaustive" $(ARGS)
 
 test-all: $(VENV)/test $(VENV)/libtpu
 	$(PYTEST) $(ARGS)

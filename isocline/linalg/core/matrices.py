@@ -7,6 +7,9 @@ from jax import Array, lax
 
 from .scalars import by_parts, cast, larger_part, over, power_of_two, scaled, squared, where
 
+# Up to this many entries, a reduction would split the one fused kernel of a tiny solve.
+_MOST_WRITTEN_OUT = 16
+
 
 def product(*factors: Array) -> Array:
     """The matrix product, which a TPU would round to bfloat16 unless asked."""
@@ -48,7 +51,9 @@ def identity(rows: int, columns: int, like: Array) -> Array:
 
 
 def diagonal(a: Array, offset: int = 0) -> Array:
-    """Entry i is `a[i, i + offset]`, or zero if there is none. Further axes are kept."""
+    """Entry i is `a[i, i + offset]`, or zero if there is none."""
+    if 0 < a.size <= _MOST_WRITTEN_OUT and offset == 0:
+        return jnp.stack([a[i, i] for i in range(min(a.shape))])
     return jnp.sum(where(on_diagonal(a, offset), a, 0), axis=1)[: min(a.shape[:2])]
 
 
@@ -105,4 +110,10 @@ def unit_columns(a: Array) -> Array:
 
 
 def is_finite(a: Array) -> Array:
+    if 0 < a.size <= _MOST_WRITTEN_OUT:
+        return functools.reduce(jnp.logical_and, map(jnp.isfinite, _flattened(a)))
     return jnp.all(jnp.isfinite(a))
+
+
+def _flattened(a: Array) -> list[Array]:
+    return [x for part in jnp.unstack(a) for x in _flattened(part)] if a.ndim else [a]

@@ -2,7 +2,7 @@
 
 Golub & Van Loan, Matrix Computations, section 7.5. The deflation test is that of Ahues & Tisseur,
 A new deflation criterion for the QR algorithm, 1997; the exceptional shifts and the late start of
-a sweep are those of Martin, Peters & Wilkinson, The QR algorithm for real Hessenberg matrices, 1970.
+a sweep follow Martin, Peters & Wilkinson, The QR algorithm for real Hessenberg matrices, 1970.
 
 Every array has a last axis of batch members. They sweep in step, and a member whose own window does
 not hold the bulge gets the identity for its reflection.
@@ -60,13 +60,14 @@ def quasi_triangular(h: Array, zh: Array) -> tuple[Array, Array, Array]:
     n, _, lanes = h.shape
     if n < 2:
         return h, zh, jnp.ones(lanes, bool)
-    limit = SWEEPS_PER_ROW * max(n, 10)
+    limit, places = SWEEPS_PER_ROW * max(n, 10), indices(n)[:, None]
 
     def is_going(state: _State) -> Array:
         return (state.last > 0) & (state.stalled <= limit)
 
     def sweep(state: _State) -> _State:
-        work, bands = _deflate(state.work, n, state.stalled >= _NORMWISE_AFTER)
+        is_in_window = (state.first <= places) & (places < state.last)
+        work, bands = _deflate(state.work, n, is_in_window & (state.stalled >= _NORMWISE_AFTER))
         first, last = _window(bands.below != 0)
         stalled = jnp.where((first == state.first) & (last == state.last), state.stalled + 1, 0)
         state = _State(work, first, last, stalled)
@@ -166,10 +167,11 @@ def _chase(work: Array, bulge: Array, start: Array, last: Array) -> Array:
     def paste(at: tuple[Array, Array], part: Array, work: Array) -> Array:
         return lax.dynamic_update_slice(work, part, (*at, zero), allow_negative_indices=False)
 
-    def step(k: Array, work: Array) -> Array:
+    def step(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        # The bulge is carried: if it were read here, XLA would copy all of `work` at each step.
+        work, x = carry
         is_inside = (start <= k) & (k < last)
-        x = where(k == start, bulge, cut((k, jnp.maximum(k - 1, 0)), (3, 1), work)[:, 0])
-        v, tau = _reflection(where(is_inside, x, 0))
+        v, tau = _reflection(where(is_inside, where(k == start, bulge, x), 0))
 
         rows = cut((k, zero), (3, width), work)
         rows -= v[:, None] * (
@@ -180,9 +182,11 @@ def _chase(work: Array, bulge: Array, start: Array, last: Array) -> Array:
 
         columns = cut((zero, k), (height, 3), work)
         along = tau * (columns[:, 0] + v[1] * columns[:, 1] + v[2] * columns[:, 2])
-        return paste((zero, k), columns - along[:, None] * v.conj(), work)
+        work = paste((zero, k), columns - along[:, None] * v.conj(), work)
+        return work, cut((k + 1, k), (3, 1), work)[:, 0]
 
-    return repeat(jnp.min(jnp.where(last > 0, start, height)), jnp.max(last), step, work, work)
+    earliest = jnp.min(jnp.where(last > 0, start, height))
+    return repeat(earliest, jnp.max(last), step, (work, bulge), work)[0]
 
 
 def _reflection(x: Array) -> tuple[Array, Array]:

@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 from ..._plumbing import implicit
 from ..core import failures
 from ..core.arguments import as_broadening, as_flag, as_square
-from ..core.matrices import adjoint, is_finite, shifted, unit_columns, unit_of
+from ..core.matrices import adjoint, is_finite, shifted, unit_of
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
-from ..core.scalars import as_complex, magnitude, scaled, where
+from ..core.scalars import as_complex, magnitude, over, scaled, squared, where
 from .eigenpairs import Eigenpairs, eigenpairs_tangent
-from .eigenvectors import leading_entries, normalised, triangular_eigenvectors, with_fixed_phase
+from .eigenvectors import leading_entries, triangular_eigenvectors, with_fixed_phase
 from .reduction import reduce_to_triangle
+from .refinement import refined
 
 
 class EigResult(NamedTuple):
@@ -111,21 +112,24 @@ class _Eig(Routine):
 
     def _portable(self, a: Array) -> tuple[Eigenpairs, Array]:
         reduction, cause = reduce_to_triangle(a, "portable", with_basis=self.right)
-        t, ends_pair = reduction.t, reduction.ends_pair
+        t, values, ends_pair = reduction.t, reduction.eigenvalues(), reduction.ends_pair
 
-        def finished(vectors: Array) -> Array:
-            vectors = normalised(vectors)
+        def finished(a: Array, values: Array, vectors: Array) -> Array:
+            vectors = refined(a, values, vectors)
+            vectors = with_fixed_phase(vectors, leading_entries(vectors))
             if jnp.iscomplexobj(a):
                 return vectors
             paired = where(ends_pair, shifted(vectors.T, -1).T.conj(), vectors)
-            real = as_complex(unit_columns(vectors.real))
-            return where(ends_pair | shifted(ends_pair, 1), paired, real)
+            real = over(vectors.real, jnp.sqrt(jnp.sum(squared(vectors.real), axis=0)))
+            return where(ends_pair | shifted(ends_pair, 1), paired, as_complex(real))
 
-        right = finished(reduction.right(triangular_eigenvectors(t))) if self.right else None
-        left = None
+        right = left = None
+        if self.right:
+            right = finished(a, values, reduction.right(triangular_eigenvectors(t)))
         if self.left:
-            left = finished(reduction.left(jnp.flip(triangular_eigenvectors(jnp.flip(adjoint(t))))))
-        return Eigenpairs(reduction.eigenvalues(), right, left), cause
+            flipped = triangular_eigenvectors(jnp.flip(adjoint(t)))
+            left = finished(adjoint(a), values.conj(), reduction.left(jnp.flip(flipped)))
+        return Eigenpairs(values, right, left), cause
 
 
 def _conditions(pairs: Eigenpairs) -> EigConditionResult:

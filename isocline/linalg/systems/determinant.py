@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit
+from ..._plumbing import implicit, when
 from ..core import failures
 from ..core.arguments import as_square
 from ..core.matrices import diagonal, identity, indices, is_finite, on_diagonal, product, unit_of
@@ -38,16 +38,20 @@ def _signed_pivots(factors: LU) -> Array:
     return where(factors.swaps == indices(len(pivots)), pivots, -pivots)
 
 
-def _logarithm(factors: LU) -> SlogdetResult:
-    pivots = _signed_pivots(factors)
+def _logarithm(pivots: Array) -> SlogdetResult:
     sign = where(jnp.any(pivots == 0), 0, jnp.prod(phase(pivots)))
     return SlogdetResult(sign, jnp.sum(jnp.log(magnitude(pivots))))
 
 
 def _determinant(factors: LU) -> Array:
+    def by_logarithms() -> Array:
+        sign, logarithm = _logarithm(pivots)
+        return scaled(sign, jnp.exp(logarithm))
+
     # A partial product can leave the range of the dtype although the whole does not.
-    plain, (sign, logarithm) = jnp.prod(_signed_pivots(factors)), _logarithm(factors)
-    return where(jnp.isfinite(plain) & (plain != 0), plain, scaled(sign, jnp.exp(logarithm)))
+    pivots = _signed_pivots(factors)
+    plain = jnp.prod(pivots)
+    return when(~jnp.isfinite(plain) | (plain == 0), by_logarithms, plain, pivots)
 
 
 def _inverse(method: Method, a: Array, factors: LU) -> Array:
@@ -63,7 +67,7 @@ class _LogDeterminant(Routine):
 
     def compute(self, *arrays: Array) -> Outcome:
         factors = eliminate(arrays[0], self.method)
-        return Outcome(_logarithm(factors), factors, _overflow(factors))
+        return Outcome(_logarithm(_signed_pivots(factors)), factors, _overflow(factors))
 
     def tangent(self, inputs: tuple, outputs: SlogdetResult, frozen: LU, tangents: tuple) -> Any:
         change = jnp.sum(_inverse(self.method, inputs[0], frozen).T * tangents[0])

@@ -12,6 +12,7 @@ from ..._plumbing import in_lanes, repeat, row
 from ..core.matrices import column, diagonal, entry, grid, indices, inverse_order, permuted
 from ..core.routes import Method, choose
 from ..core.scalars import divide, epsilon, larger_part, size, where
+from . import written_out
 from .substitution import substitute
 
 
@@ -27,15 +28,18 @@ class LU(NamedTuple):
             options = dict(lower=lower, unit=lower, transposed=transposed)
             return substitute(self.triangles, x, method, **options)
 
+        reorder = written_out.permuted if written_out.fits(self.triangles) else permuted
         if transposed:
-            return permuted(by(by(right, lower=False), lower=True), inverse_order(self.order))
-        return by(by(permuted(right, self.order), lower=True), lower=False)
+            return reorder(by(by(right, lower=False), lower=True), inverse_order(self.order))
+        return by(by(reorder(right, self.order), lower=True), lower=False)
 
     def is_singular(self) -> Array:
         """Whether a pivot is zero, or within the rounding error of the terms that cancelled in it.
 
         Unlike a condition number, this does not depend on the units of the rows and columns.
         """
+        if written_out.fits(self.triangles):
+            return written_out.is_singular(self.triangles)
         rows, columns = grid(self.triangles)
         terms = (
             larger_part(self.triangles) * larger_part(self.triangles.T) * epsilon(self.triangles)
@@ -46,6 +50,8 @@ class LU(NamedTuple):
 
 
 def eliminate(matrix: Array, method: Method) -> LU:
+    if written_out.fits(matrix) and method != "native":
+        return LU(*written_out.eliminate(matrix))
     return LU(*choose(method, lambda a: tuple(lax.linalg.lu(a)), _portable, matrix))
 
 

@@ -6,6 +6,7 @@ from ..._plumbing import linear_solve, repeat, row
 from ..core.matrices import column, grid, indices, product
 from ..core.routes import Method, choose
 from ..core.scalars import divide, where
+from . import written_out
 
 
 def triangle(a: Array, lower: bool, unit: bool = False) -> Array:
@@ -28,6 +29,8 @@ def substitute(
     def portable(a: Array, b: Array) -> Array:
         return _eliminate(a.T if transposed else a, b, lower != transposed, unit)
 
+    if written_out.fits(a) and method != "native":
+        return written_out.substitute(a.T if transposed else a, b, lower != transposed, unit)
     return choose(method, native, portable, a, b[:, None] if b.ndim == 1 else b).reshape(b.shape)
 
 

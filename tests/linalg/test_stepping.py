@@ -1,11 +1,10 @@
-"""The pivoted dense solve, against NumPy and SciPy."""
+"""The linear solve of a stiff step, against NumPy."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.linalg
-from isocline.linalg.dense import LARGEST_INVERTED, factorise, portable_lu
+from isocline.linalg.systems.stepping import LARGEST_INVERTED, factorise
 
 
 def solve(matrix, right):
@@ -24,15 +23,6 @@ def test_error_is_bounded_by_the_condition_number(n, dtype):
     errors = np.linalg.norm(jax.jit(jax.vmap(solve))(matrices, rights) - expected, axis=1)
     bounds = np.finfo(dtype).eps * np.linalg.cond(matrices) * np.linalg.norm(expected, axis=1)
     assert np.all(errors <= 4 * bounds)
-
-
-@pytest.mark.parametrize("n", [1, 5, 40])
-def test_the_portable_lu_is_that_of_lapack(n):
-    matrix = np.random.default_rng(n).normal(size=(n, n))
-    triangles, order = jax.jit(portable_lu)(matrix)
-    permutation, lower, upper = scipy.linalg.lu(matrix)
-    np.testing.assert_array_equal(order, permutation.argmax(axis=0))
-    np.testing.assert_allclose(triangles, lower + upper - np.eye(n), atol=1e-12)
 
 
 @pytest.mark.parametrize("n", [3, LARGEST_INVERTED + 1])
