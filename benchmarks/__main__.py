@@ -8,13 +8,18 @@ from pathlib import Path
 
 import jax
 
-from . import compile_time, gradients, report, work_precision
+from . import compile_time, gradients, linear_algebra, report, work_precision
 from .settings import PROBLEM_NAMES, Settings
 from .solvers import LIBRARY_NAMES
 
 # A suite is a module with TITLE, TARGETS, measure(settings), describe(results) and
 # plot(results, folder).
-SUITES = {"work-precision": work_precision, "compile": compile_time, "gradients": gradients}
+SUITES = {
+    "work-precision": work_precision,
+    "compile": compile_time,
+    "gradients": gradients,
+    "linalg": linear_algebra,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -85,7 +90,7 @@ def main() -> None:
             "In brackets: each time divided by Isocline's first in its row.",
             *sections,
             "## Targets",
-            "Geometric means of the speed-up over the fastest listed peer on each problem.",
+            "A speed-up is the geometric mean, over the problems, against the fastest listed peer.",
             report.target_table(targets),
         ]
     )

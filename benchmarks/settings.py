@@ -12,7 +12,8 @@ SMALL_ODES = tuple(
 )
 # Only the gradient suite has these two.
 NEURAL_ODE, LARGE_STATE = "neural_ode", "large_state"
-PROBLEM_NAMES = (*SMALL_ODES, NEURAL_ODE, LARGE_STATE)
+LINEAR_ALGEBRA = "matrices"
+PROBLEM_NAMES = (*SMALL_ODES, NEURAL_ODE, LARGE_STATE, LINEAR_ALGEBRA)
 STIFF_TARGET_PROBLEMS = ("robertson", "hires", "orego", "pollution")
 
 

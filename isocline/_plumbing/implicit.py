@@ -37,7 +37,10 @@ def implicit(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _implicit(rule: Rule, inputs: tuple, outputs: Any, frozen: Any, failed: tuple) -> Any:
-    return outputs
+    # Under `vmap` an output must be batched if its tangent is. XLA drops this choice.
+    flags = [lax.reduce_or(lax.ne(x, x), range(x.ndim)) for x in inputs]
+    flag = functools.reduce(jnp.logical_or, flags)
+    return jax.tree.map(lambda x: lax.select(flag, x, x), outputs)
 
 
 @_implicit.defjvp

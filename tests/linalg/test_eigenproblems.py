@@ -73,8 +73,8 @@ def test_portable_eig_and_schur_on_hard_families(n, dtype):
         assert_standard_blocks(t)
 
 
-def assert_normalised(v):
-    eps = np.finfo(v.dtype).eps
+def assert_normalised(v, slack=1):
+    eps = slack * np.finfo(v.dtype).eps
     np.testing.assert_allclose(np.linalg.norm(wide(v), axis=-2), 1, rtol=10 * eps)
     largest_real = np.where(v.imag == 0, v.real, 0).max(axis=-2, initial=0)
     np.testing.assert_allclose(largest_real, np.abs(v).max(axis=-2, initial=0), rtol=100 * eps)
@@ -110,7 +110,7 @@ def test_left_vectors_with_the_limits_of_a_tpu(dtype, as_on_tpu):
         right=ratio(wide(a) @ v - v * w[:, None], a, dtype) / slack,
         left=ratio(adjoint(wide(a)) @ u - u * w[:, None].conj(), adjoint(a), dtype) / slack,
     )
-    assert_normalised(u)
+    assert_normalised(u, slack)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -80,7 +81,5 @@ def raise_if_failed(causes: np.ndarray, function: str, arguments: list[str]) -> 
     if causes.ndim:
         where = ", ".join(map(str, members[0]))
         message += f" This is batch member {where}; {len(members)} of {causes.size} failed."
-    results = RESULTS.successful
-    for code in np.unique(causes):
-        results = RESULTS.where(causes == code, _FAILURES[code].result, results)
-    raise LinAlgError(message, results)
+    codes = (failure.result for failure in _FAILURES)
+    raise LinAlgError(message, jax.tree.map(lambda *values: np.array(values)[causes], *codes))

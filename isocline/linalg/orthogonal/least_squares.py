@@ -36,8 +36,9 @@ def lstsq(
 
 
 def _residuals(a: Array, b: Array, x: Array) -> Array:
-    squares = jnp.atleast_1d(jnp.sum(squared(b - product(a, x)), axis=0))
-    return squares if a.shape[0] > a.shape[1] else squares[:0]
+    if a.shape[0] <= a.shape[1]:
+        return jnp.zeros(0, a.real.dtype)
+    return jnp.atleast_1d(jnp.sum(squared(b - product(a, x)), axis=0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,8 @@ from ..core.scalars import (
 
 # Entries of a unit vector within this many roundings of its largest count as tied with it.
 _TIED = 64
+# Gaps are often whole roundings, which no multiple of this cancels.
+_IRRATIONAL = (5**0.5 - 1) / 2
 
 
 def separated_gaps(t: Array) -> Array:
@@ -31,9 +33,10 @@ def separated_gaps(t: Array) -> Array:
     rows, columns = grid(t)
     gaps = values[:, None] - values
     rounding = jnp.maximum(epsilon(t) * size(values), jnp.sqrt(tiny(t)))
-    nudges = rounding * jnp.sum((size(gaps) < rounding) & (rows < columns), 0, rounding.dtype)
+    equal_before = jnp.sum((size(gaps) < rounding) & (rows < columns), 0, rounding.dtype)
+    nudges = _IRRATIONAL * rounding * equal_before
     gaps += cast(nudges[:, None] - nudges, t.dtype)
-    return where(size(gaps) < rounding / 4, cast(rounding, t.dtype), gaps)
+    return where(size(gaps) < rounding * epsilon(t), cast(rounding, t.dtype), gaps)
 
 
 def triangular_eigenvectors(t: Array) -> Array:

@@ -58,7 +58,7 @@ def quasi_triangular(h: Array, zh: Array) -> tuple[Array, Array, Array]:
     `zh` is the adjoint of the basis, or has no columns. The third result is whether it converged.
     """
     n, _, lanes = h.shape
-    if n < 2:
+    if n < 2 or lanes == 0:
         return h, zh, jnp.ones(lanes, bool)
     limit, places = SWEEPS_PER_ROW * max(n, 10), indices(n)[:, None]
 
