@@ -5,6 +5,9 @@ from pathlib import Path
 os.environ["JAX_PLATFORMS"] = os.environ.get("ISOCLINE_TEST_PLATFORM", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.pop("EQX_ON_ERROR", None)
+# The tests spend their time compiling, most of it in LLVM's optimiser. CI also runs them with it.
+if "ISOCLINE_TEST_OPTIMISED" not in os.environ:
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import equinox as eqx  # noqa: E402
 import jax  # noqa: E402

@@ -14,6 +14,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .batching import batch_size, to_front
 from .implicit import standard_promotion
 from .sharding import vary_like
 
@@ -36,12 +37,11 @@ def _forward(matrix: Array, *directions: Array, function: Callable) -> Array:
 
 
 def _jvp(primals: tuple, tangents: tuple, function: Callable) -> tuple[Array, Any]:
+    # A change of the matrix is one more direction, and a change of a direction replaces it.
+    kept = [primals, *(primals[:i] + primals[i + 1 :] for i in range(1, len(primals)))]
     terms = [
-        # A change of the matrix is one more direction, and a change of a direction replaces it.
-        _frechet_p.bind(
-            *primals[: i or None], change, *primals[i + 1 :] * (i > 0), function=function
-        )
-        for i, change in enumerate(tangents)
+        _frechet_p.bind(*others, change, function=function)
+        for others, change in zip(kept, tangents)
         if not isinstance(change, ad.Zero)
     ]
     return _frechet_p.bind(*primals, function=function), functools.reduce(jnp.add, terms)
@@ -56,11 +56,7 @@ def _transpose(cotangent: Any, *operands: Any, function: Callable) -> list:
 
 
 def _batch(operands: tuple, axes: tuple, function: Callable) -> tuple[Array, int]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
-    leading = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands, axes)
-    ]
+    leading = to_front(operands, axes, batch_size(operands, axes))
     return _frechet_p.bind(*leading, function=function), 0
 
 

@@ -1,6 +1,6 @@
 """Control flow that stays cheap under `vmap`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -77,3 +77,16 @@ def repeat(start: Any, stop: Any, body: Callable[[Array, Tree], Tree], carry: Tr
         return carry  # the body may index an empty array
     bounds = (np.int32(start), np.int32(stop)) if isinstance(stop, int) else (start, stop)
     return lax.fori_loop(*bounds, body, vary_like(carry, (carry, model)))
+
+
+def batch_size(operands: Sequence[Array], axes: Sequence[int | None]) -> int:
+    """For a batching rule: the length of the mapped axis."""
+    return next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
+
+
+def to_front(operands: Sequence[Array], axes: Sequence[int | None], size: int) -> list[Array]:
+    """For a batching rule: each operand with the mapped axis first, broadcast if it had none."""
+    return [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes)
+    ]

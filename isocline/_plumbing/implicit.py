@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .batching import batch_size, to_front
 from .sharding import vary_like
 
 Tree = TypeVar("Tree")
@@ -32,33 +33,57 @@ def implicit(
     An input's flag must be set whenever the rule could send NaN to it.
     """
     outputs, frozen = lax.stop_gradient((vary_like(outputs, inputs), frozen))
-    return _implicit(rule, inputs, outputs, frozen, tuple(failed))
+    results, structure = jax.tree.flatten(outputs)
+    others, others_structure = jax.tree.flatten((frozen, tuple(failed)))
+
+    def flat_rule(inputs: tuple, results: tuple, others: tuple, tangents: tuple) -> list:
+        frozen, failed = jax.tree.unflatten(others_structure, others)
+        arguments = inputs, jax.tree.unflatten(structure, results), frozen, tangents
+        with standard_promotion():
+            change = _fenced(rule, *arguments, failed) if failed else rule(*arguments)
+        return structure.flatten_up_to(change)
+
+    counts = len(inputs), len(results)
+    results = _implicit_p.bind(*inputs, *results, *others, rule=flat_rule, counts=counts)
+    return jax.tree.unflatten(structure, results)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _implicit(rule: Rule, inputs: tuple, outputs: Any, frozen: Any, failed: tuple) -> Any:
-    # Under `vmap` an output must be batched if its tangent is. XLA drops this choice.
-    flags = [lax.reduce_or(lax.ne(x, x), range(x.ndim)) for x in inputs]
-    flag = functools.reduce(jnp.logical_or, flags)
-    return jax.tree.map(lambda x: lax.select(flag, x, x), outputs)
+def _split(operands: Sequence, counts: tuple[int, int]) -> tuple[tuple, tuple, tuple]:
+    """The inputs, the outputs, and what else the rule reads."""
+    first, second = counts[0], sum(counts)
+    return tuple(operands[:first]), tuple(operands[first:second]), tuple(operands[second:])
 
 
-@_implicit.defjvp
-def _implicit_jvp(rule: Rule, primals: tuple, tangents: tuple) -> tuple:
-    inputs, _, frozen, failed = primals
-    outputs = _implicit(rule, *primals)
-    with standard_promotion():
-        if failed:
-            change = _fenced(rule, inputs, outputs, frozen, tangents[0], failed)
-        else:
-            change = rule(inputs, outputs, frozen, tangents[0])
+def _outputs(*operands: Any, rule: Callable, counts: tuple[int, int]) -> list:
+    return list(_split(operands, counts)[1])
 
-    def typed(output: Array, tangent: Array | None) -> Any:
-        if tangent is None:
-            return np.zeros(output.shape, jax.dtypes.float0)
-        return vary_like(tangent, output)
 
-    return outputs, jax.tree.map(typed, outputs, change)
+def _jvp(primals: tuple, tangents: tuple, rule: Callable, counts: tuple[int, int]) -> tuple:
+    inputs, _, others = _split(primals, counts)
+    outputs = _implicit_p.bind(*primals, rule=rule, counts=counts)
+    changes = tuple(map(ad.instantiate_zeros, tangents[: len(inputs)]))
+    return outputs, [
+        ad.Zero(jax.typeof(output).to_tangent_aval()) if moved is None else vary_like(moved, output)
+        for output, moved in zip(outputs, rule(inputs, tuple(outputs), others, changes))
+    ]
+
+
+def _batch(operands: tuple, axes: tuple, rule: Callable, counts: tuple[int, int]) -> tuple:
+    inputs, outputs, others = _split(operands, counts)
+    of_inputs, of_outputs, of_others = _split(axes, counts)
+    outputs = to_front(outputs, of_outputs, batch_size(operands, axes))
+    rule = jax.vmap(rule, (of_inputs, 0, of_others, of_inputs))
+    return _implicit_p.bind(*inputs, *outputs, *others, rule=rule, counts=counts), [0] * counts[1]
+
+
+# Not a `custom_jvp`, whose rule jax 0.10 silently drops from second derivatives through a `scan`.
+_implicit_p = Primitive("implicit")
+_implicit_p.multiple_results = True
+_implicit_p.def_impl(_outputs)
+_implicit_p.def_abstract_eval(_outputs)
+mlir.register_lowering(_implicit_p, lambda _, *operands, **params: _outputs(*operands, **params))
+ad.primitive_jvps[_implicit_p] = _jvp
+batching.primitive_batchers[_implicit_p] = _batch
 
 
 def _fenced(rule: Rule, inputs: tuple, outputs: Any, frozen: Any, tangents: tuple, failed: tuple):
@@ -109,6 +134,18 @@ ad.deflinear2(_taint_p, lambda cotangent, _: [_taint(cotangent)])
 
 def _taint(x: Array) -> Array:
     return _taint_p.bind(x)
+
+
+def differentiated_as(function: Callable, substitute: Callable) -> Callable:
+    """`function`, with the derivatives of a `substitute` that returns the same values."""
+
+    def rule(primals: tuple, tangents: tuple) -> tuple:
+        with standard_promotion():
+            return jax.jvp(substitute, primals, tangents)
+
+    wrapped = jax.custom_jvp(lambda *arrays: function(*arrays))
+    wrapped.defjvp(rule)
+    return wrapped
 
 
 def linear_solve(

@@ -103,7 +103,7 @@ def scale_of(a):
 def ratio(residual, a, dtype):
     """‖residual‖ / (n ‖a‖ ε) for each member."""
     return norm(residual) / (
-        max(*a.shape[-2:], 1) * np.maximum(norm(a), 1e-300) * np.finfo(dtype).eps
+        max(*a.shape[-2:], 1) * np.maximum(norm(wide(a)), 1e-280) * np.finfo(dtype).eps
     )
 
 

@@ -155,7 +155,8 @@ def test_the_second_derivative_of_an_eigenvalue(method):
     """Case L6, also beside a long Jordan chain: the eigenvalue is sqrt(p)."""
 
     def top(p, chain):
-        a = jax.scipy.linalg.block_diag(jnp.array([[0, 1], [p, 0]]), chain * jnp.eye(6, k=1))
+        a = jax.scipy.linalg.block_diag(chain * jnp.eye(6, k=1), jnp.array([[0, 1], [p, 0]]))
+        a = a.at[:6, 6:].set(p)
         return jnp.max(linalg.eigvals(a, method=method).real)
 
     hessian = jax.jit(jax.hessian(top))
@@ -178,11 +179,32 @@ def test_the_second_derivative_of_a_simple_eigenvector_beside_repeated_values(fu
 
 
 def test_a_symmetric_function_of_repeated_eigenvalues():
-    bases = gaussian(np.random.default_rng(0), (300, 5, 5)) + 5 * np.eye(5)
-    a = bases @ np.diag([5.0, 2, 2, 2, -1]) @ np.linalg.inv(bases)
+    random = np.random.default_rng(0)
+    bases = gaussian(random, (200, 5, 5)) + 5 * np.eye(5)
+    spectra = np.tile([[5.0, 2, 2, 2, -1], [0, 0, 0, 1, 1]], (100, 1))
+    columns, rows = random.integers(1, 4, (2, 50, 5, 1))
+    a = np.concatenate([bases * spectra[:, None] @ np.linalg.inv(bases), columns * rows.mT])
     a[0], a[1] = np.eye(5), 1
-    gradient = jax.jit(jax.grad(lambda a: jnp.sum(linalg.eigvals(a) ** 2 + linalg.eigvals(a)).real))
-    assert_allclose(gradient(a), 2 * a.mT + np.eye(5), atol=1e-8)
+
+    def total(a):
+        w = linalg.eigvals(a)
+        return jnp.sum(w**2 + w).real
+
+    assert_allclose(jax.jit(jax.grad(total))(a), 2 * a.mT + np.eye(5), atol=1e-8)
+
+
+def test_eigh_tells_a_repeated_zero_from_small_simple_eigenvalues():
+    def of_lowest(a, count):
+        v = linalg.eigh(a).eigenvectors
+        return jnp.sum(jnp.where(jnp.arange(3) < count, v[0] * v[1], 0))
+
+    gradient = jax.jit(jax.grad(of_lowest))
+    # For a = x xᵀ the projector on the kernel is I - x xᵀ / |x|². A change of a[0, 0] moves x by
+    # (e - x x₀ / |x|²) x₀ / |x|².
+    x = np.array([1.0, 2, 3])
+    moved = (np.eye(3)[0] - x / 14) / 14
+    assert_allclose(gradient(np.outer(x, x), 2)[0, 0], -(moved[0] * x[1] + x[0] * moved[1]) / 14)
+    assert_allclose(gradient(np.diag([1e-20, 3e-20, 1]), 1)[1, 0], -0.5e20)
 
 
 @pytest.mark.parametrize("function", [linalg.eig, linalg.eigh])
@@ -194,11 +216,16 @@ def test_broadening_bounds_the_derivative_at_a_small_gap(function):
     assert_allclose(vector, [0, gap / (gap**2 + width**2)], rtol=1e-6)
 
 
-def test_second_derivatives_through_a_batch():
-    a = gaussian(np.random.default_rng(0), (3, 4, 4))
+def test_second_derivatives_through_a_scan_over_batches():
+    a = gaussian(np.random.default_rng(0), (2, 3, 4, 4))
     a += a.mT
-    found = jax.hessian(lambda t: jnp.sum(linalg.eigh(t * a).eigenvalues ** 2))(1.0)
-    assert_allclose(found, 2 * np.sum(a**2))
+
+    def total(t, u, values):
+        return jax.lax.scan(lambda s, a: (s + u * jnp.sum(values(t * a) ** 2), None), 0.0, a)[0]
+
+    pure = jax.hessian(total)(1.0, 1.0, lambda a: linalg.eigh(a).eigenvalues)
+    mixed = jax.grad(jax.grad(total, 1))(1.0, 1.0, lambda a: linalg.svd(a, compute_uv=False))
+    assert_allclose([pure, mixed], 2 * np.sum(a**2))
 
 
 @each_route
@@ -216,9 +243,19 @@ def test_expm_has_the_frechet_derivative_of_scipy():
 
 
 def test_the_determinant_of_a_singular_matrix_has_its_cofactors():
-    a = np.array([[[1.0, 2], [2, 4]], [[0, 1], [0, 0]], [[0, 0], [0, 0]]])
-    gradient = jax.grad(lambda a: linalg.det(a).sum())(a)
-    assert_allclose(gradient, a[:, ::-1, ::-1] * [[1, -1], [-1, 1]], atol=1e-14)
+    a = np.random.default_rng(0).integers(-1, 2, (40, 3, 3)).astype(float)
+    a[:4] = np.eye(3, k=1), np.diag([1e7, 1e-7, 0]), 1e-14 * np.eye(3), np.zeros((3, 3))
+    cofactors = np.cross(np.roll(a, -1, 1), np.roll(a, -2, 1))
+    gradient = jax.grad(lambda a: linalg.det(a).sum())(a.astype(np.float32))
+    assert_allclose(gradient[:4], cofactors[:4], rtol=1e-6)
+    assert_allclose(gradient[4:], cofactors[4:], atol=1e-6)
+
+
+def test_a_least_squares_gradient_loses_one_condition_number_only():
+    a, b = scipy.linalg.hilbert(7), np.ones(7)
+    right = a @ b
+    found = jax.grad(lambda a: linalg.lstsq(a, right)[0].sum())(a)
+    assert_allclose(found, -np.outer(scipy.linalg.invhilbert(7) @ b, b), rtol=1e-5)
 
 
 def test_polar_factors_are_smooth_at_an_orthogonal_matrix():

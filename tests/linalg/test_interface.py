@@ -133,6 +133,15 @@ def test_a_pivot_that_is_only_rounding_is_singular(method):
         linalg.inv(np.arange(1, 10).reshape(3, 3) / 10, method=method)
 
 
+def test_factors_pass_through_jit():
+    assert_allclose(jax.jit(linalg.cho_solve)(linalg.cho_factor(GOOD), GOOD), np.eye(2), atol=1e-15)
+
+
+def test_an_overflowing_residual_is_no_failure():
+    x, residuals, _, _ = linalg.lstsq(np.ones((3, 1), np.float16), np.float16([0, 200, 400]))
+    assert x == 200 and residuals == np.inf
+
+
 def test_pivots_out_of_range_are_named():
     with pytest.raises(linalg.LinAlgError, match="`piv` holds an index outside"):
         linalg.lu_solve((GOOD, [1, 2]), np.ones(2))
@@ -167,8 +176,12 @@ def test_on_a_tpu_the_failed_member_and_its_gradient_are_nan(as_on_tpu):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda a, **o: linalg.solve(a, jnp.ones(2), **o), linalg.cholesky, linalg.expm],
-    ids=["solve", "cholesky", "expm"],
+    [
+        lambda a, **o: linalg.lu_solve(linalg.lu_factor(a, **o), jnp.ones(2), **o),
+        linalg.cholesky,
+        linalg.expm,
+    ],
+    ids=["lu_solve", "cholesky", "expm"],
 )
 def test_a_failed_member_spoils_a_shared_gradient_only_if_it_is_used(function):
     def loss(shift, a, used):
@@ -197,7 +210,7 @@ def test_a_failed_member_spoils_a_shared_gradient_only_if_it_is_used(function):
         (lambda: linalg.lu_solve((GOOD, GOOD[0]), GOOD), ValueError, "`piv` must hold an integer"),
         (lambda: linalg.qr(GOOD, "economic"), ValueError, "`mode` must be one of"),
         (lambda: linalg.schur(GOOD, sort="lhp"), NotImplementedError, "Leave `sort`"),
-        (lambda: jax.jit(linalg.cho_solve)((GOOD, True), GOOD), TypeError, "`lower` must be known"),
+        (lambda: jax.jit(linalg.svd)(GOOD, True), TypeError, "`full_matrices` must be known"),
         (lambda: jax.jacfwd(linalg.qr)(GOOD, "raw"), NotImplementedError, 'mode="raw"'),
     ],
 )

@@ -63,3 +63,21 @@ def test_sqrtm_of_a_complex_matrix():
     found = linalg.sqrtm(a)
     assert found.dtype == np.complex64
     assert_allclose(found, scipy.linalg.sqrtm(wide(a)), atol=2e-5)
+
+
+@each_route
+def test_sqrtm_of_singular_and_indefinite_matrices(method):
+    random = np.random.default_rng(0)
+    columns, rows = random.integers(1, 6, (2, 14, 5, 1))
+    rank_one = np.concatenate([columns * rows.mT, np.ones((1, 5, 5))])
+    q = np.linalg.qr(gaussian(random, (11, 5, 5))).Q
+    spectrum = np.array([-1e-3, -1e-3, -1e-3, 2, 5])
+    rootless = np.zeros((1, 5, 5))
+    rootless[0, :2, :2] = [[1, 1], [-1, -1]]
+    a = np.concatenate([rank_one, q * spectrum @ q.mT, rootless])
+    found = linalg.sqrtm(a, method=method, throw=False)
+    # A root at zero is determined to half the digits only.
+    traces = np.trace(rank_one, axis1=1, axis2=2)[:, None, None]
+    assert_allclose(found[:15], rank_one / traces**0.5, atol=5e-6)
+    assert_allclose(found[15:26], q * np.sqrt(spectrum + 0j) @ q.mT, atol=1e-12)
+    assert np.isnan(found[26]).all()

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
 from isocline.linalg.systems.stepping import LARGEST_INVERTED, factorise
 
 

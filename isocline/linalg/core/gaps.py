@@ -3,17 +3,33 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .matrices import product
 from .scalars import divide, epsilon, reciprocal, scaled, size, squared, tiny
 
-# Values within this many roundings of each other count as one repeated value.
-_ROUNDINGS = 8
+_ROUNDINGS = 4
 
 
-def inverse_gaps(values: Array) -> Array:
-    """1 / (values[i] - values[j]), and zero where they coincide."""
-    gaps, sizes = values[:, None] - values, size(lax.stop_gradient(values))
-    noise = _ROUNDINGS * epsilon(values) * jnp.maximum(sizes[:, None], sizes)
-    return reciprocal(gaps, size(gaps) > jnp.maximum(noise, tiny(values)))
+def uncertainties(left: Array, a: Array, right: Array, values: Array) -> Array:
+    """How much of each of `values` = diag(leftᴴ a right) may be rounding error.
+
+    That is about ε ‖a‖ for most matrices, but far less for the small values of a graded one.
+    """
+    left, a, right, values = lax.stop_gradient((left, a, right, values))
+    terms = jnp.sum(size(left) * product(size(a) * epsilon(a), size(right)), axis=0)
+    missed = size(jnp.sum(left.conj() * product(a, right), axis=0).real - values)
+    return jnp.maximum(_ROUNDINGS * (terms + missed), tiny(a))
+
+
+def inverse_gaps(values: Array, noise: Array) -> Array:
+    """1 / (values[i] - values[j]), and zero where they coincide to within their `noise`."""
+    gaps = values[:, None] - values
+    return reciprocal(gaps, size(gaps) > noise[:, None] + noise)
+
+
+def inverse_sums(values: Array, noise: Array) -> Array:
+    """1 / (values[i] + values[j]), and zero where both are zero to within their `noise`."""
+    sums = values[:, None] + values
+    return reciprocal(sums, sums > noise[:, None] + noise)
 
 
 def broadened_gaps(values: Array, width: float) -> Array:

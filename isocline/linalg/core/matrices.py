@@ -57,6 +57,10 @@ def diagonal(a: Array, offset: int = 0) -> Array:
     return jnp.sum(where(on_diagonal(a, offset), a, 0), axis=1)[: min(a.shape[:2])]
 
 
+def has_zero_on_diagonal(a: Array) -> Array:
+    return jnp.any(diagonal(a) == 0)
+
+
 def shifted(x: Array, by: int) -> Array:
     """Entry i is `x[i + by]`, or zero if there is none."""
     return lax.pad(x, jnp.zeros((), x.dtype), [(-by, by, 0)] + [(0, 0, 0)] * (x.ndim - 1))

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import implicit, standard_promotion, vary_like
+from ..._plumbing import differentiated_as, implicit, standard_promotion, vary_like
 from ...errors.raising import guard, raises_on_host
 from . import failures
 from .arguments import as_flag, one_of
@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     outputs: Any
     frozen: Any = None  # what the derivative can reuse
     cause: Any = failures.NONE  # a failure of the matrix, never of a right-hand side
+    has_no_derivative: Any = False  # where the rule would divide by zero
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,6 @@ class Routine(abc.ABC):
     """A function of one matrix, and perhaps a right-hand side. Its fields are its options."""
 
     method: Method
-    may_be_infinite: ClassVar[bool] = False
 
     def read(self, matrix: Array) -> Array:
         """The part of the first argument that counts."""
@@ -43,6 +43,14 @@ class Routine(abc.ABC):
     @abc.abstractmethod
     def compute(self, *arrays: Array) -> Outcome:
         """The result for finite arrays of one floating dtype. It is never differentiated."""
+
+    def bounded(self, outputs: Any) -> Any:
+        """The outputs in which infinity means an overflow."""
+        return outputs
+
+    def for_derivatives(self) -> "Routine":
+        """The routine to differentiate. It may compute more, for `tangent` to reuse."""
+        return self
 
     @abc.abstractmethod
     def tangent(self, inputs: tuple, outputs: Any, frozen: Any, tangents: tuple) -> Any:
@@ -89,7 +97,9 @@ def _run(routine: Routine, is_index: tuple[bool, ...], *arrays: Array) -> tuple[
             given = jnp.result_type(float)
         working = given if jnp.finfo(given).bits >= 32 else jnp.dtype(jnp.float32)
         arrays = tuple(x if skip else cast(x, working) for x, skip in zip(arrays, is_index))
-        member = functools.partial(_member, routine, working if given == working else given)
+        member = functools.partial(_member, routine, given)
+        if (fuller := routine.for_derivatives()) != routine:
+            member = differentiated_as(member, functools.partial(_member, fuller, given))
         return _broadcast(member, arrays, list(map(_batch_shape, arrays, is_index)))
 
 
@@ -111,7 +121,11 @@ def _member(routine: Routine, given: Any, matrix: Array, *others: Array) -> tupl
     inputs = (routine.read(matrix), *others)
     values = lax.stop_gradient(inputs)
     # NaN would keep an iteration from ever converging, and can hang LAPACK.
-    outputs, frozen, cause = routine.compute(*(where(jnp.isfinite(x), x, 0) for x in values))
+    finite_values = [where(jnp.isfinite(x), x, 0) for x in values]
+    outputs, frozen, cause, has_no_derivative = routine.compute(*finite_values)
+    rule = routine.tangent
+    if routine.for_derivatives() != routine:
+        rule, frozen = functools.partial(_late_tangent, routine.for_derivatives()), finite_values
 
     def as_given(x: Array) -> Array:
         is_narrowed = jnp.finfo(given).bits < 32 and jnp.issubdtype(x.dtype, jnp.floating)
@@ -123,8 +137,7 @@ def _member(routine: Routine, given: Any, matrix: Array, *others: Array) -> tupl
     if others:
         bad_right = (cause == failures.NONE) & ~is_finite(values[-1])
         cause = failures.if_else(bad_right, failures.RIGHT_NOT_FINITE, cause)
-    if not routine.may_be_infinite:
-        finite = [is_finite(as_given(x)) for x in jax.tree.leaves(outputs)]
+    if finite := [is_finite(as_given(x)) for x in jax.tree.leaves(routine.bounded(outputs))]:
         overflowed = (cause == failures.NONE) & ~functools.reduce(jnp.logical_and, finite)
         cause = failures.if_else(overflowed, failures.OVERFLOW, cause)
     failed = cause != failures.NONE
@@ -134,6 +147,12 @@ def _member(routine: Routine, given: Any, matrix: Array, *others: Array) -> tupl
         return by_parts(lambda part: jnp.where(failed, jnp.nan, part), x) if is_float else x
 
     # A shared matrix is not blamed for one right-hand side, or its tangent would be batched too.
-    blamed = [matrix_cause != failures.NONE, *[failed] * len(others)] if others else [failed]
-    outputs = implicit(routine.tangent, inputs, jax.tree.map(blank, outputs), frozen, blamed)
+    is_blamed = (matrix_cause != failures.NONE if others else failed) | has_no_derivative
+    blamed = [is_blamed, *[failed] * len(others)]
+    outputs = implicit(rule, inputs, jax.tree.map(blank, outputs), frozen, blamed)
     return jax.tree.map(as_given, outputs), vary_like(cause, inputs)
+
+
+def _late_tangent(routine: Routine, inputs: tuple, outputs: Any, values: list, tangents: tuple):
+    """For when JAX has dropped the substitute of `differentiated_as`, as 0.10 can in a `scan`."""
+    return routine.tangent(inputs, outputs, routine.compute(*values).frozen, tangents)

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from ..._plumbing import linear_solve
 from ..core.arguments import as_matrix, one_of
+from ..core.gaps import inverse_sums, uncertainties
 from ..core.matrices import adjoint, hermitian_part, product
 from ..core.routes import Method
 from ..core.routine import Outcome, Routine, call
@@ -31,7 +32,7 @@ class _Polar(Routine):
     side: str
 
     def compute(self, *arrays: Array) -> Outcome:
-        factors, _, cause = SVD(self.method).compute(*arrays)
+        factors, _, cause, _ = SVD(self.method).compute(*arrays)
         u = product(factors.U, factors.Vh)
         return Outcome((u, self._stretch(arrays[0], u)), factors, cause)
 
@@ -54,14 +55,14 @@ class _Polar(Routine):
 def _unitary_tangent(a: Array, u: Array, factors: SVDResult, change: Array) -> Array:
     """Solves (A Uᴴ) dU + dU (Uᴴ A) = dA - U dAᴴ U for a matrix that is not wide."""
     left, s, vh = factors
-    sums = s[:, None] + s
+    noise = uncertainties(left, a, adjoint(vh), s)
 
     def solve(right: Array) -> Array:
         right = product(right, adjoint(vh))
         within = product(adjoint(left), right)
-        result = product(left, scaled(within, reciprocal(sums, sums > 0)))
+        result = product(left, scaled(within, inverse_sums(s, noise)))
         if a.shape[0] > a.shape[1]:
-            result += scaled(right - product(left, within), reciprocal(s, s > 0))
+            result += scaled(right - product(left, within), reciprocal(s, s > noise))
         return product(result, vh)
 
     def apply(x: Array) -> Array:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from ..._plumbing import implicit
 from ..core.arguments import as_matrix, one_of
-from ..core.matrices import adjoint, grid, product, unit_of
+from ..core.matrices import adjoint, grid, has_zero_on_diagonal, product, unit_of
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
 from ..core.scalars import scaled, where
@@ -59,7 +59,8 @@ class _QR(Routine):
             scaled(a, 1 / units),
         )
         factors = QRResult(q, scaled(r, units))
-        return Outcome(factors.R, factors) if self.mode == "r" else Outcome(factors)
+        outputs, frozen = (factors.R, factors) if self.mode == "r" else (factors, None)
+        return Outcome(outputs, frozen, has_no_derivative=has_zero_on_diagonal(r))
 
     def tangent(self, inputs: tuple, outputs: Any, frozen: Any, tangents: tuple) -> Any:
         if self.mode == "r":

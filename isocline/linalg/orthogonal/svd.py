@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from ..._plumbing import implicit
 from ..core import failures
 from ..core.arguments import as_flag, as_matrix, as_square
-from ..core.gaps import inverse_gaps
+from ..core.gaps import inverse_gaps, inverse_sums, uncertainties
 from ..core.matrices import adjoint, diagonal, is_finite, product, rescaled
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
@@ -70,15 +70,15 @@ class SVD(Routine):
         s, (change,) = outputs.S, tangents
         u, v = outputs.U[:, : len(s)], adjoint(outputs.Vh[: len(s)])
         core = product(adjoint(u), change, v)
-        sums = s[:, None] + s
-        together = scaled(core + adjoint(core), -inverse_gaps(s) / 2)
-        apart = scaled(core - adjoint(core), reciprocal(sums, sums > 0) / 2)
+        noise = uncertainties(u, inputs[0], v, s)
+        together = scaled(core + adjoint(core), -inverse_gaps(s, noise) / 2)
+        apart = scaled(core - adjoint(core), inverse_sums(s, noise) / 2)
 
         def of_vectors(basis: Array, turn: Array, moved: Array, within: Array) -> Array:
             own = basis[:, : len(s)]
             result = product(own, turn)
             if len(own) > len(s):
-                result += scaled(moved - product(own, within), reciprocal(s, s > 0))
+                result += scaled(moved - product(own, within), reciprocal(s, s > noise))
             return complement_tangent(basis, result)
 
         du = of_vectors(outputs.U, together + apart, product(change, v), core)
@@ -102,8 +102,16 @@ class _Values(Routine):
             a,
             on_tpu=_compiles_for_tpu(),
         )
-        return Outcome(s * unit, arrays[0], _cause(s))
+        return Outcome(s * unit, None, _cause(s))
 
-    def tangent(self, inputs: tuple, outputs: Array, frozen: Array, tangents: tuple) -> Array:
-        whole = SVD(self.method)
-        return whole.values_tangent(inputs[0], whole.compute(frozen).outputs, tangents[0])
+    def for_derivatives(self) -> Routine:
+        return _ValuesWithVectors(self.method)
+
+    def tangent(self, inputs: tuple, outputs: Array, frozen: SVDResult, tangents: tuple) -> Array:
+        return SVD(self.method).values_tangent(inputs[0], frozen, tangents[0])
+
+
+class _ValuesWithVectors(_Values):
+    def compute(self, *arrays: Array) -> Outcome:
+        factors, _, cause, _ = SVD(self.method).compute(*arrays)
+        return Outcome(factors.S, factors, cause)

@@ -10,12 +10,12 @@ from ..._plumbing import repeat, row
 from ..core.gaps import broadened_gaps
 from ..core.matrices import adjoint, diagonal, indices, permuted, product
 from ..core.routes import Method
-from ..core.scalars import as_complex, larger_part, scaled, where
+from ..core.scalars import larger_part, scaled
 from ..systems.elimination import eliminate
 from ..systems.general import Solve
 from .eigenvectors import leading_entries, normalised
 from .perturbation import near_triangular
-from .reduction import reduce_to_triangle
+from .reduction import Reduction
 
 
 class Eigenpairs(NamedTuple):
@@ -24,24 +24,11 @@ class Eigenpairs(NamedTuple):
     left: Array | None
 
 
-def eigenpairs_tangent(
-    a: Array, frozen: Array, pairs: Eigenpairs, change: Array, method: Method, broadening: float
+def exact_tangent(
+    a: Array, reduction: Reduction, pairs: Eigenpairs, change: Array, method: Method
 ) -> Eigenpairs:
-    """The change of the `pairs` of `a`, whose value is `frozen`."""
-    if broadening:
-        tangent = _broadened(pairs, as_complex(change), method, broadening)
-    else:
-        # A GPU has an `eig` of its own, but no Schur form.
-        method = "auto" if method == "native" else method
-        tangent = _exact(a, frozen, lax.stop_gradient(pairs), change, method)
-    if jnp.iscomplexobj(a):
-        return tangent
-    return jax.tree.map(lambda x: where(pairs.values.imag == 0, as_complex(x.real), x), tangent)
-
-
-def _exact(a: Array, frozen: Array, pairs: Eigenpairs, change: Array, method: Method) -> Eigenpairs:
-    # The inverse of the eigenvectors would be shorter, but need not exist.
-    reduction, _ = reduce_to_triangle(frozen, method)
+    """The change of the `pairs` of `a`, which may be defective."""
+    pairs = lax.stop_gradient(pairs)
     order = _matching(pairs.values, reduction.eigenvalues())
 
     def like(given: Array, vectors: Array) -> Array:
@@ -49,11 +36,11 @@ def _exact(a: Array, frozen: Array, pairs: Eigenpairs, change: Array, method: Me
 
     def nearby(a: Array) -> Eigenpairs:
         b = reduction.reduced(a)
-        values, x = near_triangular(b, reduction.t)
+        values, x = near_triangular(b, reduction.t, method)
         right = None if pairs.right is None else like(pairs.right, reduction.right(x))
         left = None
         if pairs.left is not None:
-            _, y = near_triangular(jnp.flip(adjoint(b)), jnp.flip(adjoint(reduction.t)))
+            _, y = near_triangular(jnp.flip(adjoint(b)), jnp.flip(adjoint(reduction.t)), method)
             left = like(pairs.left, reduction.left(jnp.flip(y)))
         return Eigenpairs(scaled(permuted(values, order), reduction.unit), right, left)
 
@@ -73,7 +60,7 @@ def _matching(values: Array, candidates: Array) -> Array:
     return repeat(0, len(values), match, (places, places < 0), (values, candidates))[0]
 
 
-def _broadened(pairs: Eigenpairs, change: Array, method: Method, width: float) -> Eigenpairs:
+def broadened_tangent(pairs: Eigenpairs, change: Array, method: Method, width: float) -> Eigenpairs:
     def one_side(values: Array, vectors: Array, change: Array) -> tuple[Array, Array]:
         factors = eliminate(lax.stop_gradient(vectors), method)
         mixing = Solve(method).solution(vectors, factors, product(change, vectors))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import repeat, row
-from ..core.matrices import diagonal, grid, identity, product, unit_columns
+from ..core.matrices import diagonal, grid, identity, largest, on_diagonal, product, unit_columns
 from ..core.scalars import (
     cast,
     divide,
@@ -20,23 +20,23 @@ from ..core.scalars import (
 
 # Entries of a unit vector within this many roundings of its largest count as tied with it.
 _TIED = 64
-# Gaps are often whole roundings, which no multiple of this cancels.
-_IRRATIONAL = (5**0.5 - 1) / 2
+_MOST_FROM_NOISE = 64
+
+
+def _rounding(values: Array) -> Array:
+    return jnp.maximum(epsilon(values) * size(values), jnp.sqrt(tiny(values)))
+
+
+def ties(t: Array) -> Array:
+    """Which pairs of eigenvalues are equal to within a rounding."""
+    values = diagonal(t)
+    return (size(values[:, None] - values) < _rounding(values)) & ~on_diagonal(t)
 
 
 def separated_gaps(t: Array) -> Array:
-    """t[i, i] - t[j, j], as if equal eigenvalues were a rounding apart. The diagonal is not zero.
-
-    The gaps stay those of one nearby matrix, so sums over a repeated eigenvalue remain right.
-    """
+    """t[i, i] - t[j, j], but at least a rounding."""
     values = diagonal(t)
-    rows, columns = grid(t)
-    gaps = values[:, None] - values
-    rounding = jnp.maximum(epsilon(t) * size(values), jnp.sqrt(tiny(t)))
-    equal_before = jnp.sum((size(gaps) < rounding) & (rows < columns), 0, rounding.dtype)
-    nudges = _IRRATIONAL * rounding * equal_before
-    gaps += cast(nudges[:, None] - nudges, t.dtype)
-    return where(size(gaps) < rounding * epsilon(t), cast(rounding, t.dtype), gaps)
+    return where(ties(t), cast(_rounding(values), t.dtype), values[:, None] - values)
 
 
 def triangular_eigenvectors(t: Array) -> Array:
@@ -46,14 +46,17 @@ def triangular_eigenvectors(t: Array) -> Array:
     """
     n, gaps = len(t), separated_gaps(t)
     rows, columns = grid(t)
+    noise = 4 * n * epsilon(t) * largest(t)
 
     def step(count: Array, x: Array) -> Array:
         i = n - 1 - count
-        excess, gap = where(columns[0] > i, product(row(t, i), x), 0), row(gaps, i)
-        shrink = power_of_two(jnp.minimum(1, size(gap) / size(excess)))
-        return where(
-            (rows == i) & (columns > i), -divide(scaled(excess, shrink), gap), scaled(x, shrink)
-        )
+        excess, gap = product(row(t, i), x), row(gaps, i)
+        # Rounding error over a far smaller gap would make the vectors of a repeated value parallel.
+        is_noise = (size(excess) < noise) & (size(excess) > _MOST_FROM_NOISE * size(gap))
+        is_solved = (columns[0] > i) & ~is_noise
+        shrink = jnp.where(is_solved, power_of_two(jnp.minimum(1, size(gap) / size(excess))), 1)
+        solved = -divide(scaled(excess, shrink), gap)
+        return where((rows == i) & is_solved, solved, scaled(x, shrink))
 
     return repeat(1, n, step, identity(n, n, t), t)
 

@@ -1,7 +1,7 @@
 """`eig`, `eigvals` and `eig_condition`, for matrices with no symmetry."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from ..core.matrices import adjoint, is_finite, shifted, unit_of
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
 from ..core.scalars import as_complex, magnitude, over, scaled, squared, where
-from .eigenpairs import Eigenpairs, eigenpairs_tangent
+from .eigenpairs import Eigenpairs, broadened_tangent, exact_tangent
 from .eigenvectors import leading_entries, triangular_eigenvectors, with_fixed_phase
 from .reduction import reduce_to_triangle
 from .refinement import refined
@@ -70,9 +70,10 @@ def eig_condition(
 ) -> EigConditionResult:
     """The eigenvalues, and by how much each can move for a small change of `a` of norm 1.
 
-    That is 1 / |uᴴ v| for its unit vectors: 1 for a normal matrix, and huge if it is defective.
+    That is 1 / |uᴴ v| for its unit vectors: 1 for a simple eigenvalue of a normal matrix, and huge
+    for a defective one. For other repeated eigenvalues it means nothing.
     """
-    return call("eig_condition", _Condition(method), throw, a=as_square("a", a))
+    return call("eig_condition", _Condition(method, True, True), throw, a=as_square("a", a))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,17 +81,25 @@ class _Eig(Routine):
     right: bool
     left: bool
     broadening: float = 0.0
+    keeps_reduction: bool = False
 
     def compute(self, *arrays: Array) -> Outcome:
-        pairs, cause = choose(self.method, self._native, self._portable, *arrays, on_tpu=False)
-        return Outcome(pairs, arrays[0], cause)
+        return choose(self.method, self._native, self._portable, *arrays, on_tpu=False)
 
-    def tangent(self, inputs: tuple, outputs: Eigenpairs, frozen: Array, tangents: tuple):
-        return eigenpairs_tangent(
-            inputs[0], frozen, outputs, tangents[0], self.method, self.broadening
-        )
+    def for_derivatives(self) -> "_Eig":
+        return self if self.broadening else dataclasses.replace(self, keeps_reduction=True)
 
-    def _native(self, a: Array) -> tuple[Eigenpairs, Array]:
+    def tangent(self, inputs: tuple, outputs: Any, frozen: Any, tangents: tuple) -> Any:
+        (a,), (change,) = inputs, tangents
+        if self.broadening:
+            moved = broadened_tangent(outputs, as_complex(change), self.method, self.broadening)
+        else:
+            moved = exact_tangent(a, frozen, outputs, change, self.method)
+        if jnp.iscomplexobj(a):
+            return moved
+        return jax.tree.map(lambda x: where(outputs.values.imag == 0, as_complex(x.real), x), moved)
+
+    def _native(self, a: Array) -> Outcome:
         # Some builds of LAPACK are wrong when they scale a matrix themselves, which they do outside
         # this range. Scaling no further than needed leaves the small entries for their balancing.
         info = jnp.finfo(a.dtype)
@@ -108,10 +117,16 @@ class _Eig(Routine):
             vectors[-1] if self.right else None,
             vectors[0] if self.left else None,
         )
-        return pairs, failures.if_else(~is_finite(values), failures.NOT_CONVERGED)
+        # A GPU has an `eig` of its own, but no Schur form.
+        reduction, cause = (
+            reduce_to_triangle(a, "auto") if self.keeps_reduction else (None, failures.NONE)
+        )
+        return Outcome(
+            pairs, reduction, failures.if_else(~is_finite(values), failures.NOT_CONVERGED, cause)
+        )
 
-    def _portable(self, a: Array) -> tuple[Eigenpairs, Array]:
-        reduction, cause = reduce_to_triangle(a, "portable", with_basis=self.right)
+    def _portable(self, a: Array) -> Outcome:
+        reduction, cause = reduce_to_triangle(a, "portable", self.right or self.keeps_reduction)
         t, values, ends_pair = reduction.t, reduction.eigenvalues(), reduction.ends_pair
 
         def finished(a: Array, values: Array, vectors: Array) -> Array:
@@ -129,7 +144,9 @@ class _Eig(Routine):
         if self.left:
             flipped = triangular_eigenvectors(jnp.flip(adjoint(t)))
             left = finished(adjoint(a), values.conj(), reduction.left(jnp.flip(flipped)))
-        return Eigenpairs(values, right, left), cause
+        return Outcome(
+            Eigenpairs(values, right, left), reduction if self.keeps_reduction else None, cause
+        )
 
 
 def _conditions(pairs: Eigenpairs) -> EigConditionResult:
@@ -138,14 +155,14 @@ def _conditions(pairs: Eigenpairs) -> EigConditionResult:
     return EigConditionResult(values, 1 / magnitude(jnp.sum(left.conj() * right, axis=0)))
 
 
-class _Condition(Routine):
-    may_be_infinite = True
+class _Condition(_Eig):
+    def bounded(self, outputs: EigConditionResult) -> Array:
+        return outputs.eigenvalues
 
     def compute(self, *arrays: Array) -> Outcome:
-        pairs, frozen, cause = _Eig(self.method, True, True).compute(*arrays)
-        cause = failures.if_else((cause == 0) & ~is_finite(pairs.values), failures.OVERFLOW, cause)
+        pairs, frozen, cause, _ = super().compute(*arrays)
         return Outcome(_conditions(pairs), (pairs, frozen), cause)
 
     def tangent(self, inputs: tuple, outputs: tuple, frozen: tuple, tangents: tuple) -> tuple:
-        rule = _Eig(self.method, True, True).tangent
+        rule = super().tangent
         return jax.jvp(lambda a: _conditions(implicit(rule, (a,), *frozen)), inputs, tangents)[1]

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from ..core import failures
 from ..core.arguments import as_broadening, as_square, one_of
+from ..core.gaps import uncertainties
 from ..core.matrices import adjoint, diagonal, from_lower, is_finite, permuted, product, rescaled
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
@@ -74,9 +75,10 @@ class _Eigh(Routine):
             moved = broadened_vectors(values, vectors, mixing, self.broadening)
             return EighResult(diagonal(mixing).real, moved)
         values, basis = lax.stop_gradient(outputs)
+        noise = uncertainties(basis, inputs[0], basis, values)
 
         def nearby(a: Array) -> EighResult:
-            own, x = near_diagonal(product(adjoint(basis), a, basis), values)
+            own, x = near_diagonal(product(adjoint(basis), a, basis), values, noise)
             return EighResult(own.real, normalised(product(basis, x), leading_entries(basis)))
 
         return jax.jvp(nearby, inputs, tangents)[1]

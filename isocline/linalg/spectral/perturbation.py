@@ -8,6 +8,7 @@ order whatever the other eigenvalues do. Magnus, On differentiating eigenvalues 
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,36 +16,62 @@ from jax import Array, lax
 from ..._plumbing import implicit, linear_solve, vary_like
 from ..core.gaps import inverse_gaps
 from ..core.matrices import diagonal, identity, indices, largest, on_diagonal, product
-from ..core.scalars import cast, epsilon, reciprocal, tiny, where
-from .eigenvectors import separated_gaps, triangular_eigenvectors
+from ..core.routes import Method
+from ..core.scalars import cast, epsilon, reciprocal, size, tiny, where
+from ..systems.substitution import substitute
+from .eigenvectors import separated_gaps, ties, triangular_eigenvectors
 
 
-def near_diagonal(b: Array, values: Array) -> tuple[Array, Array]:
+def near_diagonal(b: Array, values: Array, noise: Array) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors of `b`, whose value is diag(values)."""
-    weights = cast(where(on_diagonal(b), -1, inverse_gaps(values)), b.dtype)
+    weights = cast(where(on_diagonal(b), -1, inverse_gaps(values, noise)), b.dtype)
     pairs = cast(values, b.dtype), identity(len(b), len(b), b)
     return implicit(functools.partial(_tangent, jnp.multiply), (b,), pairs, weights)
 
 
-def near_triangular(b: Array, t: Array) -> tuple[Array, Array]:
+def near_triangular(b: Array, t: Array, method: Method) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors of `b`, whose value is the triangular `t`."""
     x = triangular_eigenvectors(t)
-    pivots = where(on_diagonal(t), -x, separated_gaps(t))
-    weights = reciprocal(pivots, pivots != 0)
-    # A defective eigenvalue has no derivative, and its column may overflow. It is kept finite,
-    # because infinity times the zero weight of an unused output would spoil the others.
-    growth = largest(jnp.nan_to_num(_substitute((t, x, weights), jnp.ones_like(t)), nan=jnp.inf), 0)
-    ceiling = lax.rsqrt(tiny(t))
-    is_hopeless = (growth * epsilon(t) > ceiling) | (diagonal(x) == 0)
-    weights = where(is_hopeless, where(on_diagonal(t), cast(ceiling, t.dtype), 0), weights)
-    return implicit(
-        functools.partial(_tangent, _substitute), (b,), (diagonal(t), x), (t, x, weights)
-    )
+    frozen = (t, x, _weights(t, x)), _cluster_duals(t, x, method)
+    return implicit(functools.partial(_tangent, _solve), (b,), (diagonal(t), x), frozen)
 
 
-def _tangent(
-    solve: Callable, inputs: tuple, outputs: tuple, frozen: tuple, tangents: tuple
-) -> tuple:
+def _weights(t: Array, x: Array) -> Array:
+    """The reciprocals of the pivots of `_substitute`.
+
+    A repeated eigenvalue has no derivative, and its column could overflow. It is kept finite,
+    because infinity times the zero weight of an unused output would spoil the others.
+    """
+    is_tied, is_own = ties(t), on_diagonal(t)
+    pivots = where(is_own, -x, separated_gaps(t))
+    weights = reciprocal(pivots, ~is_tied & (pivots != 0))
+    trial = _substitute((t, x, weights), jnp.ones_like(t))
+    is_tame = jnp.all(size(trial) < lax.rsqrt(tiny(t)), axis=0)
+    is_tame &= size(diagonal(x)) > jnp.where(jnp.any(is_tied, axis=0), epsilon(t), 0)
+    return where(is_tame, weights, cast(is_own / epsilon(t), t.dtype))
+
+
+def _cluster_duals(t: Array, x: Array, method: Method) -> Array:
+    """The rows of X⁻¹ for the eigenvalues with a close neighbour, if X is well-conditioned; or 0.
+
+    Found one by one, the left vectors of such a cluster are not orthogonal to the others' right
+    ones, and sums over the cluster would get wrong derivatives.
+    """
+    values, margin = diagonal(t), jnp.sqrt(epsilon(t))
+    is_close = (size(values[:, None] - values) <= margin * largest(t)) & ~on_diagonal(t)
+    route = "portable" if method == "portable" else "auto"
+    inverse = substitute(x, identity(len(x), len(x), x), route, lower=False)
+    is_used = jnp.any(is_close, axis=1) & jnp.all(size(inverse) * margin < 1)
+    return where(is_used[:, None], inverse, 0)
+
+
+def _solve(frozen: tuple, right: Array) -> Array:
+    equations, duals = frozen
+    is_replaced = on_diagonal(right) & (diagonal(duals) != 0)
+    return where(is_replaced, -jnp.sum(duals.T * right, axis=0), _substitute(equations, right))
+
+
+def _tangent(solve: Callable, inputs: tuple, outputs: tuple, frozen: Any, tangents: tuple) -> tuple:
     (b,), (values, x) = inputs, outputs
 
     def unpacked(unknowns: Array) -> tuple[Array, Array]:

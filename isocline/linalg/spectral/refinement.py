@@ -77,7 +77,7 @@ def _candidates(
 
 
 def _solve_shifted(h: Array, shifts: Array, right: Array) -> tuple[Array, Array]:
-    """(h - shifts[j])⁻¹ right[:, j] in each column j, times a factor that avoids overflow; and that.
+    """(h - shifts[j])⁻¹ right[:, j] in each column j, shrunk so as not to overflow; and by what.
 
     Rotations of columns make h - shift triangular from the last one on, and each finished column is
     used at once (Henry, The shifted Hessenberg system solve computation, 1994).

@@ -6,6 +6,7 @@ Golub & Van Loan, Matrix Computations, section 4.2.
 import dataclasses
 from typing import Any
 
+import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -19,7 +20,7 @@ from ..core.routine import Outcome, Routine, call
 from ..core.scalars import cast, divide, scaled, where
 from .substitution import left_divide, right_divide, substitute, triangle
 from .system import System
-from .triangular import zero_on_diagonal
+from .triangular import triangle_failure
 
 
 def cholesky(
@@ -55,7 +56,10 @@ def cho_solve(
 ) -> Array:
     """Solves with the matrix that `cho_factor` factorised."""
     c, lower = as_pair("c_and_lower", c_and_lower, "cho_factor")
-    c, routine = as_square("c", c), _SolveFactorised(method, as_flag("lower", lower))
+    c = as_square("c", c)
+    if isinstance(lower, jax.core.Tracer):  # the pair has passed through `jit`
+        c, lower = jnp.where(lower, c, c.conj().mT), True
+    routine = _SolveFactorised(method, as_flag("lower", lower))
     return call("cho_solve", routine, throw, c=c, b=as_right_side(b, c))
 
 
@@ -108,7 +112,7 @@ class _SolveFactorised(System):
         return triangle(matrix if self.lower else adjoint(matrix), lower=True)
 
     def factorise(self, *arrays: Array) -> tuple[Array, Array]:
-        return arrays[0], zero_on_diagonal(arrays[0])
+        return arrays[0], triangle_failure(arrays[0])
 
     def apply(self, matrix: Array, factors: Array, x: Array) -> Array:
         return product(matrix, product(adjoint(matrix), x))

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit, when
+from ..._plumbing import implicit, repeat, row, when
 from ..core import failures
 from ..core.arguments import as_square
-from ..core.matrices import diagonal, identity, indices, is_finite, on_diagonal, product, unit_of
+from ..core.matrices import diagonal, identity, indices, inverse_order, is_finite, permuted, product
 from ..core.routes import Method
 from ..core.routine import Outcome, Routine, call
-from ..core.scalars import cast, epsilon, magnitude, phase, scaled, where
+from ..core.scalars import cast, magnitude, phase, scaled, where
 from .elimination import LU, eliminate
 from .general import Solve
+from .substitution import substitute
 
 
 class SlogdetResult(NamedTuple):
@@ -63,11 +64,13 @@ def _overflow(factors: LU) -> Array:
 
 
 class _LogDeterminant(Routine):
-    may_be_infinite = True
+    def bounded(self, outputs: SlogdetResult) -> Array:
+        return outputs.sign
 
     def compute(self, *arrays: Array) -> Outcome:
         factors = eliminate(arrays[0], self.method)
-        return Outcome(_logarithm(_signed_pivots(factors)), factors, _overflow(factors))
+        result = _logarithm(_signed_pivots(factors))
+        return Outcome(result, factors, _overflow(factors), has_no_derivative=result.sign == 0)
 
     def tangent(self, inputs: tuple, outputs: SlogdetResult, frozen: LU, tangents: tuple) -> Any:
         change = jnp.sum(_inverse(self.method, inputs[0], frozen).T * tangents[0])
@@ -81,17 +84,31 @@ class _Determinant(Routine):
         return Outcome(_determinant(factors), factors, _overflow(factors))
 
     def tangent(self, inputs: tuple, outputs: Array, frozen: LU, tangents: tuple) -> Array:
-        # det(A) A⁻¹ is accurate however ill-conditioned A is, so zero pivots may be made tiny
-        # (Stewart, On the adjugate matrix, 1998). Its own derivative does need a regular A.
-        triangles = frozen.triangles
-        small = cast(epsilon(triangles) ** 2 * unit_of(triangles), triangles.dtype)
-        is_zero_pivot = on_diagonal(triangles) & (triangles == 0)
-        mended = frozen._replace(triangles=where(is_zero_pivot, small, triangles))
-        inverse = _inverse(self.method, lax.stop_gradient(inputs[0]), mended)
+        # det(A) A⁻¹ is accurate at any condition number (Stewart, On the adjugate matrix, 1998).
+        a, determinant = lax.stop_gradient((inputs[0], outputs))
+        adjugate = determinant * _inverse(self.method, a, frozen)
+        is_lost = (determinant == 0) | ~is_finite(adjugate)
+        adjugate = when(is_lost, lambda: _singular_adjugate(frozen, self.method), adjugate, a)
         rule = functools.partial(_adjugate_tangent, self.method)
-        adjugate = _determinant(mended) * inverse
-        adjugate = implicit(rule, inputs, adjugate, mended, [frozen.is_singular()])
+        adjugate = implicit(rule, inputs, adjugate, frozen, [frozen.is_singular()])
         return jnp.sum(adjugate.T * tangents[0])
+
+
+def _singular_adjugate(factors: LU, method: Method) -> Array:
+    """adj(U) L⁻¹ P, with adj(U) built up from its last row without a division."""
+    triangles, swaps, order = factors
+    n, places = len(order), indices(len(order))
+
+    def extend(count: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (adjugate, determinant), i = carry, n - 1 - count
+        u = row(triangles, i)
+        first = where(places == i, determinant, -product(u, adjugate))
+        return where(places[:, None] == i, first, row(u, i) * adjugate), row(u, i) * determinant
+
+    sign = jnp.prod(where(swaps == places, 1, -jnp.ones(n, triangles.dtype)))
+    adjugate, _ = repeat(0, n, extend, (jnp.zeros_like(triangles), sign), triangles)
+    transposed = substitute(triangles, adjugate.T, method, lower=True, unit=True, transposed=True)
+    return permuted(transposed, inverse_order(order)).T
 
 
 def _adjugate_tangent(method: Method, inputs: tuple, adjugate: Array, factors: LU, tangents: tuple):

@@ -9,7 +9,15 @@ from jax.typing import ArrayLike
 
 from ..core import failures
 from ..core.arguments import as_array, as_matrix, as_pair, as_right_side, as_square, one_of
-from ..core.matrices import grid, identity, inverse_order, is_finite, permuted, product
+from ..core.matrices import (
+    grid,
+    has_zero_on_diagonal,
+    identity,
+    inverse_order,
+    is_finite,
+    permuted,
+    product,
+)
 from ..core.routes import Method
 from ..core.routine import Outcome, Routine, call
 from ..core.scalars import where
@@ -117,7 +125,11 @@ class _SolveFactorised(Solve):
 class _Factor(Routine):
     def compute(self, *arrays: Array) -> Outcome:
         factors = eliminate(arrays[0], self.method)
-        return Outcome((factors.triangles, factors.swaps), factors.order)
+        return Outcome(
+            (factors.triangles, factors.swaps),
+            factors.order,
+            has_no_derivative=has_zero_on_diagonal(factors.triangles),
+        )
 
     def tangent(self, inputs: tuple, outputs: tuple, frozen: Array, tangents: tuple) -> tuple:
         # L⁻¹ dA U⁻¹ = L⁻¹ dL + dU U⁻¹, a strictly lower and an upper triangle.

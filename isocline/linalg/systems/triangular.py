@@ -2,13 +2,12 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from ..core import failures
 from ..core.arguments import as_flag, as_right_side, as_square, one_of
-from ..core.matrices import diagonal, product
+from ..core.matrices import has_zero_on_diagonal, product
 from ..core.routes import Method
 from ..core.routine import call
 from .substitution import substitute, triangle
@@ -36,9 +35,9 @@ def solve_triangular(
     return call("solve_triangular", routine, throw, a=a, b=as_right_side(b, a))
 
 
-def zero_on_diagonal(t: Array) -> Array:
+def triangle_failure(t: Array) -> Array:
     """The cause of failure of a solve with a triangular matrix."""
-    return failures.if_else(jnp.any(diagonal(t) == 0), failures.SINGULAR)
+    return failures.if_else(has_zero_on_diagonal(t), failures.SINGULAR)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +50,7 @@ class _Triangular(System):
         return triangle(matrix.conj() if self.trans == 2 else matrix, self.lower, self.unit)
 
     def factorise(self, *arrays: Array) -> tuple[Array, Array]:
-        return arrays[0], zero_on_diagonal(arrays[0])
+        return arrays[0], triangle_failure(arrays[0])
 
     def apply(self, matrix: Array, factors: Array, x: Array) -> Array:
         return product(matrix.T if self.trans else matrix, x)
