@@ -3,6 +3,7 @@
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .scalars import by_parts, cast, larger_part, over, power_of_two, scaled, squared, where
@@ -54,7 +55,8 @@ def diagonal(a: Array, offset: int = 0) -> Array:
     """Entry i is `a[i, i + offset]`, or zero if there is none."""
     if 0 < a.size <= _MOST_WRITTEN_OUT and offset == 0:
         return jnp.stack([a[i, i] for i in range(min(a.shape))])
-    return jnp.sum(where(on_diagonal(a, offset), a, 0), axis=1)[: min(a.shape[:2])]
+    moved = shifted(a.T, offset).T if offset else a
+    return by_parts(lambda part: part.ravel()[:: a.shape[1] + 1][: min(a.shape)], moved)
 
 
 def has_zero_on_diagonal(a: Array) -> Array:
@@ -88,6 +90,8 @@ def inverse_order(order: Array) -> Array:
 
 def largest(a: Array, axis: int | None = None) -> Array:
     """The largest real or imaginary part. It serves to scale, so it has no derivative."""
+    if 0 < a.size <= _MOST_WRITTEN_OUT and axis is None:
+        return functools.reduce(jnp.maximum, map(larger_part, _entries(lax.stop_gradient(a))))
     return jnp.max(larger_part(lax.stop_gradient(a)), axis, initial=0)
 
 
@@ -115,9 +119,9 @@ def unit_columns(a: Array) -> Array:
 
 def is_finite(a: Array) -> Array:
     if 0 < a.size <= _MOST_WRITTEN_OUT:
-        return functools.reduce(jnp.logical_and, map(jnp.isfinite, _flattened(a)))
+        return functools.reduce(jnp.logical_and, map(jnp.isfinite, _entries(a)))
     return jnp.all(jnp.isfinite(a))
 
 
-def _flattened(a: Array) -> list[Array]:
-    return [x for part in jnp.unstack(a) for x in _flattened(part)] if a.ndim else [a]
+def _entries(a: Array) -> list[Array]:
+    return [a[index] for index in np.ndindex(a.shape)]

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import Any, ClassVar, NamedTuple, get_args
 
 import equinox as eqx
 import jax
@@ -35,6 +35,8 @@ class Routine(abc.ABC):
     """A function of one matrix, and perhaps a right-hand side. Its fields are its options."""
 
     method: Method
+    # NaN would keep an iteration from ever converging, and can hang LAPACK, so it gets zeros.
+    iterates: ClassVar[bool] = True
 
     def read(self, matrix: Array) -> Array:
         """The part of the first argument that counts."""
@@ -42,7 +44,7 @@ class Routine(abc.ABC):
 
     @abc.abstractmethod
     def compute(self, *arrays: Array) -> Outcome:
-        """The result for finite arrays of one floating dtype. It is never differentiated."""
+        """The result for arrays of one floating dtype. It is never differentiated."""
 
     def bounded(self, outputs: Any) -> Any:
         """The outputs in which infinity means an overflow."""
@@ -120,12 +122,11 @@ def _broadcast(function: Callable, arrays: tuple, batches: list[tuple[int, ...]]
 def _member(routine: Routine, given: Any, matrix: Array, *others: Array) -> tuple[Any, Array]:
     inputs = (routine.read(matrix), *others)
     values = lax.stop_gradient(inputs)
-    # NaN would keep an iteration from ever converging, and can hang LAPACK.
-    finite_values = [where(jnp.isfinite(x), x, 0) for x in values]
-    outputs, frozen, cause, has_no_derivative = routine.compute(*finite_values)
+    safe = [where(jnp.isfinite(x), x, 0) for x in values] if routine.iterates else values
+    outputs, frozen, cause, has_no_derivative = routine.compute(*safe)
     rule = routine.tangent
     if routine.for_derivatives() != routine:
-        rule, frozen = functools.partial(_late_tangent, routine.for_derivatives()), finite_values
+        rule, frozen = functools.partial(_late_tangent, routine.for_derivatives()), safe
 
     def as_given(x: Array) -> Array:
         is_narrowed = jnp.finfo(given).bits < 32 and jnp.issubdtype(x.dtype, jnp.floating)

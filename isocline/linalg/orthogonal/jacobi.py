@@ -65,7 +65,8 @@ def _orthogonal_rows(r: Array) -> tuple[Array, Array, Array]:
     def sweep(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         top, bottom, _, sweeps = carry
         start = (top, bottom, jnp.array(False))
-        return *repeat(0, 2 * len(top) - 1, rotate_pairs, start, r), sweeps + 1
+        top, bottom, rotated = repeat(0, 2 * len(top) - 1, rotate_pairs, start, r)
+        return top, bottom, rotated, sweeps + 1
 
     rows = jnp.hstack([r, identity(n, n, r)])
     top, bottom = jnp.split(jnp.vstack([rows, jnp.zeros_like(rows[: n % 2])]), 2)

@@ -46,6 +46,7 @@ def skew_from_lower(a: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class _QR(Routine):
+    iterates = False
     mode: str
 
     def compute(self, *arrays: Array) -> Outcome:

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import repeat, row
+from ..._plumbing import reduce_last, repeat, row
 from ..core import failures
 from ..core.arguments import as_flag, as_pair, as_right_side, as_square
 from ..core.matrices import adjoint, column, diagonal, from_lower, grid, on_diagonal, product
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
 from ..core.scalars import cast, divide, scaled, where
+from . import written_out
 from .substitution import left_divide, right_divide, substitute, triangle
 from .system import System
 from .triangular import triangle_failure
@@ -81,14 +82,22 @@ def _portable(a: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Cholesky(Routine):
+    iterates = False
     lower: bool
 
     def read(self, matrix: Array) -> Array:
-        return triangle(self._oriented(matrix), lower=True)
+        lower = triangle(self._oriented(matrix), lower=True)
+        return where(on_diagonal(lower), cast(lower.real, lower.dtype), lower)
+
+    def bounded(self, outputs: Array) -> tuple:
+        return ()  # no entry exceeds the root of one of the matrix
 
     def compute(self, *arrays: Array) -> Outcome:
-        factor = choose(self.method, _native, _portable, from_lower(arrays[0]))
-        is_definite = jnp.all(diagonal(factor).real > 0)
+        if written_out.fits(arrays[0]) and self.method != "native":
+            factor = written_out.cholesky(arrays[0])
+        else:
+            factor = choose(self.method, _native, _portable, arrays[0])
+        is_definite = reduce_last(lax.bitwise_and, diagonal(factor).real > 0)
         cause = failures.if_else(~is_definite, failures.NOT_POSITIVE_DEFINITE)
         return Outcome(self._oriented(factor), None, cause)
 

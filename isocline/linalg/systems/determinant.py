@@ -7,10 +7,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit, repeat, row, when
+from ..._plumbing import implicit, reduce_last, repeat, row, when
 from ..core import failures
 from ..core.arguments import as_square
-from ..core.matrices import diagonal, identity, indices, inverse_order, is_finite, permuted, product
+from ..core.matrices import (
+    diagonal,
+    identity,
+    indices,
+    inverse_order,
+    is_finite,
+    largest,
+    permuted,
+    product,
+)
 from ..core.routes import Method
 from ..core.routine import Outcome, Routine, call
 from ..core.scalars import cast, magnitude, phase, scaled, where
@@ -35,13 +44,13 @@ def slogdet(a: ArrayLike, *, method: Method = "auto", throw: bool = True) -> Slo
 
 
 def _signed_pivots(factors: LU) -> Array:
-    pivots = diagonal(factors.triangles)
+    pivots = factors.pivots
     return where(factors.swaps == indices(len(pivots)), pivots, -pivots)
 
 
 def _logarithm(pivots: Array) -> SlogdetResult:
-    sign = where(jnp.any(pivots == 0), 0, jnp.prod(phase(pivots)))
-    return SlogdetResult(sign, jnp.sum(jnp.log(magnitude(pivots))))
+    sign = where(~reduce_last(lax.bitwise_and, pivots != 0), 0, reduce_last(lax.mul, phase(pivots)))
+    return SlogdetResult(sign, reduce_last(lax.add, jnp.log(magnitude(pivots))))
 
 
 def _determinant(factors: LU) -> Array:
@@ -51,7 +60,7 @@ def _determinant(factors: LU) -> Array:
 
     # A partial product can leave the range of the dtype although the whole does not.
     pivots = _signed_pivots(factors)
-    plain = jnp.prod(pivots)
+    plain = reduce_last(lax.mul, pivots)
     return when(~jnp.isfinite(plain) | (plain == 0), by_logarithms, plain, pivots)
 
 
@@ -60,10 +69,12 @@ def _inverse(method: Method, a: Array, factors: LU) -> Array:
 
 
 def _overflow(factors: LU) -> Array:
-    return failures.if_else(~is_finite(factors.triangles), failures.OVERFLOW)
+    return failures.if_else(~is_finite(factors.pivots), failures.OVERFLOW)
 
 
 class _LogDeterminant(Routine):
+    iterates = False
+
     def bounded(self, outputs: SlogdetResult) -> Array:
         return outputs.sign
 
@@ -79,6 +90,8 @@ class _LogDeterminant(Routine):
 
 
 class _Determinant(Routine):
+    iterates = False
+
     def compute(self, *arrays: Array) -> Outcome:
         factors = eliminate(arrays[0], self.method)
         return Outcome(_determinant(factors), factors, _overflow(factors))
@@ -90,13 +103,13 @@ class _Determinant(Routine):
         is_lost = (determinant == 0) | ~is_finite(adjugate)
         adjugate = when(is_lost, lambda: _singular_adjugate(frozen, self.method), adjugate, a)
         rule = functools.partial(_adjugate_tangent, self.method)
-        adjugate = implicit(rule, inputs, adjugate, frozen, [frozen.is_singular()])
+        adjugate = implicit(rule, inputs, adjugate, frozen, [frozen.is_singular(largest(a))])
         return jnp.sum(adjugate.T * tangents[0])
 
 
 def _singular_adjugate(factors: LU, method: Method) -> Array:
     """adj(U) L⁻¹ P, with adj(U) built up from its last row without a division."""
-    triangles, swaps, order = factors
+    triangles, swaps, order, _ = factors
     n, places = len(order), indices(len(order))
 
     def extend(count: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:

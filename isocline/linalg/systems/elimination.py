@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import in_lanes, repeat, row
+from ..._plumbing import in_lanes, repeat, row, when
 from ..core.matrices import column, diagonal, entry, grid, indices, inverse_order, permuted
 from ..core.routes import Method, choose
 from ..core.scalars import divide, epsilon, larger_part, size, where
@@ -22,6 +22,7 @@ class LU(NamedTuple):
     triangles: Array  # L below the diagonal, and U on and above it
     swaps: Array  # row i was exchanged with row swaps[i], for each i in turn
     order: Array
+    pivots: Array  # the diagonal of U
 
     def divide(self, right: Array, transposed: bool, method: Method) -> Array:
         def by(x: Array, lower: bool) -> Array:
@@ -33,26 +34,37 @@ class LU(NamedTuple):
             return reorder(by(by(right, lower=False), lower=True), inverse_order(self.order))
         return by(by(reorder(right, self.order), lower=True), lower=False)
 
-    def is_singular(self) -> Array:
+    def is_singular(self, peak: Array) -> Array:
         """Whether a pivot is zero, or within the rounding error of the terms that cancelled in it.
 
         Unlike a condition number, this does not depend on the units of the rows and columns.
+        `peak`, the largest entry of the matrix, spares most matrices the test.
         """
         if written_out.fits(self.triangles):
             return written_out.is_singular(self.triangles)
-        rows, columns = grid(self.triangles)
-        terms = (
-            larger_part(self.triangles) * larger_part(self.triangles.T) * epsilon(self.triangles)
-        )
-        noise = jnp.sum(jnp.where(rows > columns, terms, 0), axis=1)
-        pivots = larger_part(diagonal(self.triangles))
-        return jnp.any((pivots == 0) | (pivots < noise))
+        pivots, eps = larger_part(self.pivots), epsilon(peak)
+        # In the order that LAPACK stores them, the factors enter the branch without a copy.
+        flat = self.triangles.T.ravel()
+
+        def look_closely() -> Array:
+            sizes = larger_part(flat).reshape(self.triangles.shape)
+            noise = jnp.sum(jnp.where(jnp.greater(*grid(sizes)), eps * sizes * sizes.T, 0), axis=1)
+            return jnp.any((pivots == 0) | (pivots < noise))
+
+        is_suspect = jnp.any(pivots <= 2.0 * len(pivots) ** 2 * eps * peak)
+        return when(is_suspect, look_closely, jnp.array(False), flat)
 
 
 def eliminate(matrix: Array, method: Method) -> LU:
     if written_out.fits(matrix) and method != "native":
         return LU(*written_out.eliminate(matrix))
-    return LU(*choose(method, lambda a: tuple(lax.linalg.lu(a)), _portable, matrix))
+    triangles, swaps, order = choose(method, _native, _portable, matrix)
+    return LU(triangles, swaps, order, diagonal(triangles))
+
+
+def _native(matrix: Array) -> tuple[Array, Array, Array]:
+    triangles, swaps, order = lax.linalg.lu(matrix)
+    return triangles, swaps, order
 
 
 def pivot_row(candidates: Array, k: Array) -> Array:

@@ -10,11 +10,13 @@ from jax.typing import ArrayLike
 from ..core import failures
 from ..core.arguments import as_array, as_matrix, as_pair, as_right_side, as_square, one_of
 from ..core.matrices import (
+    diagonal,
     grid,
     has_zero_on_diagonal,
     identity,
     inverse_order,
     is_finite,
+    largest,
     permuted,
     product,
 )
@@ -71,15 +73,15 @@ def lu_solve(
     return call("lu_solve", routine, throw, ("piv",), lu=lu, piv=piv, b=as_right_side(b, lu))
 
 
-def _cause(factors: LU) -> Array:
-    singular = failures.if_else(factors.is_singular(), failures.SINGULAR)
-    return failures.if_else(~is_finite(factors.triangles), failures.OVERFLOW, singular)
+def _cause(factors: LU, matrix: Array) -> Array:
+    singular = failures.if_else(factors.is_singular(largest(matrix)), failures.SINGULAR)
+    return failures.if_else(~is_finite(factors.pivots), failures.OVERFLOW, singular)
 
 
 class Solve(System):
     def factorise(self, *arrays: Array) -> tuple[LU, Array]:
         factors = eliminate(arrays[0], self.method)
-        return factors, _cause(factors)
+        return factors, _cause(factors, arrays[0])
 
     def apply(self, matrix: Array, factors: LU, x: Array) -> Array:
         return product(matrix, x)
@@ -89,6 +91,8 @@ class Solve(System):
 
 
 class _Inverse(Routine):
+    iterates = False
+
     def compute(self, *arrays: Array) -> Outcome:
         (a,) = arrays
         return Solve(self.method).compute(a, identity(len(a), len(a), a))
@@ -108,9 +112,13 @@ class _SolveFactorised(Solve):
         triangles, piv = arrays
         n = len(triangles)
         swaps = jnp.clip(piv, 0, max(n - 1, 0)).astype(jnp.int32)
-        factors = LU(triangles, swaps, lax.linalg.lu_pivots_to_permutation(swaps, n))
+        factors = LU(
+            triangles, swaps, lax.linalg.lu_pivots_to_permutation(swaps, n), diagonal(triangles)
+        )
         invalid = jnp.any(swaps != piv)
-        return factors, failures.if_else(invalid, failures.INVALID_PIVOTS, _cause(factors))
+        return factors, failures.if_else(
+            invalid, failures.INVALID_PIVOTS, _cause(factors, triangles)
+        )
 
     def apply(self, matrix: Array, factors: LU, x: Array) -> Array:
         lower, upper = triangle(matrix, lower=True, unit=True), triangle(matrix, lower=False)
@@ -123,6 +131,8 @@ class _SolveFactorised(Solve):
 
 
 class _Factor(Routine):
+    iterates = False
+
     def compute(self, *arrays: Array) -> Outcome:
         factors = eliminate(arrays[0], self.method)
         return Outcome(

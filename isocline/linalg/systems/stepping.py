@@ -70,7 +70,7 @@ def factorise(matrix: Array) -> Factorisation:
         inverse, pivots = gauss_jordan(values)
         return _Inverse(matrix, pivots, inverse)
     lu = eliminate(values, "auto")
-    return _Triangles(matrix, jnp.diagonal(lu.triangles), lu)
+    return _Triangles(matrix, lu.pivots, lu)
 
 
 def gauss_jordan(matrix: Array) -> tuple[Array, Array]:

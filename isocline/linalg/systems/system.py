@@ -13,6 +13,8 @@ from ..core.routine import Outcome, Routine
 class System(Routine):
     """Its arguments are a matrix that stands for A, any indices that go with it, and b."""
 
+    iterates = False
+
     @abc.abstractmethod
     def factorise(self, *arrays: Array) -> tuple[Any, Array]:
         """The factors of A, and the cause of a failure."""

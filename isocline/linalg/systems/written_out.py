@@ -6,7 +6,7 @@ With no loop and no reduction, XLA fuses a whole solve into one kernel that runs
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..core.scalars import divide, epsilon, larger_part, size, where
+from ..core.scalars import cast, divide, epsilon, larger_part, size, where
 
 LARGEST = 4
 
@@ -16,10 +16,10 @@ def fits(a: Array) -> bool:
 
 
 def entries(a: Array) -> list[list[Array]]:
-    return [list(jnp.unstack(row)) for row in jnp.unstack(a)]
+    return [[a[i, j] for j in range(a.shape[1])] for i in range(len(a))]
 
 
-def eliminate(a: Array) -> tuple[Array, Array, Array]:
+def eliminate(a: Array) -> tuple[Array, Array, Array, Array]:
     """The fields of an `LU`."""
     m, n = a.shape
     rows, swaps = [[*row, jnp.int32(i)] for i, row in enumerate(entries(a))], []
@@ -36,7 +36,25 @@ def eliminate(a: Array) -> tuple[Array, Array, Array]:
         rows[k] = best
         swaps.append(p)
     triangles = jnp.stack([jnp.stack(row[:n]) for row in rows])
-    return triangles, jnp.stack(swaps), jnp.stack([row[n] for row in rows])
+    pivots = jnp.stack([rows[k][k] for k in range(len(swaps))])
+    return triangles, jnp.stack(swaps), jnp.stack([row[n] for row in rows]), pivots
+
+
+def cholesky(a: Array) -> Array:
+    rows, zero = entries(a), jnp.zeros((), a.dtype)
+    for i, row in enumerate(rows):
+        for j in range(i + 1):
+            for k in range(j):
+                row[j] -= row[k] * rows[j][k].conj()
+            row[j] = (
+                divide(row[j], rows[j][j].real) if j < i else cast(jnp.sqrt(row[j].real), a.dtype)
+            )
+    return jnp.stack(
+        [
+            jnp.stack([x if j <= i else zero for j, x in enumerate(row)])
+            for i, row in enumerate(rows)
+        ]
+    )
 
 
 def substitute(a: Array, b: Array, lower: bool, unit: bool) -> Array:
