@@ -15,6 +15,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # no device is opened
 
 import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402

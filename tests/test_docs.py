@@ -1,5 +1,6 @@
 """The manual's code and the examples run."""
 
+import importlib.util
 import os
 import re
 import subprocess
@@ -33,6 +34,14 @@ def test_the_demo():
     output = run(ROOT / "examples" / "robertson.py")
     assert float(re.search(r"Relative error at the end: (\S+)", output)[1]) < 1e-6
     assert "looks stiff" in output
+
+
+@pytest.mark.thorough
+def test_the_dampers_are_tuned():
+    output = run(ROOT / "examples" / "non_hermitian.py")
+    before, after = map(float, re.search(r"mode: (\S+), then (\S+)", output).groups())
+    assert after > 5 * before
+    assert "host callbacks: 0" in output or importlib.util.find_spec("libtpu") is None
 
 
 @pytest.mark.thorough

@@ -1,5 +1,7 @@
 """Eigenvalues, eigenvectors and the reductions behind them."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import scipy.linalg
 
 from isocline import linalg
+from isocline.linalg.spectral.francis import quasi_triangular
 
 from .support import (
     DTYPES,
@@ -245,3 +248,10 @@ def test_eigh_reads_one_triangle(method, dtype, uplo):
     residual = whole @ v - v * (w[:, None] / scale)
     assert_bounded(names, eigh=ratio(residual, whole, dtype), basis=orthogonality(v, dtype))
     assert_normalised(v)
+
+
+def test_a_step_of_the_sweep_does_not_copy_the_matrix():
+    """Such a copy makes the iteration cost n⁴."""
+    h = np.ones((40, 40))
+    text = jax.jit(quasi_triangular).lower(h, h).compile().as_text()
+    assert "f64[41,81,1]" in text and not re.search(r"f64\[41,81,1\]\S* copy\(", text)

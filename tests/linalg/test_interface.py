@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import isocline as iso
 from isocline import linalg
+from isocline._plumbing import equations
 from isocline.linalg.orthogonal import jacobi
 from isocline.linalg.spectral import francis
 
@@ -217,3 +218,12 @@ def test_a_failed_member_spoils_a_shared_gradient_only_if_it_is_used(function):
 def test_a_bad_argument_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("name", ["solve", "cholesky", "svd", "eig", "expm", "sqrtm"])
+def test_the_program_does_not_grow_with_the_size(name):
+    def operations(n):
+        jaxpr = jax.make_jaxpr(lambda a: CALLS[name](a, method="portable"))(np.eye(n)).jaxpr
+        return len(list(equations(jaxpr)))
+
+    assert operations(256) == operations(18)

@@ -13,3 +13,10 @@ def findings(stablehlo):
         if re.search(r"stablehlo\.(dot|convolution)", line) and line.count("HIGHEST") < 2:
             found.append(f"reduced precision: {line.strip()[:200]}")
     return found
+
+
+def complex128_aborts(stablehlo):
+    """The operations on which the TPU compiler of jax 0.10.2 aborts, found without compiling."""
+    named = r"stablehlo\.(?:convert|abs|divide|sign) .*complex<f64>"
+    scatter = r"\}\) : \(tensor<[\dx]*complex<f64>>, tensor<[\dx]*i\d\d>"
+    return re.findall(f"{named}|{scatter}", stablehlo)

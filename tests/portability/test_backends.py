@@ -13,11 +13,48 @@ import numpy as np
 import pytest
 
 from .cases import CASES, UNPORTABLE
-from .findings import findings
+from .findings import complex128_aborts, findings
+from .linalg_cases import CALLS, LINALG_CASES
 
-# A TPU emulates float64, which makes it about five times slower to compile.
-ESSENTIAL = ["first example", "small stiff", "large stiff"]
-OTHERS = [name for name in CASES if name not in ESSENTIAL]
+# These repeat the code of others, so CI leaves them out.
+REPEATS = [
+    "cho_factor",
+    "eigvals",
+    "eig_condition",
+    "inv",
+    "slogdet",
+    "schur",
+    "hessenberg",
+    "balance",
+]
+LINALG = [name for name in CALLS if name not in REPEATS]
+
+# A TPU emulates float64, which makes it five to twenty times slower to compile.
+GROUPS = [
+    ("float32", list(CASES), []),
+    ("float32", LINALG, []),
+    ("float64", ["first example", "large stiff", "svd, float32", "solve, complex batch"], []),
+    ("float64", ["small stiff", "stiff gradient", "training step"], [pytest.mark.thorough]),
+    (
+        "float64",
+        ["eigvals", "qr, complex batch", "cholesky, complex batch"],
+        [pytest.mark.thorough],
+    ),
+]
+
+
+def groups():
+    """Each group has a process of its own."""
+    for dtype, names, marks in GROUPS:
+        yield pytest.param(dtype, names, marks=marks, id=f"{dtype}-{names[0]}")
+    for dtype in ("float32", "float64"):
+        taken = [name for other, names, _ in GROUPS if other == dtype for name in names]
+        rest = [name for name in CASES | LINALG_CASES if name not in taken]
+        for part in range(8):
+            yield pytest.param(
+                dtype, rest[part::8], marks=pytest.mark.exhaustive, id=f"{dtype}-{part}"
+            )
+
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
 needs_libtpu = pytest.mark.skipif(
@@ -32,7 +69,7 @@ def compile_for_tpu(dtype, names):
     while remaining := [name for name in names if name not in outcomes]:
         command = [sys.executable, "-m", "tests.portability.compile_for_tpu", dtype, *remaining]
         child = subprocess.run(
-            command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1200
+            command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=3600
         )
         for line in child.stdout.splitlines():
             if line.startswith("outcome "):
@@ -43,15 +80,7 @@ def compile_for_tpu(dtype, names):
 
 
 @needs_libtpu
-@pytest.mark.parametrize(
-    "dtype, names",
-    [
-        pytest.param("float32", list(CASES), id="float32"),
-        pytest.param("float64", ESSENTIAL, id="float64"),
-        pytest.param("float64", OTHERS[::2], id="float64-a", marks=pytest.mark.thorough),
-        pytest.param("float64", OTHERS[1::2], id="float64-b", marks=pytest.mark.thorough),
-    ],
-)
+@pytest.mark.parametrize("dtype, names", list(groups()))
 def test_compiles_for_tpu(dtype, names):
     outcomes = compile_for_tpu(dtype, names)
     assert {name: found for name, found in outcomes.items() if found} == {}
@@ -65,15 +94,50 @@ def test_the_checks_can_fail():
     assert outcomes["eig"][0].startswith("refused")
 
 
+def lowered(case, dtype, platform):
+    function, size = case
+    with jax.enable_x64(dtype == "float64"):
+        export = jax.export.export(
+            jax.jit(functools.partial(function, throw=False)), platforms=[platform]
+        )
+        return export(jax.ShapeDtypeStruct((size,), dtype)).mlir_module()
+
+
 @each_dtype
 @pytest.mark.parametrize("name", CASES)
 def test_lowers_for_cuda(name, dtype):
-    function, size = CASES[name]
-    with jax.enable_x64(dtype == "float64"):
-        export = jax.export.export(
-            jax.jit(functools.partial(function, throw=False)), platforms=["cuda"]
-        )
-        assert findings(export(jax.ShapeDtypeStruct((size,), dtype)).mlir_module()) == []
+    assert findings(lowered(CASES[name], dtype, "cuda")) == []
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in LINALG else pytest.mark.exhaustive)
+        for name in LINALG_CASES
+    ],
+)
+def test_linalg_lowers_for_cuda(name, dtype):
+    assert findings(lowered(LINALG_CASES[name], dtype, "cuda")) == []
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", CALLS)
+def test_linalg_avoids_what_aborts_in_complex128(name):
+    assert (
+        complex128_aborts(lowered(LINALG_CASES[f"{name}, complex batch"], "float64", "tpu")) == []
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda z: z / z[0], lambda z: z * z.real, lambda z: z.at[z.real.astype(int)].add(z)],
+    ids=["divide", "convert", "scatter"],
+)
+def test_the_search_for_those_can_fail(function):
+    assert complex128_aborts(
+        lowered((lambda y, throw: function(jax.lax.complex(y, y)), 3), "float64", "tpu")
+    )
 
 
 def test_a_training_step_exports_for_all_backends_at_once():
