@@ -24,6 +24,7 @@ from .integrate.diffeqsolve import diffeqsolve
 from .integrate.saveat import SaveAt, SubSaveAt
 from .integrate.solution import Solution
 from .solvers.base import AbstractAdaptiveSolver, AbstractSolver
+from .solvers.esdirk import TRBDF2, AbstractESDIRK, ImplicitEuler, Kvaerno3, Kvaerno4, Kvaerno5
 from .solvers.explicit import (
     Bosh3,
     Dopri5,
@@ -36,6 +37,9 @@ from .solvers.explicit import (
     Vern7,
     Vern9,
 )
+from .solvers.implicit import AbstractImplicitSolver
+from .solvers.radau import Radau5
+from .solvers.root_finders import VeryChord, with_stepsize_controller_tols
 from .solvers.rosenbrock import Rodas3P, Rodas4P, Rodas5P
 from .solvers.terms import AbstractTerm, ODETerm
 
@@ -44,6 +48,8 @@ __all__ = [
     "AbstractAdaptiveSolver",
     "AbstractAdaptiveStepSizeController",
     "AbstractAdjoint",
+    "AbstractESDIRK",
+    "AbstractImplicitSolver",
     "AbstractSolver",
     "AbstractStepSizeController",
     "AbstractTerm",
@@ -58,10 +64,15 @@ __all__ = [
     "ForwardMode",
     "ForwardSensitivity",
     "Heun",
+    "ImplicitEuler",
     "InterpolatingAdjoint",
+    "Kvaerno3",
+    "Kvaerno4",
+    "Kvaerno5",
     "Midpoint",
     "ODETerm",
     "PIDController",
+    "Radau5",
     "Ralston",
     "RecursiveCheckpointAdjoint",
     "Rodas3P",
@@ -72,9 +83,11 @@ __all__ = [
     "SolverError",
     "StepTo",
     "SubSaveAt",
+    "TRBDF2",
     "Tsit5",
     "Vern7",
     "Vern9",
+    "VeryChord",
     "adjoint_rms_seminorm",
     "diffeqsolve",
     "errors",
@@ -82,4 +95,5 @@ __all__ = [
     "is_okay",
     "is_successful",
     "linalg",
+    "with_stepsize_controller_tols",
 ]

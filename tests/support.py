@@ -12,6 +12,7 @@ from benchmarks.problems import PROBLEMS, REFERENCES
 
 EXPLICIT = "Euler Heun Midpoint Ralston Bosh3 Tsit5 Dopri5 Dopri8 Vern7 Vern9".split()
 ROSENBROCK = ["Rodas3P", "Rodas4P", "Rodas5P"]
+IMPLICIT = ["ImplicitEuler", "TRBDF2", "Kvaerno3", "Kvaerno4", "Kvaerno5", "Radau5"]
 
 each_family = pytest.mark.parametrize(
     "solver", [iso.Tsit5(), iso.Rodas5P()], ids=["Tsit5", "Rodas5P"]
@@ -69,7 +70,7 @@ def close(actual, expected, rtol=1e-6, atol=0):
         np.testing.assert_allclose(actual, expected, rtol, atol)
 
 
-def reference_gradient(name, mode, adjoint):
+def reference_gradient(name, mode, adjoint, solver=None):
     """The gradient that `mode` and `adjoint` give for a published problem, and the right one."""
     problem, reference = PROBLEMS[name], REFERENCES[name]
 
@@ -80,7 +81,7 @@ def reference_gradient(name, mode, adjoint):
             problem.t0,
             problem.t1,
             args=args,
-            solver=iso.Rodas5P() if problem.stiff else iso.Tsit5(),
+            solver=solver or (iso.Rodas5P() if problem.stiff else iso.Tsit5()),
             stepsize_controller=iso.PIDController(1e-9, 1e-9 * problem.atol_scale),
             adjoint=adjoint,
             max_steps=20_000,

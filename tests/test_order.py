@@ -7,10 +7,12 @@ import pytest
 import isocline as iso
 from isocline.solvers import stages
 
-from .support import EXPLICIT, ROSENBROCK, solve_fixed
+from .support import EXPLICIT, IMPLICIT, ROSENBROCK, solve_fixed
 
 ORDERS = dict(zip(EXPLICIT + ROSENBROCK, [1, 2, 2, 2, 3, 5, 5, 8, 7, 9, 3, 4, 5]))
 DENSE_ORDERS = dict(zip(EXPLICIT + ROSENBROCK, [1, 2, 2, 2, 3, 4, 4, 5, 6, 9, 3, 3, 4]))
+ORDERS |= dict(zip(IMPLICIT, [1, 2, 3, 4, 5, 5]))
+DENSE_ORDERS |= dict(zip(IMPLICIT, [1, 2, 3, 3, 3, 3]))
 
 
 def exact(t, xp=np):

@@ -92,6 +92,13 @@ NONFINITE_STEP = _cause(
     "vector field. Take shorter steps, or use a stiff solver such as `Rodas5P()`.",
 )
 SINGULAR = _cause(RESULTS.singular, "The step began at t = {time} and had size {step}.")
+NEWTON_FAILED = _cause(
+    RESULTS.nonlinear_divergence,
+    "The step began at t = {time} and had size {step}.",
+    "The Newton iteration of an implicit step did not converge, and no shorter step was possible. "
+    "Shorten fixed steps, or let a `PIDController` choose them. If one did, lower any `dtmin`, and "
+    "look for a blow-up or a jump in the field at this time.",
+)
 _SHORT_STEP = (
     "At t = {time} the step had shrunk to {step}, and y{component} = {value} was changing fastest."
 )

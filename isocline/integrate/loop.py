@@ -98,6 +98,9 @@ def advance(
     stride = take_stride(problem, progress, running, is_looked_into)
     trial = _trial(problem, stride, progress.length)
     verdict = problem.control.judge(trial, progress.controller)
+    if problem.control.adaptive:
+        length = problem.solver.next_length(stride.attempt, trial.length, verdict.length)
+        verdict = verdict._replace(length=length)
     accept = running & verdict.accept
     recordings = [r.record(own, stride.step, index, accept) for r, own in recorders]
 

@@ -20,6 +20,7 @@ from .controllers.base import AbstractStepSizeController, Control, Setting
 from .dense import DenseInterpolation
 from .faults import Fault, fault_where, first_fault
 from .loop import RUNNING, Position, Problem, Progress, integrate, straight
+from .newton_settings import with_newton
 from .recorders import Piece, Pieces, Recording, Step
 from .request import NO_STEP_LIMIT, Request
 from .saveat import is_sub
@@ -120,6 +121,7 @@ def make_plan(request: Request) -> Plan:
 def _make_plan(request: Request) -> Plan:
     interval = Interval.between(request.t0, request.t1, request.time_eps)
     system, y0 = flatten_system(request.term, request.t0.value, request.y0, request.args)
+    system = with_newton(system, request.solver, request.controller, y0)
     error_order = request.solver.error_order(request.term)
     setting = Setting(system, request.solver, error_order, interval, y0, request.dt0)
     max_steps = NO_STEP_LIMIT if request.max_steps is None else request.max_steps

@@ -93,6 +93,10 @@ class AbstractSolver(eqx.Module):
     def interpolant_degree(self) -> int:
         """The degree in θ of the interpolant, which has one bend fewer."""
 
+    def next_length(self, attempt: Attempt, attempted: Array, proposed: Array) -> Array:
+        """The next adaptive step: between the length `attempted` and the one `proposed`."""
+        return proposed
+
     @property
     def stability_limit(self) -> float | None:
         """The largest stable `h |λ|` for a real λ < 0, or None if there is no limit."""

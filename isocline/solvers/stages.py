@@ -54,6 +54,13 @@ def entry(table: np.ndarray, i: Index, dtype: np.dtype) -> Any:
     return float(table[i]) if isinstance(i, int) else row(jnp.asarray(table, dtype), i)
 
 
+def slopes_at(system: System, ts: list[Array], ys: list[Array]) -> list[Array]:
+    """The field at several points."""
+    if len(ts) * system.operations <= _MOST_OPERATIONS_WRITTEN_OUT / 2:
+        return list(map(system.field, ts, ys))
+    return list(lax.map(lambda point: system.field(*point), (jnp.stack(ts), jnp.stack(ys))))
+
+
 def extend(
     stages: Stages,
     count: int,

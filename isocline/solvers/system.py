@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from .._plumbing import Traced, equations, vary_like
 from .layout import Layout
+from .newton import Newton
 from .terms import ODETerm
 
 _FREE_OPERATIONS = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze"}
@@ -23,6 +24,7 @@ class System(eqx.Module):
     field: Traced
     jacobian: Traced | None
     layout: Layout = eqx.field(static=True)
+    newton: Newton | None = None  # for the solvers that iterate
 
     @property
     def is_autonomous(self) -> bool:

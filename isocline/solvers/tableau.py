@@ -32,10 +32,10 @@ class ExplicitTableau:
     bend_weights: np.ndarray  # rows by stages
 
     def __post_init__(self) -> None:
-        _require("its matrix is not strictly lower triangular", np.triu(self.a), 0)
-        _require("its rows do not sum to c", self.a.sum(axis=1), self.c)
-        _require("its weights do not sum to 1", self.b.sum(), 1)
-        _require("its error weights do not sum to 0", 0 if self.e is None else self.e.sum(), 0)
+        require("its matrix is not strictly lower triangular", np.triu(self.a), 0)
+        require("its rows do not sum to c", self.a.sum(axis=1), self.c)
+        require("its weights do not sum to 1", self.b.sum(), 1)
+        require("its error weights do not sum to 0", 0 if self.e is None else self.e.sum(), 0)
 
     @property
     def uses_end_slope(self) -> bool:
@@ -77,10 +77,10 @@ class RosenbrockTableau:
 
     def __post_init__(self) -> None:
         gammas = np.linalg.inv(np.eye(len(self.d)) / self.gamma - self.coupling)
-        _require("its matrices are not strictly lower", np.triu([self.a, self.coupling]), 0)
-        _require("its rows do not sum to d", gammas.sum(axis=1), self.d)
-        _require("its rows do not sum to c", self.a @ self.d, self.c)
-        _require("its weights do not sum to 1", self.b @ self.d[:-2], 1)
+        require("its matrices are not strictly lower", np.triu([self.a, self.coupling]), 0)
+        require("its rows do not sum to d", gammas.sum(axis=1), self.d)
+        require("its rows do not sum to c", self.a @ self.d, self.c)
+        require("its weights do not sum to 1", self.b @ self.d[:-2], 1)
 
     @functools.cached_property
     def first_at_same_point(self) -> list[int]:
@@ -91,26 +91,23 @@ class RosenbrockTableau:
 
 @functools.cache
 def explicit_tableau(name: str) -> ExplicitTableau:
-    data = _read(name)
+    data = read_method(name)
     # The slope at the end of the step has weight zero where the file lists it as a stage.
     stages = data["stages"] - data["fsal"]
-    # b_i(θ) − θ b_i = θ(1 − θ) Σ_l θ^l q_il, where q_il is minus the sum of B[i][l + 1:].
-    degree = len(data["B"][0])
-    q = [[-sum(map(Fraction, row[k:])) for row in data["B"]] for k in range(1, degree)]
     return ExplicitTableau(
         order=data["order"],
-        error_order=_error_order(data),
+        error_order=error_order_of(data),
         c=np.array(data["c"]),
         a=np.array(data["A"]),
         b=np.array(data["b"][:stages]),
         e=None if data["e"] is None else np.array(data["e"]),
-        bend_weights=_centred(q, len(data["B"])),
+        bend_weights=bends_of(data["B"]),
     )
 
 
 @functools.cache
 def rosenbrock_tableau(name: str) -> RosenbrockTableau:
-    data = _read(name)
+    data = read_method(name)
     b, bends = np.array(data["b"]), _centred(data["H"], data["stages"])
     midpoint, midpoint_slope = b / 2 + bends[0] / 4, b + bends[1] / 2
     return RosenbrockTableau(
@@ -127,15 +124,23 @@ def rosenbrock_tableau(name: str) -> RosenbrockTableau:
     )
 
 
-def _read(name: str) -> dict:
+def read_method(name: str) -> dict:
     return json.loads(
         (resources.files("isocline.solvers") / "tableaux" / f"{name}.json").read_text()
     )
 
 
-def _error_order(data: dict) -> int | None:
+def error_order_of(data: dict) -> int | None:
     embedded = data["embedded_order"]
     return None if embedded is None else min(data["order"], embedded) + 1
+
+
+def bends_of(weights: list[list]) -> np.ndarray:
+    """The bend weights for b_i(θ) = Σ_l weights[i][l] θ^(l+1)."""
+    # b_i(θ) − θ b_i = θ(1 − θ) Σ_l θ^l q_il, where q_il is minus the sum of weights[i][l + 1:].
+    degree = len(weights[0])
+    q = [[-sum(map(Fraction, row[k:])) for row in weights] for k in range(1, degree)]
+    return _centred(q, len(weights))
 
 
 def _centred(rows: list[list], stages: int) -> np.ndarray:
@@ -148,6 +153,6 @@ def _centred(rows: list[list], stages: int) -> np.ndarray:
     return centred
 
 
-def _require(fault: str, actual: np.ndarray | float, expected: np.ndarray | float) -> None:
+def require(fault: str, actual: np.ndarray | float, expected: np.ndarray | float) -> None:
     if not np.allclose(actual, expected, rtol=0, atol=_CONSISTENCY_TOLERANCE):
         raise ValueError(f"The tableau is inconsistent: {fault}.")

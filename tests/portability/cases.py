@@ -94,6 +94,8 @@ CASES = {
     "batched stiff": (batched(solving(iso.Rodas5P())), 3),
     "training step": (training_step, 4),
     "stiff gradient": (gradient(solving(iso.Rodas3P())), 2),
+    "ESDIRK gradient": (gradient(solving(iso.Kvaerno3())), 2),
+    "Radau gradient": (gradient(solving(iso.Radau5())), 2),
     "ForwardSensitivity": (gradient(solving(iso.Heun(), adjoint=iso.ForwardSensitivity())), 2),
     "InterpolatingAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.InterpolatingAdjoint())), 2),
     "BacksolveAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.BacksolveAdjoint())), 2),

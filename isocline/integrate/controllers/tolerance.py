@@ -39,8 +39,8 @@ class Tolerance(eqx.Module):
     layout: Layout = eqx.field(static=True)
 
     def __init__(self, rtol: PyTree, atol: PyTree, norm: Callable, layout: Layout, y: Array):
-        self.rtol = _flatten_tolerance(rtol, "rtol", layout, y)
-        self.atol = _flatten_tolerance(atol, "atol", layout, y)
+        self.rtol = flatten_tolerance(rtol, "rtol", layout, y)
+        self.atol = flatten_tolerance(atol, "atol", layout, y)
         self.layout = layout
 
         def flat_norm(vector: Array) -> Array:
@@ -70,7 +70,7 @@ class Tolerance(eqx.Module):
         return fault_where(causes.TOLERANCE, ~good, culprit)
 
 
-def _flatten_tolerance(tolerance: PyTree, name: str, layout: Layout, y: Array) -> Array:
+def flatten_tolerance(tolerance: PyTree, name: str, layout: Layout, y: Array) -> Array:
     def as_array(value: Any) -> Array:
         numbers = jax.tree.leaves(value)
         if not numbers or not all(eqx.is_array_like(x) and np.isrealobj(x) for x in numbers):

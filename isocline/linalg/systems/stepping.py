@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import row, vary_like
+from ..core.matrices import identity
+from ..core.scalars import divide
 from .elimination import LU, eliminate, pivot_row
 
 # Up to this size a system is inverted in plain XLA operations, which a CPU fuses with the loop
@@ -20,18 +22,38 @@ LARGEST_INVERTED = 32
 _LARGEST_FUSED_PRODUCT = 4
 
 
+class Divisor(eqx.Module):
+    """A real or complex matrix, ready to divide by. A singular one gives non-finite results."""
+
+    @abc.abstractmethod
+    def divide(self, right: Array, transposed: bool = False) -> Array:
+        """The vector `x` with `matrix @ x = right`, as a constant of the matrix."""
+
+
+class _Inverse(Divisor):
+    inverse: Array
+
+    def divide(self, right: Array, transposed: bool = False) -> Array:
+        return times(self.inverse.T if transposed else self.inverse, right)
+
+
+class _Triangles(Divisor):
+    lu: LU
+
+    def divide(self, right: Array, transposed: bool = False) -> Array:
+        return self.lu.divide(right, transposed, "auto")
+
+
 class Factorisation(eqx.Module):
-    """A real square matrix, ready to solve with. A singular one gives non-finite solutions."""
+    """A real square matrix, ready to solve with."""
 
     matrix: Array
+    divisor: Divisor
     pivots: Array
 
     def solve(self, right: Array) -> Array:
         """The vector `x` with `matrix @ x = right`, differentiated through that equation."""
         return _solve(self, right)
-
-    @abc.abstractmethod
-    def _divide(self, right: Array, transposed: bool) -> Array: ...
 
 
 @jax.jit
@@ -39,8 +61,8 @@ def _solve(factors: Factorisation, right: Array) -> Array:
     return lax.custom_linear_solve(
         lambda x: times(factors.matrix, x),
         vary_like(right, factors),
-        solve=lambda _, right: factors._divide(right, transposed=False),
-        transpose_solve=lambda _, right: factors._divide(right, transposed=True),
+        solve=lambda _, right: factors.divisor.divide(right),
+        transpose_solve=lambda _, right: factors.divisor.divide(right, transposed=True),
     )
 
 
@@ -50,27 +72,17 @@ def times(matrix: Array, vector: Array) -> Array:
     return jnp.matmul(matrix, vector, precision=lax.Precision.HIGHEST)
 
 
-class _Inverse(Factorisation):
-    inverse: Array
-
-    def _divide(self, right: Array, transposed: bool) -> Array:
-        return times(self.inverse.T if transposed else self.inverse, right)
-
-
-class _Triangles(Factorisation):
-    lu: LU
-
-    def _divide(self, right: Array, transposed: bool) -> Array:
-        return self.lu.divide(right, transposed, "auto")
-
-
 def factorise(matrix: Array) -> Factorisation:
     values = lax.stop_gradient(matrix)
     if len(matrix) <= LARGEST_INVERTED:
         inverse, pivots = gauss_jordan(values)
-        return _Inverse(matrix, pivots, inverse)
+        return Factorisation(matrix, _Inverse(inverse), pivots)
     lu = eliminate(values, "auto")
-    return _Triangles(matrix, lu.pivots, lu)
+    return Factorisation(matrix, _Triangles(lu), lu.pivots)
+
+
+def divisor_of(matrix: Array) -> Divisor:
+    return factorise(matrix).divisor
 
 
 def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
@@ -83,12 +95,12 @@ def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
         column = row(tableau.T, k)
         p = pivot_row(column, k)
         pivot = row(column, p)
-        unit_row = row(tableau, p) / pivot
+        unit_row = divide(row(tableau, p), pivot)
         reduced = _exchange(tableau, k, p) - _exchange(column, k, p)[:, None] * unit_row[None]
         reduced = jnp.where((rows == k)[:, None], unit_row[None], reduced)
         return reduced, jnp.where(rows == k, pivot, pivots)
 
-    start = (jnp.hstack([matrix, jnp.eye(n, dtype=matrix.dtype)]), jnp.zeros(n, matrix.dtype))
+    start = (jnp.hstack([matrix, identity(n, n, matrix)]), jnp.zeros(n, matrix.dtype))
     tableau, pivots = lax.fori_loop(jnp.int32(0), jnp.int32(n), step, vary_like(start, matrix))
     return tableau[:, n:], pivots
 

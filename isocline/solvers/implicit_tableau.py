@@ -1,0 +1,88 @@
+"""Coefficients of the implicit Runge-Kutta methods. Stage 0 is always the slope at the start."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from .tableau import bends_of, error_order_of, read_method, require
+
+# Near the peaks of the interpolants' errors, in value and in slope, and the peak over the value.
+_HERMITE_PROBE = 0.3, 1.4
+_COLLOCATION_PROBE = 0.86, 1.0
+
+
+class Probe(NamedTuple):
+    """Where the interpolant's defect is measured, and the weights of its value and slope there."""
+
+    theta: float
+    gain: float
+    value: np.ndarray
+    slope: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ImplicitTableau:
+    """A stiffly accurate method: its last stage is the end of the step."""
+
+    order: int
+    error_order: int
+    gamma: float  # the real eigenvalue of `a`
+    c: np.ndarray
+    a: np.ndarray
+    e: np.ndarray
+    bend_weights: np.ndarray  # rows by stages
+    probe_at: tuple[float, float]
+
+    def __post_init__(self) -> None:
+        require("its rows do not sum to c", self.a.sum(axis=1), self.c)
+        require("its stages do not run from 0 to 1", self.c[[0, -1]], np.array([0, 1]))
+        require("its error weights do not sum to 0", self.e.sum(), 0)
+
+    @property
+    def b(self) -> np.ndarray:
+        return self.a[-1]
+
+    @functools.cached_property
+    def probe(self) -> Probe:
+        theta, at = Polynomial([0, 1]), self.probe_at[0]
+        bumps = [theta * (1 - theta) * (2 * theta - 1) ** k for k in range(len(self.bend_weights))]
+        value = at * self.b + np.array([bump(at) for bump in bumps]) @ self.bend_weights
+        slope = self.b + np.array([bump.deriv()(at) for bump in bumps]) @ self.bend_weights
+        return Probe(*self.probe_at, value, slope)
+
+
+def lagrange_basis(nodes: np.ndarray) -> list[Polynomial]:
+    others = (np.delete(nodes, i) for i in range(len(nodes)))
+    products = [Polynomial.fromroots(roots) if len(roots) else Polynomial([1]) for roots in others]
+    return [product / product(node) for product, node in zip(products, nodes)]
+
+
+@functools.cache
+def esdirk_tableau(name: str) -> ImplicitTableau:
+    data = read_method(name)
+    a, gamma = np.array(data["A"], float), float(data["gamma"])
+    require("it is not singly diagonally implicit", np.triu(a)[1:], gamma * np.eye(len(a))[1:])
+    require("its last row is not its weights", a[-1], np.array(data["b"]))
+    c, e = np.array(data["c"], float), np.array(data["e"])
+    order = error_order_of(data)
+    assert order is not None
+    return ImplicitTableau(
+        data["order"], order, gamma, c, a, e, bends_of(data["B"]), _HERMITE_PROBE
+    )
+
+
+@functools.cache
+def radau_tableau() -> ImplicitTableau:
+    """Radau IIA of order 5: collocation at the nodes below. Hairer & Wanner, section IV.5."""
+    nodes = np.array([(4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1])
+    basis = lagrange_basis(nodes)
+    a = np.array([[polynomial.integ()(node) for polynomial in basis] for node in nodes])
+    gamma = float(min(np.linalg.eigvals(a), key=lambda value: abs(value.imag)).real)
+    # The estimate (IV.8.19) is γ h times the jump in slope at the start of the step.
+    e = gamma * np.array([1, *(-polynomial(0) for polynomial in basis)])
+    bends = bends_of([[0.0] * 3, *(list(polynomial.integ().coef[1:]) for polynomial in basis)])
+    c, a = np.array([0, *nodes]), np.pad(a, ((1, 0), (1, 0)))
+    return ImplicitTableau(5, 4, gamma, c, a, e, bends, _COLLOCATION_PROBE)
