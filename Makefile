@@ -1,5 +1,5 @@
 # Each target builds the environment it needs. Pick the interpreter with PYTHON=python3.13, and
-# a jax version with JAX=0.10.2; every such pair has its own environment.
+# a jax version with JAX=0.10.2; every such pair has its own environment. `make test-all` takes hours.
 PYTHON ?= python3
 JAX ?=
 ARGS ?=

@@ -1,4 +1,4 @@
-"""Figures. A colour stands for a library, and a dashed line for its second method."""
+"""Figures. A colour stands for a library, and a line style for each of its methods."""
 
 import math
 from pathlib import Path
@@ -12,6 +12,7 @@ from .report import Results
 # Told apart with any common form of colour blindness.
 _COLOURS = {"Isocline": "#0072B2", "Diffrax": "#D55E00", "pydiffsol": "#009E73", "SciPy": "#777777"}
 _SECOND_METHODS = ("Rodas4P", "Vern9", "Dopri8", "Kvaerno5+PI", "ESDIRK34")
+_OTHER_STYLES = {"Isocline Radau5": ".-.", "Isocline Kvaerno5": ".:"}
 
 
 def work_precision(results: Results, target_error: float, path: Path) -> None:
@@ -39,7 +40,7 @@ def work_precision(results: Results, target_error: float, path: Path) -> None:
                 (lines[label],) = axes.plot(
                     [point["error"] for point in points],
                     [1e3 * point["seconds"] for point in points],
-                    ".--" if method in _SECOND_METHODS else ".-",
+                    _OTHER_STYLES.get(label, ".--" if method in _SECOND_METHODS else ".-"),
                     color=_COLOURS[library],
                     linewidth=1.2,
                     markersize=3,

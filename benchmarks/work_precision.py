@@ -32,6 +32,7 @@ TARGETS = (
     Target(STIFF_TARGET_PROBLEMS, "Isocline Rodas5P", ("Diffrax Kvaerno5",), _STIFF_SPEED_UP),
     Target(STIFF_TARGET_PROBLEMS, "Isocline Rodas5P", _TUNED_DIFFRAX, _STIFF_SPEED_UP),
     Target(STIFF_TARGET_PROBLEMS, "Isocline Rodas5P", ("pydiffsol BDF", "pydiffsol ESDIRK34"), 1),
+    Target(STIFF_TARGET_PROBLEMS, "Isocline Kvaerno5", ("Diffrax Kvaerno5",), 5),
     Target(("lotka_volterra", "lorenz"), "Isocline Tsit5", ("Diffrax Tsit5",), 2.5),
 )
 

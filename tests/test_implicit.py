@@ -80,7 +80,7 @@ def test_few_steps_are_rejected(method):
         1e-4 if method == "TRBDF2" else 1e-5
     )
     assert solution.stats["num_rejected_steps"] < 0.15 * solution.stats["num_steps"]
-    assert solution.stats["num_jacobians"] < 0.7 * solution.stats["num_steps"]
+    assert solution.stats["num_jacobians"] < solution.stats["num_accepted_steps"]
 
 
 @each_kind

@@ -5,6 +5,7 @@ The slope k_0 is the last one of the step before.
 """
 
 import abc
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -132,7 +133,9 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
             stages=k,
             state_if_accepted=accepted,
             state_if_rejected=state._replace(kept=kept),
-            work=solved.work._replace(evaluations=solved.work.evaluations + 2),
+            work=solved.work._replace(
+                evaluations=solved.work.evaluations + 1 + len(self.tableau.probes)
+            ),
             trouble=jnp.where(has_diverged, causes.NEWTON_FAILED, causes.NONE),
         )
 
@@ -175,12 +178,15 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
         far the interpolant strays from their slow manifold. Its defect inside the step shows that.
         """
         (system, span, y, _), h, tableau, k = point, point.h, self.tableau, Stages(list(slopes))
-        probe = tableau.probe
-        inside, end = y + h * k.combine(probe.value), y + h * k.combine(tableau.b)
-        at_probe, at_end = slopes_at(system, [span.at(probe.theta), span.end], [inside, end])
-        defect = probe.gain * tableau.gamma * (at_probe - k.combine(probe.slope))
-        errors = (jnp.abs(divisor.divide(h * x)) for x in (k.combine(tableau.e), defect))
-        error = unless_outside(jnp.maximum(*errors), at_end)
+        ts = [span.end, *(span.at(probe.theta) for probe in tableau.probes)]
+        weights = [tableau.b, *(probe.value for probe in tableau.probes)]
+        at_end, *inside = slopes_at(system, ts, [y + h * k.combine(w) for w in weights])
+        defects = [
+            p.gain * tableau.gamma * (f - k.combine(p.slope))
+            for p, f in zip(tableau.probes, inside)
+        ]
+        errors = (jnp.abs(divisor.divide(h * x)) for x in (k.combine(tableau.e), *defects))
+        error = unless_outside(functools.reduce(jnp.maximum, errors), at_end)
         return lax.optimization_barrier(error), at_end
 
     def _differentiable(self, point: Point, slopes: Array) -> Array:

@@ -10,8 +10,9 @@ from numpy.polynomial import Polynomial
 from .tableau import bends_of, error_order_of, read_method, require
 
 # Near the peaks of the interpolants' errors, in value and in slope, and the peak over the value.
-_HERMITE_PROBE = 0.3, 1.4
-_COLLOCATION_PROBE = 0.86, 1.0
+# Either end slope of a Hermite cubic may be off, and at one point their errors can cancel.
+_HERMITE_PROBES = (0.3, 1.4), (0.7, 1.4)
+_COLLOCATION_PROBES = ((0.86, 1.0),)
 
 
 class Probe(NamedTuple):
@@ -34,7 +35,7 @@ class ImplicitTableau:
     a: np.ndarray
     e: np.ndarray
     bend_weights: np.ndarray  # rows by stages
-    probe_at: tuple[float, float]
+    probe_places: tuple[tuple[float, float], ...]
 
     def __post_init__(self) -> None:
         require("its rows do not sum to c", self.a.sum(axis=1), self.c)
@@ -46,12 +47,15 @@ class ImplicitTableau:
         return self.a[-1]
 
     @functools.cached_property
-    def probe(self) -> Probe:
-        theta, at = Polynomial([0, 1]), self.probe_at[0]
+    def probes(self) -> list[Probe]:
+        return [self._probe(*place) for place in self.probe_places]
+
+    def _probe(self, at: float, gain: float) -> Probe:
+        theta = Polynomial([0, 1])
         bumps = [theta * (1 - theta) * (2 * theta - 1) ** k for k in range(len(self.bend_weights))]
         value = at * self.b + np.array([bump(at) for bump in bumps]) @ self.bend_weights
         slope = self.b + np.array([bump.deriv()(at) for bump in bumps]) @ self.bend_weights
-        return Probe(*self.probe_at, value, slope)
+        return Probe(at, gain, value, slope)
 
 
 def lagrange_basis(nodes: np.ndarray) -> list[Polynomial]:
@@ -70,7 +74,7 @@ def esdirk_tableau(name: str) -> ImplicitTableau:
     order = error_order_of(data)
     assert order is not None
     return ImplicitTableau(
-        data["order"], order, gamma, c, a, e, bends_of(data["B"]), _HERMITE_PROBE
+        data["order"], order, gamma, c, a, e, bends_of(data["B"]), _HERMITE_PROBES
     )
 
 
@@ -85,4 +89,4 @@ def radau_tableau() -> ImplicitTableau:
     e = gamma * np.array([1, *(-polynomial(0) for polynomial in basis)])
     bends = bends_of([[0.0] * 3, *(list(polynomial.integ().coef[1:]) for polynomial in basis)])
     c, a = np.array([0, *nodes]), np.pad(a, ((1, 0), (1, 0)))
-    return ImplicitTableau(5, 4, gamma, c, a, e, bends, _COLLOCATION_PROBE)
+    return ImplicitTableau(5, 4, gamma, c, a, e, bends, _COLLOCATION_PROBES)

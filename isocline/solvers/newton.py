@@ -15,8 +15,8 @@ from .._plumbing import any_member, select, this_member, vary_like
 # The iteration aims at this share of the tolerance, or at its root if that is less.
 _LOOSEST_AIM = 0.03
 _ROUNDING_ULPS = 4
-# A residual that changes by less than this share is not being reduced.
-_LEAST_RESPONSE = 0.25
+# If an iteration leaves a share of a residual that lies between these, it is not removing it.
+_HELD_SHARES = 1 / 3, 1.25
 # Without an `atol`, a component counts as small below this share of the largest.
 _SMALL_SHARE = 1e-3
 
@@ -76,12 +76,11 @@ class Newton(eqx.Module):
 
             # A Jacobian that is stiffer than the field makes corrections small but useless.
             is_large = jnp.abs(step.residual) > jnp.maximum(scale, noise)
-            is_same = jnp.abs(step.residual - last.residual) < _LEAST_RESPONSE * jnp.abs(
-                step.residual
-            )
+            share = step.residual / last.residual
+            is_held = (share > _HELD_SHARES[0]) & (share < _HELD_SHARES[1])
             is_near = (rate * size < aim * (1 - rate)) | (size < aim / 10)
             converged = jnp.where(
-                count > 1, is_near & ~jnp.any(is_large & is_same), _rms(step.residual / scale) < aim
+                count > 1, is_near & ~jnp.any(is_large & is_held), _rms(step.residual / scale) < aim
             )
             left = self.most_iterations - count
             may_converge = jnp.isfinite(size) & (left > 0)

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._plumbing import when
+from ..linalg.systems.stepping import LARGEST_INVERTED
 from .base import Span, Work
 from .jacobian import linearise
 from .newton import Convergence
 from .system import System
 
-# The Jacobian is renewed after a step that took more iterations than this, at a rate above this.
-_QUICK_ITERATIONS, _QUICK_RATE = 2, 1e-3
+# The Jacobian is renewed after a step that took more iterations than this, at a rate above the
+# first of these; or above the second, in a large system whose Jacobian costs many iterations.
+_QUICK_ITERATIONS, _QUICK_RATES = 2, (1e-3, 0.05)
 # A step that could grow by less than this stays as it is, and with it the factorisation.
 _LEAST_GROWTH = 1.2
 _AFTER_FAILURE = 0.5
@@ -60,7 +62,8 @@ class Kept(NamedTuple):
         return self._replace(is_worn=~self.is_current)
 
     def after_step(self, newton: Convergence) -> "Kept":
-        is_slow = (newton.iterations > _QUICK_ITERATIONS) & (newton.rate > _QUICK_RATE)
+        quick_rate = _QUICK_RATES[len(self.jacobian) > LARGEST_INVERTED]
+        is_slow = (newton.iterations > _QUICK_ITERATIONS) & (newton.rate > quick_rate)
         return self._replace(is_current=jnp.array(False), is_worn=is_slow)
 
     def next_length(self, attempted: Array, proposed: Array, converged: Array) -> Array:
