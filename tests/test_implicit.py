@@ -115,6 +115,44 @@ def test_a_saturating_rate_beside_a_component_that_converges(solver):
         )
 
 
+@each_kind
+def test_a_mode_that_stops_being_stiff_behind_one_that_stays_so(solver):
+    def field(t, y, rates):
+        u, v = (y[0] + y[1]) / 2, (y[0] - y[1]) / 2
+        du, dv = 1 - rates[0] * jnp.exp(-10 * t) * (u - 1), -rates[1] * (v - jnp.cos(t))
+        return jnp.stack([du + dv, du - dv])
+
+    for rates, tol in [
+        ([1e6, 1e4], 1e-4),
+        ([1e9, 1e4], 1e-4),
+        ([1e9, 1e8], 1e-6),
+        ([1e6, 1e8], 1e-4),
+    ]:
+        solution = solve(
+            field, np.array([2.0, 0]), 0.0, 10.0, args=np.array(rates), solver=solver, tol=tol
+        )
+        # u - 1 is the integral of exp(-k exp(-10 t) / 10), an exponential integral.
+        close(solution.ys.mean(), 11 - (np.log(rates[0] / 10) + np.euler_gamma) / 10, 2e-3)
+
+
+@each_kind
+def test_a_fast_exchange_in_float32(solver):
+    """It holds y[0] to y[1], which decays, until it is switched off."""
+
+    def field(t, y, args):
+        exchange = jnp.where(t < args[1], args[0], 0) * (y[0] - y[1])
+        return jnp.stack([-exchange, exchange - y[1]])
+
+    for rate, end in [(1e5, 1), (1e7, 1), (1e7, 10)]:
+        options = dict(args=np.float32([rate, end]), solver=solver, tol=1e-4, max_steps=500)
+        close(
+            solve(field, np.ones(2, np.float32), 0.0, 10.0, **options).ys[0, 0],
+            np.exp(-end / 2),
+            1e-2,
+            1e-4,
+        )
+
+
 @pytest.mark.thorough
 @each_kind
 def test_a_system_too_large_to_invert(solver):
@@ -177,6 +215,40 @@ def test_long_fixed_steps_on_robertson(solver):
     close(solution.ys[0], np.array([0.7158270687, 9.185534765e-6, 0.2841637457]), 3e-3)
 
 
+def test_fixed_steps_find_hard_roots():
+    def field(t, y, _):
+        return jnp.stack([-100 * jnp.tanh(y[0]), -100 * jnp.log(y[1])])
+
+    options = dict(solver=iso.ImplicitEuler())
+    close(
+        solve_fixed(field, np.array([3.0, 10]), 0.0, 1.0, 0.1, **options).ys[0],
+        np.array([0, 1]),
+        atol=1e-8,
+    )
+    # Near zero this field is all rounding error.
+    close(
+        solve_fixed(lambda t, y, _: 1 - jnp.exp(y), 1.0, 0.0, 40.0, 0.1, **options).ys[0],
+        0,
+        atol=1e-13,
+    )
+
+
+def test_fixed_steps_of_a_method_with_an_unweighted_stage():
+    def field(t, y, args):
+        return jnp.where((t > args[1]) & (t < args[1] + 0.02), jnp.nan, -args[0] * y)
+
+    options = dict(solver=iso.Kvaerno5(), throw=False)
+    assert (
+        solve_fixed(field, 1.0, 0.0, 1.0, 0.1, args=np.array([1, 0.54]), **options).result
+        == iso.RESULTS.nonfinite
+    )
+    close(
+        solve_fixed(field, 1.0, 0.0, 1.0, 0.1, args=np.array([1e12, 9]), **options).check().ys,
+        0,
+        atol=1e-9,
+    )
+
+
 def test_a_fixed_step_with_no_solution_is_named():
     with pytest.raises(iso.SolverError, match="Newton iteration.*size 2") as caught:
         solve_fixed(lambda t, y, _: y**2, 1.0, 0.0, 2.0, 2.0, solver=iso.ImplicitEuler())
@@ -199,7 +271,10 @@ def test_root_finders_give_their_tolerances():
     assert (
         evaluations(iso.VeryChord(1e-4, 1e-4)) == inherited < evaluations(iso.VeryChord(1e-9, 1e-9))
     )
-    assert iso.Radau5(types.SimpleNamespace(rtol=1e-3, atol=1e-6)).root_finder.rtol == 1e-3
+    like_optimistix = types.SimpleNamespace(rtol=1e-4, atol=1e-4, norm=max)
+    assert evaluations(like_optimistix) == inherited
+    with pytest.raises(ValueError, match="`rtol` of a root finder"):
+        iso.VeryChord(-1.0, 1.0)
     with pytest.raises(TypeError, match="`root_finder` must have tolerances"):
         iso.Kvaerno5(root_finder="newton")
     with pytest.raises(ValueError, match="`root_find_max_steps` must be an integer of at least 2"):

@@ -5,7 +5,7 @@ Kennedy & Carpenter, Diagonally implicit Runge-Kutta methods for ordinary differ
 """
 
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -20,6 +20,7 @@ from .implicit import AbstractImplicitSolver, Point, Solved, combined
 from .implicit_tableau import ImplicitTableau, esdirk_tableau, lagrange_basis
 from .jacobian import linearise
 from .newton import Convergence, Correction
+from .root_finders import VeryChord, tolerances_of
 from .stages import entry
 
 # A stage's slope is predicted from as many earlier ones as keep the weights' sizes below this sum.
@@ -39,9 +40,7 @@ class _DiagonallyImplicit(AbstractImplicitSolver):
     def _factorise(self, jacobian: Array, h: Array) -> tuple[Divisor]:
         return (divisor_of(self._matrix(jacobian, h)),)
 
-    def _solve_stages(
-        self, point: Point, history: None, factors: tuple, noise: Array, wanted: Array
-    ) -> Solved:
+    def _solve_stages(self, point: Point, history: None, factors: tuple, wanted: Array) -> Solved:
         (system, span, y, _), h, tableau = point, point.h, self.tableau
         newton, h_gamma = system.newton, h * tableau.gamma
         assert newton is not None
@@ -60,14 +59,19 @@ class _DiagonallyImplicit(AbstractImplicitSolver):
                     (divisor,) = self._factorise(jacobian, h)
                 change = divisor.divide(value - k)
                 return Correction(
-                    h * (value - k), change, h_gamma * change, known + h_gamma * (k + change)
+                    h * (value - k),
+                    change,
+                    h_gamma * change,
+                    known + h_gamma * (k + change),
+                    known,
+                    lambda move: move / h_gamma,
                 )
 
             guess = combined(entry(_predictors(tableau), i, y.dtype), slopes)
             # A stiff slope over a long step would carry the guess far off, so that one starts at y.
             if newton.is_persistent:
                 guess = (y - known) / h_gamma
-            k, own = newton.solve(correct, guess, y, noise, wanted & worst.converged)
+            k, own = newton.solve(correct, guess, y, wanted & worst.converged)
             slopes = set_row(slopes, i, jnp.where(worst.converged, k, 0))
             worst = Convergence(own.converged, *map(jnp.maximum, own[1:], worst[1:]))
             return slopes, worst, total + own.iterations
@@ -118,7 +122,7 @@ def _predictors(tableau: ImplicitTableau) -> np.ndarray:
 class ImplicitEuler(_DiagonallyImplicit):
     """Order 1, L-stable, with a linear interpolant."""
 
-    root_finder: Any = None
+    root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
     root_find_max_steps: int | None = eqx.field(default=None, static=True)
     _method = "implicit_euler"
 
@@ -127,7 +131,7 @@ class AbstractESDIRK(_DiagonallyImplicit):
     """A method with a cubic Hermite interpolant. `scan_kind` is accepted and changes nothing."""
 
     scan_kind: str | None = eqx.field(default=None, static=True)
-    root_finder: Any = None
+    root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
     root_find_max_steps: int | None = eqx.field(default=None, static=True)
 
 

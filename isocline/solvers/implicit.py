@@ -17,15 +17,13 @@ from jax import Array, lax
 
 from .._plumbing import any_member, implicit, select, this_member, vary_like
 from ..errors import causes
-from ..linalg.systems.stepping import Divisor, times
+from ..linalg.systems.stepping import Divisor
 from .base import AbstractAdaptiveSolver, Attempt, Interior, Span, Work, unless_outside
 from .implicit_tableau import ImplicitTableau
 from .newton import Convergence
 from .reuse import Kept
 from .stages import Stages, slopes_at
 from .system import System
-
-_RESIDUAL_ULPS = 100
 
 
 class Point(NamedTuple):
@@ -58,8 +56,8 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
     """An implicit Runge-Kutta method.
 
     Attributes:
-        root_finder: A `VeryChord` or an Optimistix root finder, whose `rtol` and `atol` replace the
-            controller's in the Newton iteration. Nothing else of it is used.
+        root_finder: A `VeryChord` or an Optimistix root finder, whose `rtol` and `atol` bind the
+            Newton iteration where they are tighter than the controller's. The rest is unused.
         root_find_max_steps: The most iterations: by default 7, or 50 with fixed steps.
     """
 
@@ -67,12 +65,7 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
     root_find_max_steps: eqx.AbstractVar[int | None]
 
     def __check_init__(self) -> None:
-        finder, most = self.root_finder, self.root_find_max_steps
-        if finder is not None and not (hasattr(finder, "rtol") and hasattr(finder, "atol")):
-            raise TypeError(
-                f"`root_finder` must have tolerances, as `VeryChord(rtol=..., atol=...)` has, "
-                f"but is {finder!r}."
-            )
+        most = self.root_find_max_steps
         if most is not None and (not hasattr(most, "__index__") or operator.index(most) < 2):
             raise ValueError(
                 f"`root_find_max_steps` must be an integer of at least 2, not {most!r}: it takes "
@@ -88,9 +81,7 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
         """What the iteration divides by. The first is I − hγJ."""
 
     @abc.abstractmethod
-    def _solve_stages(
-        self, point: Point, history: Any, factors: tuple, noise: Array, wanted: Array
-    ) -> Solved:
+    def _solve_stages(self, point: Point, history: Any, factors: tuple, wanted: Array) -> Solved:
         """Never differentiated."""
 
     @abc.abstractmethod
@@ -125,8 +116,9 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
         k = Stages(list(self._differentiable(point, solved.slopes)))
         history = self._history(solved.slopes, frozen.h)
         accepted = _State(k.vectors[-1], end_value, history, kept.after_step(solved.newton))
-        # A non-finite slope says more than that the iteration failed, so it is left to be found.
-        has_diverged = ~solved.newton.converged & jnp.all(jnp.isfinite(solved.slopes))
+        cause = jnp.where(
+            jnp.all(jnp.isfinite(solved.slopes)), causes.NEWTON_FAILED, causes.NONFINITE_STEP
+        )
         return Attempt(
             increment=point.h * k.combine(self.tableau.b),
             error=error,
@@ -136,7 +128,7 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
             work=solved.work._replace(
                 evaluations=solved.work.evaluations + 1 + len(self.tableau.probes)
             ),
-            trouble=jnp.where(has_diverged, causes.NEWTON_FAILED, causes.NONE),
+            trouble=jnp.where(solved.newton.converged, causes.NONE, cause),
         )
 
     def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
@@ -155,11 +147,7 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
             before, kept, wanted = carry
             wanted = this_member(wanted)
             kept, preparation = kept.prepared(system, span, y, state.field_value, self._factorise)
-            noise = times(jnp.abs(kept.jacobian), jnp.abs(point.h * y)) + jnp.abs(
-                point.h * point.slope
-            )
-            noise *= _RESIDUAL_ULPS * jnp.finfo(y.dtype).eps
-            solved = self._solve_stages(point, state.history, kept.factors, noise, wanted)
+            solved = self._solve_stages(point, state.history, kept.factors, wanted)
             work = jax.tree.map(lambda *counts: sum(counts), before.work, preparation, solved.work)
             kept = select(solved.newton.converged, kept, kept.after_failure())
             return select(wanted, (solved._replace(work=work), kept, kept.is_worn), carry)

@@ -14,7 +14,8 @@ from .._plumbing import any_member, select, this_member, vary_like
 
 # The iteration aims at this share of the tolerance, or at its root if that is less.
 _LOOSEST_AIM = 0.03
-_ROUNDING_ULPS = 4
+_ROUNDING_ULPS = 3
+_FIELD_ULPS = 100
 # If an iteration leaves a share of a residual that lies between these, it is not removing it.
 _HELD_SHARES = 1 / 3, 1.25
 # Without an `atol`, a component counts as small below this share of the largest.
@@ -28,6 +29,8 @@ class Correction(NamedTuple):
     change: Array  # of k
     move: Array  # of the stage values Y
     stages: Array  # Y, after it
+    known: Array  # the part of Y that does not depend on k, which may be far larger
+    for_move: Callable[[Array], Array]  # the change of k that gives a move of Y
 
 
 class Convergence(NamedTuple):
@@ -38,8 +41,10 @@ class Convergence(NamedTuple):
 
 class _Iterate(NamedTuple):
     slopes: Array
-    residual: Array
-    size: Array
+    change: Array  # that led to them
+    residual: Array  # before that change
+    size: Array  # of that change, in units of the tolerance
+    is_suspect: Array  # the residuals that have yet to show that they respond
     is_going: Array
     outcome: Convergence
 
@@ -49,59 +54,97 @@ class Newton(eqx.Module):
 
     rtol: Array
     atol: Array | None
+    typical: Array  # the size of the first state
     most_iterations: int = eqx.field(static=True)
     # A fixed step cannot shrink, so it renews the Jacobian in each iteration and never gives up.
     is_persistent: bool = eqx.field(static=True)
 
     def solve(
-        self,
-        correct: Callable[[Array], Correction],
-        guess: Array,
-        y: Array,
-        noise: Array,
-        wanted: Array,
+        self, correct: Callable[[Array], Correction], guess: Array, y: Array, wanted: Array
     ) -> tuple[Array, Convergence]:
-        """The slopes of the stages from `y`, if `wanted`. `noise` is a residual's rounding."""
+        """The slopes of the stages from `y`, if `wanted`."""
         limits = jnp.finfo(y.dtype)
         aim = jnp.clip(jnp.sqrt(jnp.max(self.rtol)), limits.eps**0.5, _LOOSEST_AIM)
 
         def iterate(last: _Iterate) -> _Iterate:
             step, count = correct(last.slopes), last.outcome.iterations + 1
-            magnitude = jnp.maximum(jnp.abs(y), jnp.abs(step.stages))
+            # Not the stage after the move alone: a wild one would loosen its own tolerance.
+            smaller = jnp.minimum(jnp.abs(step.stages), jnp.abs(step.stages - step.move))
+            magnitude = jnp.maximum(jnp.abs(y), smaller)
             atol = self.rtol * _SMALL_SHARE * jnp.max(magnitude) if self.atol is None else self.atol
             scale = jnp.maximum(atol, limits.tiny) + self.rtol * magnitude
-            beyond_rounding = jnp.abs(step.move) - _ROUNDING_ULPS * limits.eps * magnitude
-            size = _rms(jnp.maximum(beyond_rounding, 0) / scale)
+            rounding = _ROUNDING_ULPS * limits.eps * jnp.maximum(magnitude, jnp.abs(step.known))
+            size = _rms(jnp.maximum(jnp.abs(step.move) - 2 * rounding, 0) / scale)
             rate = jnp.where((count > 1) & (size > 0), size / last.size, 0)
+            is_near = (count > 1) & ((rate * size < aim * (1 - rate)) | (size < aim / 10))
+            is_near &= size < 1  # after one wild correction any rate looks good
+            is_near |= (_rms(step.residual / scale) < aim) & (size < aim)
 
-            # A Jacobian that is stiffer than the field makes corrections small but useless.
-            is_large = jnp.abs(step.residual) > jnp.maximum(scale, noise)
-            share = step.residual / last.residual
-            is_held = (share > _HELD_SHARES[0]) & (share < _HELD_SHARES[1])
-            is_near = (rate * size < aim * (1 - rate)) | (size < aim / 10)
-            converged = jnp.where(
-                count > 1, is_near & ~jnp.any(is_large & is_held), _rms(step.residual / scale) < aim
-            )
-            left = self.most_iterations - count
-            may_converge = jnp.isfinite(size) & (left > 0)
-            if not self.is_persistent:
-                may_converge &= is_near | (rate ** (left + 1) * size < aim * (1 - rate))
-            outcome = Convergence(converged, count, rate)
             new = _Iterate(
-                last.slopes + step.change, step.residual, size, may_converge & ~converged, outcome
+                last.slopes + step.change,
+                step.change,
+                step.residual,
+                size,
+                last.is_suspect,
+                count < self.most_iterations,
+                Convergence(is_near, count, rate),
             )
+            if self.is_persistent:
+                new = _damped(last, new, step, jnp.max(magnitude), self.typical)
+            else:
+                is_hopeful = rate ** (self.most_iterations - count + 1) * size < aim * (1 - rate)
+                new = new._replace(is_going=new.is_going & (is_near | is_hopeful))
+                new = _unless_held(last, new, step, scale, rounding)
+            new = new._replace(is_going=new.is_going & ~new.outcome.converged)
             return select(this_member(last.is_going), new, last)
 
-        zero = jnp.zeros((), y.dtype)
-        start = _Iterate(
-            guess,
-            jnp.zeros_like(guess),
-            zero,
-            wanted,
-            Convergence(jnp.array(False), jnp.int32(0), zero),
-        )
-        end = lax.while_loop(lambda it: any_member(it.is_going), iterate, vary_like(start, y))
+        zero, zeros = jnp.zeros((), y.dtype), jnp.zeros_like(guess)
+        outcome = Convergence(jnp.array(False), jnp.int32(0), zero)
+        start = vary_like(_Iterate(guess, zeros, zeros, zero, zeros == 0, wanted, outcome), y)
+        end = lax.while_loop(lambda iterate: any_member(iterate.is_going), iterate, start)
         return end.slopes, end.outcome
+
+
+def _unless_held(
+    last: _Iterate, new: _Iterate, step: Correction, scale: Array, rounding: Array
+) -> _Iterate:
+    """Withholds convergence while a residual above the tolerance is not being removed.
+
+    A Jacobian that is stiffer than the field makes corrections small but useless, and hides errors
+    from the estimates too. The first correction says little, since other modes dominate it.
+    """
+    is_large, share = jnp.abs(step.residual) > scale, step.residual / last.residual
+    is_held = (new.outcome.iterations == 2) | (
+        (share > _HELD_SHARES[0]) & (share < _HELD_SHARES[1])
+    )
+    is_near = new.outcome.converged
+    is_suspect = ~is_near | (last.is_suspect & is_large & is_held)
+    converged = ~jnp.any(is_suspect)
+
+    # Where rounding would drop the correction, the stages are nudged along the residual instead.
+    # A field that really is stiff answers that.
+    is_nudged = is_near & is_suspect & (jnp.abs(step.move) < rounding)
+    nudge = step.for_move(jnp.where(is_nudged, jnp.sign(step.residual) * rounding, 0))
+    change = step.change + jnp.where(jnp.any(is_nudged), nudge, 0)
+    outcome = new.outcome._replace(converged=converged)
+    return new._replace(slopes=last.slopes + change, is_suspect=is_suspect, outcome=outcome)
+
+
+def _damped(
+    last: _Iterate, new: _Iterate, step: Correction, largest: Array, typical: Array
+) -> _Iterate:
+    """Takes back half of the last change if it made the residual larger, or not finite."""
+    eps, count = jnp.finfo(largest.dtype).eps, new.outcome.iterations
+    # Full Newton steps that are this small and no longer shrink are the field's own rounding.
+    noise = jnp.maximum(eps**0.5 * largest, _FIELD_ULPS * eps * typical)
+    has_stalled = (new.outcome.rate > 0.5) & jnp.all(jnp.abs(step.move) < noise)
+    outcome = new.outcome._replace(converged=new.outcome.converged | has_stalled)
+
+    before, now = (jnp.max(jnp.abs(iterate.residual)) for iterate in (last, new))
+    is_worse = (count > 1) & ~(now <= before) & ~jnp.all(jnp.abs(step.move) < noise)
+    back = last._replace(slopes=last.slopes - last.change / 2, change=last.change / 2)
+    new = select(is_worse & ~outcome.converged, back._replace(is_going=new.is_going), new)
+    return new._replace(is_going=new.is_going & jnp.all(jnp.isfinite(new.slopes)), outcome=outcome)
 
 
 def _rms(x: Array) -> Array:

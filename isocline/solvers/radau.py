@@ -1,7 +1,7 @@
 """Radau IIA of order 5. Hairer & Wanner, Solving ODEs II, section IV.8."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from .implicit import AbstractImplicitSolver, Point, Solved, combined
 from .implicit_tableau import ImplicitTableau, lagrange_basis, radau_tableau
 from .jacobian import linearise
 from .newton import Correction
+from .root_finders import VeryChord, tolerances_of
 from .stages import slopes_at
 
 
@@ -29,15 +30,17 @@ class _Modes(NamedTuple):
 @functools.cache
 def _modes() -> _Modes:
     values, vectors = np.linalg.eig(radau_tableau().a[1:, 1:])
-    real, pair = np.argmin(np.abs(values.imag)), np.argmax(values.imag)
-    basis = np.stack([vectors[:, real].real, vectors[:, pair].real, -vectors[:, pair].imag], axis=1)
+    real, pair = np.argmin(np.abs(np.imag(values))), np.argmax(np.imag(values))
+    basis = np.stack(
+        [np.real(vectors[:, real]), np.real(vectors[:, pair]), -np.imag(vectors[:, pair])], axis=1
+    )
     return _Modes(basis, np.linalg.inv(basis), complex(values[pair]))
 
 
 class Radau5(AbstractImplicitSolver):
     """Radau IIA: order 5(3), L-stable, with a cubic interpolant. For tight tolerances."""
 
-    root_finder: Any = None
+    root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
     root_find_max_steps: int | None = eqx.field(default=None, static=True)
 
     @property
@@ -52,9 +55,7 @@ class Radau5(AbstractImplicitSolver):
     def _history(self, slopes: Array, h: Array) -> tuple[Array, Array]:
         return slopes[1:], h
 
-    def _solve_stages(
-        self, point: Point, history: tuple, factors: tuple, noise: Array, wanted: Array
-    ) -> Solved:
+    def _solve_stages(self, point: Point, history: tuple, factors: tuple, wanted: Array) -> Solved:
         newton, a, h = point.system.newton, self.tableau.a[1:, 1:], point.h
         assert newton is not None
 
@@ -70,13 +71,22 @@ class Radau5(AbstractImplicitSolver):
                     _modes().basis, jnp.stack([factors[0].divide(real), pair.real, pair.imag])
                 )
             move = h * combined(a, change)
-            return Correction(h * (values - k), change, move, stages + move)
+            return Correction(
+                h * (values - k),
+                change,
+                move,
+                stages + move,
+                point.y,
+                lambda move: combined(np.linalg.inv(a), move) / h,
+            )
 
         # Over a fixed step, which may be far too long for it, extrapolation could land anywhere.
         guess = (
-            jnp.zeros_like(history[0]) if newton.is_persistent else self._extrapolated(*history, h)
+            jnp.zeros_like(history[0])
+            if newton.is_persistent
+            else self._extrapolated(history[0], history[1], h)
         )
-        k, outcome = newton.solve(correct, guess, point.y, noise, wanted)
+        k, outcome = newton.solve(correct, guess, point.y, wanted)
         renewals = outcome.iterations * int(newton.is_persistent)
         work = Work(3 * outcome.iterations, 3 * renewals, renewals)
         return Solved(jnp.concatenate([point.slope[None], k]), outcome, work)

@@ -1,6 +1,7 @@
 """Diffrax's root finders, as carriers of tolerances. The iteration is that of `newton.py`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +9,40 @@ import equinox as eqx
 
 
 class VeryChord(eqx.Module):
-    """Tolerances for the Newton iteration of an implicit solver, in place of the controller's.
+    """Tolerances for the Newton iteration of an implicit solver.
 
     `None` stands for the controller's own. The other arguments are accepted and change nothing.
     """
 
     rtol: Any
     atol: Any
-    norm: Callable | None = None
-    kappa: Any = 0.01
-    linear_solver: Any = None
+
+    def __init__(
+        self, rtol: Any, atol: Any, norm: Any = None, kappa: Any = 0.01, linear_solver: Any = None
+    ):
+        self.rtol, self.atol = _tolerance("rtol", rtol), _tolerance("atol", atol)
+
+
+def tolerances_of(root_finder: Any) -> VeryChord | None:
+    """All that is kept of a root finder. Those of Optimistix hold functions, not only arrays."""
+    if root_finder is None:
+        return None
+    if isinstance(root_finder, type) or not all(hasattr(root_finder, x) for x in ("rtol", "atol")):
+        raise TypeError(
+            "`root_finder` must have tolerances, as `VeryChord(rtol=..., atol=...)` has, but is "
+            f"{root_finder!r}."
+        )
+    return VeryChord(root_finder.rtol, root_finder.atol)
+
+
+def _tolerance(name: str, value: Any) -> Any:
+    if type(value).__module__.partition(".")[0] == "diffrax":
+        return None  # the marker of its own `with_stepsize_controller_tols`
+    if isinstance(value, int | float) and not 0 <= value < math.inf:
+        raise ValueError(
+            f"The `{name}` of a root finder must be a non-negative number, not {value}."
+        )
+    return value
 
 
 def with_stepsize_controller_tols(cls: Callable) -> Callable:
