@@ -78,7 +78,8 @@ def test_portable_eig_and_schur_on_hard_families(n, dtype):
 
 def assert_normalised(v, slack=1):
     eps = slack * np.finfo(v.dtype).eps
-    np.testing.assert_allclose(np.linalg.norm(wide(v), axis=-2), 1, rtol=10 * eps)
+    roundings = 10 + v.shape[-1] / 2  # a sum of n squares, there and here
+    np.testing.assert_allclose(np.linalg.norm(wide(v), axis=-2), 1, rtol=roundings * eps)
     largest_real = np.where(v.imag == 0, v.real, 0).max(axis=-2, initial=0)
     np.testing.assert_allclose(largest_real, np.abs(v).max(axis=-2, initial=0), rtol=100 * eps)
 
