@@ -10,8 +10,12 @@ from numpy.testing import assert_allclose
 
 from isocline import linalg
 
-from .support import adjoint, each_route, gaussian
+from .support import adjoint, gaussian
 
+# The derivative rules do not depend on the route.
+mostly_auto = pytest.mark.parametrize(
+    "method", ["auto", pytest.param("portable", marks=pytest.mark.thorough)]
+)
 SQUARE, TALL, WIDE = (5, 5), (5, 3), (3, 5)
 
 
@@ -135,7 +139,7 @@ def top_pair(a, function=linalg.eig, **options):
     return w[jnp.argmax(w.real)].real, v[:, jnp.argmax(w.real)].real
 
 
-@each_route
+@mostly_auto
 def test_a_simple_eigenvector_beside_a_repeated_eigenvalue(method):
     """Case L5; then the repeated one made defective, where v = (5 - B)⁻¹ e to first order."""
 
@@ -150,7 +154,7 @@ def test_a_simple_eigenvector_beside_a_repeated_eigenvalue(method):
     assert_allclose(gradient(a), expected, atol=1e-15)
 
 
-@pytest.mark.parametrize("method", ["auto", pytest.param("portable", marks=pytest.mark.thorough)])
+@mostly_auto
 def test_the_second_derivative_of_an_eigenvalue(method):
     """Case L6, also beside a long Jordan chain: the eigenvalue is sqrt(p)."""
 
@@ -228,7 +232,7 @@ def test_second_derivatives_through_a_scan_over_batches():
     assert_allclose([pure, mixed], 2 * np.sum(a**2))
 
 
-@each_route
+@mostly_auto
 def test_sqrtm_at_the_identity(method):
     """Case L9."""
     gradient = jax.jit(jax.grad(lambda a: linalg.sqrtm(a, method=method).real.sum()))(np.eye(3))

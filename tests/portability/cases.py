@@ -106,5 +106,5 @@ CASES = {
 UNPORTABLE = {
     "callback": (lambda y, throw: jax.pure_callback(abs, y, y), 3),
     "default precision": (lambda y, throw: jnp.outer(y, y) @ y, 3),
-    "eig": (lambda y, throw: jnp.linalg.eigvals(jnp.outer(y, y)), 3),
+    "JAX's eig": (lambda y, throw: jnp.linalg.eigvals(jnp.outer(y, y)), 3),
 }

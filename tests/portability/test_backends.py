@@ -57,6 +57,9 @@ def groups():
 
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
+on_the_oldest_jax = pytest.mark.skipif(
+    jax.__version_info__ >= (0, 12), reason="this version compiles complex128 for TPU in full"
+)
 needs_libtpu = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None and "ISOCLINE_REQUIRE_LIBTPU" not in os.environ,
     reason="libtpu is not installed, so nothing was compiled for TPU (Linux x86-64: `jax[tpu]`)",
@@ -91,7 +94,7 @@ def test_the_checks_can_fail():
     outcomes = compile_for_tpu("float32", list(UNPORTABLE))
     assert "callback" in outcomes["callback"][0]
     assert outcomes["default precision"][0].startswith("reduced precision")
-    assert outcomes["eig"][0].startswith("refused")
+    assert outcomes["JAX's eig"][0].startswith("refused")
 
 
 def lowered(case, dtype, platform):
@@ -121,14 +124,15 @@ def test_linalg_lowers_for_cuda(name, dtype):
     assert findings(lowered(LINALG_CASES[name], dtype, "cuda")) == []
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", CALLS)
+@on_the_oldest_jax
+@pytest.mark.parametrize("name", LINALG)
 def test_linalg_avoids_what_aborts_in_complex128(name):
     assert (
         complex128_aborts(lowered(LINALG_CASES[f"{name}, complex batch"], "float64", "tpu")) == []
     )
 
 
+@on_the_oldest_jax
 @pytest.mark.parametrize(
     "function",
     [lambda z: z / z[0], lambda z: z * z.real, lambda z: z.at[z.real.astype(int)].add(z)],

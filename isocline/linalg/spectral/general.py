@@ -84,7 +84,10 @@ class _Eig(Routine):
     keeps_reduction: bool = False
 
     def compute(self, *arrays: Array) -> Outcome:
-        return choose(self.method, self._native, self._portable, *arrays, on_tpu=False)
+        # JAX's routine for a GPU works on the host, and cannot be exported.
+        return choose(
+            self.method, self._native, self._portable, *arrays, on_tpu=False, on_gpu=False
+        )
 
     def for_derivatives(self) -> "_Eig":
         return self if self.broadening else dataclasses.replace(self, keeps_reduction=True)
@@ -117,7 +120,7 @@ class _Eig(Routine):
             vectors[-1] if self.right else None,
             vectors[0] if self.left else None,
         )
-        # A GPU has an `eig` of its own, but no Schur form.
+        # Not "native": on a GPU JAX has an `eig`, but no Schur form.
         reduction, cause = (
             reduce_to_triangle(a, "auto") if self.keeps_reduction else (None, failures.NONE)
         )
