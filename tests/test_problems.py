@@ -112,3 +112,14 @@ def test_a_rate_that_saturates_within_a_step(solver):
         )
         np.testing.assert_allclose(solution.ys, [expected], rtol=1e-3)
         assert solution.stats["num_steps"] < 1000
+
+
+def test_a_fast_exchange_that_is_switched_off_in_float32():
+    def field(t, y, rate):
+        exchange = jnp.where(t < 1, rate, 0) * (y[0] - y[1])
+        return jnp.stack([-exchange, exchange - y[1]])
+
+    for rate in np.float32([[1e4], [1e5]]):
+        options = dict(args=rate.reshape(()), solver=iso.Rodas5P(), tol=1e-4)
+        solution = solve(field, np.ones(2, np.float32), 0.0, 10.0, **options)
+        np.testing.assert_allclose(solution.ys[0, 0], np.exp(-0.5), rtol=2e-3)

@@ -19,7 +19,7 @@ from .tableau import RosenbrockTableau, rosenbrock_tableau
 
 _SINGULAR_ULPS = 8
 _RESPONSES_TOO_WEAK = (-0.25, 2 / 3)  # as shares of the residual
-_RESIDUAL_ULPS = 100
+_RESIDUAL_ULPS = 2  # the Jacobian that sizes them is under suspicion, so more would hide errors
 
 
 class _Seen(NamedTuple):
