@@ -23,7 +23,10 @@ from .integrate.dense import DenseInterpolation
 from .integrate.diffeqsolve import diffeqsolve
 from .integrate.saveat import SaveAt, SubSaveAt
 from .integrate.solution import Solution
+from .integrate.solve import solve
+from .solvers.auto import Auto
 from .solvers.base import AbstractAdaptiveSolver, AbstractSolver
+from .solvers.bdf import BDF
 from .solvers.esdirk import TRBDF2, AbstractESDIRK, ImplicitEuler, Kvaerno3, Kvaerno4, Kvaerno5
 from .solvers.explicit import (
     Bosh3,
@@ -37,13 +40,15 @@ from .solvers.explicit import (
     Vern7,
     Vern9,
 )
+from .solvers.imex import KenCarp3, KenCarp4, KenCarp5, Sil3
 from .solvers.implicit import AbstractImplicitSolver
 from .solvers.radau import Radau5
 from .solvers.root_finders import VeryChord, with_stepsize_controller_tols
 from .solvers.rosenbrock import Rodas3P, Rodas4P, Rodas5P
-from .solvers.terms import AbstractTerm, ODETerm
+from .solvers.terms import AbstractTerm, MultiTerm, ODETerm
 
 __all__ = [
+    "BDF",
     "RESULTS",
     "AbstractAdaptiveSolver",
     "AbstractAdaptiveStepSizeController",
@@ -53,6 +58,7 @@ __all__ = [
     "AbstractSolver",
     "AbstractStepSizeController",
     "AbstractTerm",
+    "Auto",
     "BacksolveAdjoint",
     "Bosh3",
     "ConstantStepSize",
@@ -66,10 +72,14 @@ __all__ = [
     "Heun",
     "ImplicitEuler",
     "InterpolatingAdjoint",
+    "KenCarp3",
+    "KenCarp4",
+    "KenCarp5",
     "Kvaerno3",
     "Kvaerno4",
     "Kvaerno5",
     "Midpoint",
+    "MultiTerm",
     "ODETerm",
     "PIDController",
     "Radau5",
@@ -79,6 +89,7 @@ __all__ = [
     "Rodas4P",
     "Rodas5P",
     "SaveAt",
+    "Sil3",
     "Solution",
     "SolverError",
     "StepTo",
@@ -95,5 +106,6 @@ __all__ = [
     "is_okay",
     "is_successful",
     "linalg",
+    "solve",
     "with_stepsize_controller_tols",
 ]

@@ -3,7 +3,7 @@
 from .analytic import frechet
 from .arrays import all_finite, reduce_last, row, set_row
 from .batching import any_member, repeat, select, this_member, when
-from .implicit import differentiated_as, implicit, linear_solve, standard_promotion
+from .implicit import differentiated_as, implicit, implicit_in, linear_solve, standard_promotion
 from .lanes import in_lanes
 from .sharding import vary, vary_like, varying_axes
 from .tracing import Traced, equations, full_precision
@@ -17,6 +17,7 @@ __all__ = [
     "frechet",
     "full_precision",
     "implicit",
+    "implicit_in",
     "in_lanes",
     "linear_solve",
     "reduce_last",

@@ -48,6 +48,22 @@ def implicit(
     return jax.tree.unflatten(structure, results)
 
 
+def implicit_in(
+    rule: Callable[[Tree, Array, Tree], Array],
+    inputs: Tree,
+    output: Array,
+    failed: Array | None = None,
+) -> Array:
+    """`implicit` for a pytree of inputs, with tangent `rule(inputs, output, tangents)`."""
+    leaves, structure = jax.tree.flatten(inputs)
+
+    def flat_rule(leaves: tuple, output: Array, frozen: None, tangents: tuple) -> Array:
+        return rule(structure.unflatten(leaves), output, structure.unflatten(tangents))
+
+    flags = [] if failed is None else [failed] * len(leaves)
+    return implicit(flat_rule, tuple(map(jnp.asarray, leaves)), output, failed=flags)
+
+
 def _split(operands: Sequence, counts: tuple[int, int]) -> tuple[tuple, tuple, tuple]:
     """The inputs, the outputs, and what else the rule reads."""
     first, second = counts[0], sum(counts)

@@ -37,6 +37,23 @@ NONFINITE_ARGS = _cause(
     "`args` holds a non-finite value, and so does the vector field at `t0`. Pass finite "
     "parameters; in training, look for an update that diverged.",
 )
+NONFINITE_MASS = _cause(
+    RESULTS.nonfinite_input, "", "`mass_matrix` is non-finite. Give one with no NaN or infinity."
+)
+NEGATIVE_Y0 = _cause(
+    RESULTS.invalid_input,
+    "y0{component} is {value}.",
+    "`y0` is negative where `nonnegative` forbids it. Clip it, or leave that component out of the "
+    "mask.",
+)
+INCONSISTENT = _cause(RESULTS.inconsistent_start, "")
+HIGHER_INDEX = _cause(
+    RESULTS.singular,
+    "",
+    "The algebraic equations do not determine the algebraic variables at `y0`: their Jacobian is "
+    "singular. If that is so everywhere, the index is above 1: differentiate the constraints until "
+    "those variables appear. If not, start from another guess.",
+)
 NONFINITE_T0 = _cause(
     RESULTS.nonfinite_input, "t0 is {value}.", "`t0` is non-finite. Start at a finite time."
 )
@@ -78,6 +95,7 @@ STEP_BOUNDS = _cause(
     "0 <= dtmin <= dtmax and 0 < dtmax.",
 )
 TOLERANCE = _cause(RESULTS.invalid_tolerance, "A tolerance for y{component} is {value}.")
+TOO_TIGHT = _cause(RESULTS.tolerance_too_tight, "At t = {time}, y{component} was {value}.")
 
 NONFINITE_FIELD = _cause(
     RESULTS.nonfinite,

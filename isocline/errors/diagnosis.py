@@ -72,7 +72,7 @@ class Diagnosis(eqx.Module):
             index=index,
             component=self._component(index),
         )
-        return f"{cause.advice} {facts}"
+        return f"{cause.advice} {facts}".rstrip()
 
     def _component(self, index: int) -> str:
         for path, shape in self.labels:

@@ -54,6 +54,15 @@ class RESULTS(eqx.Enumeration):
     not_positive_definite = "A matrix that must be positive definite was not."
     not_converged = "An eigenvalue or singular value iteration reached its limit of sweeps."
     invalid_input = "An argument held a value that it cannot have."
+    tolerance_too_tight = (
+        "The tolerances ask for more digits than the state's precision holds. Keep `rtol` above "
+        "about 1e-6 in float32 and 1e-14 in float64, or raise `atol`. For float64, call "
+        '`jax.config.update("jax_enable_x64", True)` and pass a float64 `y0`.'
+    )
+    inconsistent_start = (
+        "No state near `y0` satisfies the algebraic equations with `mass_matrix @ y0` held fixed. "
+        "Give the algebraic variables a closer guess, and check that a solution exists."
+    )
 
 
 def is_successful(result: RESULTS) -> Array:

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from .._plumbing import vary_like
 from ..solvers.layout import Layout
+from .nonnegative import at_least_zero
 from .recorders import Piece
 from .time import Interval, Time, require_real
 
@@ -22,6 +23,7 @@ class DenseInterpolation(eqx.Module):
     _pieces: Piece
     _count: Array
     _covered: Interval
+    _nonnegative: Array | None
     _layout: Layout = eqx.field(static=True)
 
     @property
@@ -71,6 +73,7 @@ def _look_up(
     def at(time: Time) -> PyTree:
         inside = covered.clamp(time)
         y = read(piece_at(dense._pieces, dense._count, covered, inside, left), inside)
+        y = at_least_zero(y, dense._nonnegative) if read is Piece.value else y
         return dense._layout.unflatten(jnp.where(covered.contains(time), y, jnp.nan))
 
     for _ in range(times.value.ndim):

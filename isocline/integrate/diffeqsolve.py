@@ -33,6 +33,7 @@ def diffeqsolve(
     event: None = None,
     max_steps: int | None = 4096,
     throw: bool = True,
+    nonnegative: PyTree = False,
     progress_meter: None = None,
     solver_state: None = None,
     controller_state: None = None,
@@ -41,8 +42,9 @@ def diffeqsolve(
     """Solves an ordinary differential equation from `t0` to `t1`.
 
     Args:
-        terms: The equation, as an `ODETerm`.
-        solver: The method: `Tsit5()` for most problems, `Rodas5P()` for stiff ones.
+        terms: The equation, as an `ODETerm` or a `MultiTerm`.
+        solver: The method: `Tsit5()` for most problems, `Rodas5P()` for stiff ones, `Auto()` if
+            unsure.
         t0: The start.
         t1: The end, which may lie before the start.
         dt0: The first step, negative if time runs backwards. With a `PIDController`, None has it
@@ -57,6 +59,8 @@ def diffeqsolve(
         throw: Whether a failure raises. If False it is reported in `sol.result` alone, and the
             program holds no host callback. A TPU cannot raise from inside a transformation, so
             there a failed solve's values are NaN.
+        nonnegative: True, or a mask shaped like `y0`, for components that cannot be negative. The
+            field never sees them so, and they rest at zero while it points below.
 
     `event`, `progress_meter`, `solver_state`, `controller_state` and `made_jump` are Diffrax's
     arguments, and must be None.
@@ -81,7 +85,18 @@ def diffeqsolve(
     require_instance(adjoint, "adjoint", AbstractAdjoint, "RecursiveCheckpointAdjoint()")
     throw = throw and checks_are_on()
     request = make_request(
-        terms, solver, t0, t1, dt0, y0, args, saveat, stepsize_controller, max_steps, throw
+        terms,
+        solver,
+        t0,
+        t1,
+        dt0,
+        y0,
+        args,
+        saveat,
+        stepsize_controller,
+        max_steps,
+        throw,
+        nonnegative,
     )
     solution = run(request, adjoint)
     return _thrown(solution) if throw else solution

@@ -15,6 +15,7 @@ from ..solvers.base import AbstractSolver, Attempt, Interior, Span, Work
 from ..solvers.interpolant import Interpolant
 from ..solvers.system import System
 from .controllers.base import Control, Trial, Verdict
+from .nonnegative import at_least_zero
 from .recorders import Piece, Recorder, Recording, Step
 from .time import Interval, Time
 
@@ -99,7 +100,9 @@ def advance(
     trial = _trial(problem, stride, progress.length)
     verdict = problem.control.judge(trial, progress.controller)
     if problem.control.adaptive:
-        length = problem.solver.next_length(stride.attempt, trial.length, verdict.length)
+        length = problem.solver.next_length(
+            stride.attempt, verdict.accept, trial.length, verdict.length
+        )
         verdict = verdict._replace(length=length)
     accept = running & verdict.accept
     recordings = [r.record(own, stride.step, index, accept) for r, own in recorders]
@@ -133,6 +136,8 @@ def take_stride(
     span = Span(*here.t, h, end.value, is_last)
     attempt = solver.attempt(system, span, here.y, here.stepper)
     there = _move(here, attempt, end)
+    if system.nonnegative is not None:
+        attempt, there = _cut_off(problem, attempt, there)
 
     inside = Interior(straight(solver, here.y), jnp.int32(0))
     if wishes := is_looked_into(end):
@@ -164,6 +169,21 @@ def _move(here: Position, attempt: Attempt, end: Time) -> Position:
     return Position(end, y, lax.stop_gradient(addend - (y - here.y)), attempt.state_if_accepted)
 
 
+def _cut_off(problem: Problem, attempt: Attempt, there: Position) -> tuple[Attempt, Position]:
+    """Lifts the components that must not be negative, and counts that as an error."""
+    y = at_least_zero(there.y, problem.system.nonnegative)
+    shift = y - there.y
+    is_cut = jnp.any(shift > 0)
+    shifted = functools.partial(problem.solver.shifted, problem.system, there.t.value, y, shift)
+    stepper = when(is_cut, lambda: shifted(there.stepper), there.stepper, y)
+    attempt = attempt._replace(
+        increment=attempt.increment + shift,
+        error=None if attempt.error is None else jnp.maximum(jnp.abs(attempt.error), shift),
+        work=attempt.work._replace(evaluations=attempt.work.evaluations + is_cut.astype(jnp.int32)),
+    )
+    return attempt, Position(there.t, y, jnp.where(shift > 0, 0, there.dropped), stepper)
+
+
 def straight(solver: AbstractSolver, y: Array) -> Array:
     """The bends of a straight line."""
     return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)
@@ -177,7 +197,9 @@ def _trial(problem: Problem, stride: Stride, proposed: Array) -> Trial:
     usable = jnp.all(finite) & (attempt.trouble == causes.NONE)
     # Without its stretch, or a rejected step could be stretched back to the same length for ever.
     length = jnp.where(jnp.abs(h) < proposed, jnp.abs(h), proposed)
-    return lax.stop_gradient(Trial(length, curve.y0, curve.y1, attempt.error, usable))
+    return lax.stop_gradient(
+        Trial(length, curve.y0, curve.y1, attempt.error, usable, attempt.forecast)
+    )
 
 
 def _status(
@@ -193,7 +215,8 @@ def _status(
         cause = jnp.where(trial.usable, verdict.cause, causes.NONFINITE_STEP)
     # If no shorter step can be tried, what spoilt the last attempt is the cause.
     trouble = jnp.where(attempt.trouble == causes.NONE, causes.NONFINITE_STEP, attempt.trouble)
-    cause = jnp.where((cause != causes.NONE) & ~trial.usable, trouble, cause)
+    is_spoilt = (cause != causes.NONE) & (cause != causes.TOO_TIGHT) & ~trial.usable
+    cause = jnp.where(is_spoilt, trouble, cause)
 
     status = jnp.where(progress.attempts + 1 >= problem.max_steps, causes.STEP_LIMIT, RUNNING)
     status = jnp.where(cause != causes.NONE, cause, status)

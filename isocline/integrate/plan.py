@@ -15,12 +15,11 @@ from .._plumbing import all_finite, select, vary, vary_like, varying_axes
 from ..errors import causes
 from ..solvers.base import Work
 from ..solvers.interpolant import Interpolant
-from ..solvers.system import flatten_system
 from .controllers.base import AbstractStepSizeController, Control, Setting
 from .dense import DenseInterpolation
+from .equation import fibre, pose
 from .faults import Fault, fault_where, first_fault
 from .loop import RUNNING, Position, Problem, Progress, integrate, straight
-from .newton_settings import with_newton
 from .recorders import Piece, Pieces, Recording, Step
 from .request import NO_STEP_LIMIT, Request
 from .saveat import is_sub
@@ -98,11 +97,15 @@ class Plan(eqx.Module):
             tangent,
         )
         covered = Interval(interval.start, t, interval.direction, interval.eps)
-        layout = self.setting.system.layout
-        return vary_like(Outputs(saved, DenseInterpolation(pieces, accepted, covered, layout)), y)
+        system = self.setting.system
+        dense = DenseInterpolation(pieces, accepted, covered, system.nonnegative, system.layout)
+        return vary_like(Outputs(saved, dense), y)
 
     def first_slope(self) -> Array:
-        return self.setting.system.field(self.setting.interval.start.value, self.setting.y0)
+        system, interval, y0 = self.setting.system, self.setting.interval, self.setting.y0
+        if system.mass is None:
+            return system.field(interval.start.value, y0)
+        return fibre(system, interval, interval.start.value, system.times_mass(y0)).slope(y0)
 
     def _tangent_line(self, slope: Array) -> Piece:
         y0, h = self.setting.y0, self.setting.interval.direction
@@ -120,20 +123,18 @@ def make_plan(request: Request) -> Plan:
 
 def _make_plan(request: Request) -> Plan:
     interval = Interval.between(request.t0, request.t1, request.time_eps)
-    system, y0 = flatten_system(request.term, request.t0.value, request.y0, request.args)
-    system = with_newton(system, request.solver, request.controller, y0)
-    error_order = request.solver.error_order(request.term)
-    setting = Setting(system, request.solver, error_order, interval, y0, request.dt0)
+    system, solver, y0, faults = pose(request, interval)
+    setting = Setting(system, solver, solver.error_order(request.term), interval, y0, request.dt0)
     max_steps = NO_STEP_LIMIT if request.max_steps is None else request.max_steps
     savings = [
-        Saving(sub, interval, system.layout, y0, request.args, max_steps)
+        Saving(sub, interval, system, y0, request.args, max_steps)
         for sub in jax.tree.leaves(request.subs, is_leaf=is_sub)
     ]
     recorders = [recorder for saving in savings for recorder in saving.recorders()]
     recorders += [Pieces(max_steps, 1)] if request.dense else []
     control = request.controller.fit(setting)
-    problem = Problem(system, request.solver, control, interval, recorders, max_steps)
-    fault = _input_fault(setting, control, savings, request.max_steps is not None)
+    problem = Problem(system, solver, control, interval, recorders, max_steps)
+    fault = _input_fault(setting, faults, control, savings, request.max_steps is not None)
     return Plan(
         setting,
         problem,
@@ -146,17 +147,20 @@ def _make_plan(request: Request) -> Plan:
 
 
 def _input_fault(
-    setting: Setting, control: Control, savings: list[Saving], has_step_limit: bool
+    setting: Setting,
+    of_y0: list[Fault],
+    control: Control,
+    savings: list[Saving],
+    has_step_limit: bool,
 ) -> Fault:
-    interval, y0, dt0 = setting.interval, setting.y0, setting.dt0
+    interval, dt0 = setting.interval, setting.dt0
     t0, t1 = interval.start.value, interval.end.value
-    bad_y0 = fault_where(causes.NONFINITE_Y0, ~jnp.isfinite(y0), y0)
     faults = [
         fault_where(causes.NONFINITE_T0, ~jnp.isfinite(t0), t0),
         fault_where(
             causes.NONFINITE_T1, jnp.isnan(t1) if has_step_limit else ~jnp.isfinite(t1), t1
         ),
-        bad_y0._replace(entry=setting.system.layout.entry(bad_y0.entry)),
+        *of_y0,
     ]
     if dt0 is not None:
         misdirected = (interval.direction * dt0 <= 0) & (interval.length > 0)

@@ -90,6 +90,9 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
     if not problem.control.adaptive:
         return found._replace(cause=jnp.where(at_limit, causes.STEP_LIMIT_FIXED, found.cause))
 
+    tightest = jnp.argmax(problem.control.too_tight(y)).astype(jnp.int32)
+    found = select(end.status == causes.TOO_TIGHT, Fault(end.status, tightest, y[tightest]), found)
+
     length = jnp.abs(h)
     elapsed = problem.interval.distance(problem.interval.start, end.position.t)
     collapsing = length * end.accepted.astype(length.dtype) < _COLLAPSE * elapsed

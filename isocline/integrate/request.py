@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..solvers.base import AbstractSolver
-from ..solvers.terms import ODETerm
+from ..solvers.terms import MultiTerm, ODETerm
 from .controllers import AbstractStepSizeController
+from .nonnegative import as_mask
 from .saveat import SaveAt, SubSaveAt, is_sub
 from .time import Time, require_real
 
@@ -26,7 +27,7 @@ class Request(eqx.Module):
     Save times are of type `Time`.
     """
 
-    term: ODETerm
+    term: ODETerm | MultiTerm
     solver: AbstractSolver
     t0: Time
     t1: Time
@@ -35,6 +36,7 @@ class Request(eqx.Module):
     args: Any
     subs: PyTree
     controller: AbstractStepSizeController
+    nonnegative: PyTree | None
     dense: bool = eqx.field(static=True)
     max_steps: int | None = eqx.field(static=True)
     time_eps: float = eqx.field(static=True)
@@ -53,9 +55,9 @@ def make_request(
     controller: Any,
     max_steps: Any,
     throw: bool,
+    nonnegative: Any,
 ) -> Request:
-    require_instance(term, "terms", ODETerm, "ODETerm(f)")
-    _require_three_arguments(term.vector_field)
+    _require_terms(term)
     require_instance(solver, "solver", AbstractSolver, "Tsit5()")
     require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
     example = "PIDController(rtol=..., atol=...)"
@@ -67,8 +69,8 @@ def make_request(
     for name, time in times.items():
         _require_scalar_time(time, name)
     given = [*times.values(), *(sub.ts for sub in subs), *controller.given_times()]
-    chosen = [dtype for dtype in map(_chosen_dtype, given) if dtype is not None]
-    y0 = _as_state(y0, chosen)
+    chosen = _chosen_dtypes(given)
+    y0 = as_state(y0, given)
     dtype = _precision([_precision(chosen), *(leaf.dtype for leaf in jax.tree.leaves(y0))])
 
     def split_save_times(sub: SubSaveAt) -> SubSaveAt:
@@ -84,6 +86,7 @@ def make_request(
         args=args,
         subs=jax.tree.map(split_save_times, saveat.subs, is_leaf=is_sub),
         controller=controller.lifted(dtype),
+        nonnegative=as_mask(nonnegative),
         dense=saveat.dense,
         max_steps=max_steps,
         throw=throw,
@@ -105,6 +108,15 @@ def require_instance(value: Any, name: str, kind: type, example: str) -> None:
         f"`{name}` is a `{type(value).__name__}`{origin}. Pass an Isocline object such as "
         f"`isocline.{example}`."
     )
+
+
+def _require_terms(term: Any) -> None:
+    if isinstance(term, MultiTerm):
+        for part in term.terms:
+            _require_terms(part)
+    else:
+        require_instance(term, "terms", ODETerm, "ODETerm(f)")
+        _require_three_arguments(term.vector_field)
 
 
 def _require_three_arguments(field: Any) -> None:
@@ -160,16 +172,19 @@ def _chosen_dtype(value: Any) -> np.dtype | None:
     return value.dtype
 
 
+def _chosen_dtypes(values: list) -> list[np.dtype]:
+    return [dtype for dtype in map(_chosen_dtype, values) if dtype is not None]
+
+
 def _precision(dtypes: list[np.dtype]) -> np.dtype:
     """The real type that holds all of `dtypes`: at least float32, and JAX's default for none."""
     is_double = not dtypes or any(jnp.finfo(dtype).bits == 64 for dtype in dtypes)
     return jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
 
 
-def _as_state(y0: PyTree, time_dtypes: list[np.dtype]) -> PyTree:
+def as_state(y0: PyTree, times: list) -> PyTree:
     """Each leaf keeps its floating type. The others follow those leaves, or else the times."""
-    chosen = [dtype for dtype in map(_chosen_dtype, jax.tree.leaves(y0)) if dtype is not None]
-    default = _precision(chosen or time_dtypes)
+    default = _precision(_chosen_dtypes(jax.tree.leaves(y0)) or _chosen_dtypes(times))
 
     def as_leaf(path: tuple, leaf: Any) -> Any:
         if not eqx.is_array_like(leaf) or jnp.issubdtype(

@@ -12,8 +12,9 @@ from jaxtyping import PyTree
 
 from .._plumbing import Traced, select, when
 from ..errors import causes
-from ..solvers.layout import Layout
+from ..solvers.system import System
 from .faults import Fault, fault_where
+from .nonnegative import at_least_zero
 from .recorders import AtSteps, AtTimes, Piece, Recorder, Recording, unused
 from .saveat import SubSaveAt, save_y
 from .time import Interval, Time
@@ -35,12 +36,15 @@ class Saving(eqx.Module):
         self,
         sub: SubSaveAt,
         interval: Interval,
-        layout: Layout,
+        system: System,
         y0: Array,
         args: Any,
         max_steps: int,
     ):
+        layout = system.layout
+
         def fn(t: Array, y: Array) -> PyTree:
+            y = at_least_zero(y, system.nonnegative)  # an interpolant can dip between its ends
             saved = sub.fn(layout.time(t), layout.unflatten(y), args)
             if not all(map(eqx.is_array_like, jax.tree.leaves(saved))):
                 raise TypeError("`fn` of `SaveAt` must return arrays, or a pytree of them.")

@@ -1,7 +1,7 @@
 """What the loop asks of a stepper."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -37,6 +37,13 @@ class Span(NamedTuple):
         return inside if isinstance(c, float) else jnp.where(c == 1, self.end, inside)
 
 
+class Forecast(NamedTuple):
+    """What sizes the next step, if that may be taken with another formula."""
+
+    error: Array  # that the formula would have made in this step
+    order: Array  # the power of `h` in it
+
+
 class Attempt(NamedTuple):
     """One step from `(t, y)` to `t + h`, before it is accepted or rejected."""
 
@@ -47,6 +54,7 @@ class Attempt(NamedTuple):
     state_if_rejected: Any
     work: Work
     trouble: ArrayLike = causes.NONE  # why the step is unusable, if the stepper knows
+    forecast: Forecast | None = None  # from a stepper that changes its order
 
 
 class Interior(NamedTuple):
@@ -68,6 +76,20 @@ class AbstractSolver(eqx.Module):
     stepped with `h = 0`, and the outcome is discarded.
     """
 
+    takes_mass_matrix: ClassVar[bool] = False
+    reads_tolerances: ClassVar[bool] = False  # from `System.newton`
+    # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
+    finest_tolerance: ClassVar[float] = 1
+
+    def fitted(self, system: System, is_adaptive: bool) -> "AbstractSolver":
+        """The stepper that serves this solve. Raises if there is none."""
+        if system.mass is not None and not self.takes_mass_matrix:
+            raise ValueError(
+                f"`solver={type(self).__name__}()` cannot take a `mass_matrix`. Use `Rodas5P()`, "
+                "`Rodas4P()`, `Rodas3P()`, `Radau5()`, `BDF()` or `Auto()`."
+            )
+        return self
+
     @abc.abstractmethod
     def order(self, terms: Any) -> int:
         """The order of convergence."""
@@ -78,7 +100,7 @@ class AbstractSolver(eqx.Module):
 
     @abc.abstractmethod
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
-        """The stepper's own state at a point where the field is `slope`."""
+        """The stepper's own state at a point where `y' = slope`."""
 
     @abc.abstractmethod
     def attempt(self, system: System, span: Span, y: Array, state: Any) -> Attempt:
@@ -93,14 +115,46 @@ class AbstractSolver(eqx.Module):
     def interpolant_degree(self) -> int:
         """The degree in θ of the interpolant, which has one bend fewer."""
 
-    def next_length(self, attempt: Attempt, attempted: Array, proposed: Array) -> Array:
+    def next_length(
+        self, attempt: Attempt, accepted: Array, attempted: Array, proposed: Array
+    ) -> Array:
         """The next adaptive step: between the length `attempted` and the one `proposed`."""
         return proposed
+
+    def shifted(self, system: System, t: Array, y: Array, shift: Array, state: Any) -> Any:
+        """The state after a step whose end was moved by a small `shift`, to `y`."""
+        return self.start(system, t, y, system.field(t, y))
+
+    def grid(self, state: Any) -> Any:
+        """The past times that a multistep method's state refers to."""
+        return None
+
+    def regridded(self, state: Any, grid: Any) -> Any:
+        """The same past on another `grid`, for a replay that came by other steps."""
+        return state
 
     @property
     def stability_limit(self) -> float | None:
         """The largest stable `h |λ|` for a real λ < 0, or None if there is no limit."""
         return None
+
+
+class AbstractTableauSolver(AbstractSolver):
+    """A one-step method whose orders and interpolant stand in its coefficients."""
+
+    @property
+    @abc.abstractmethod
+    def tableau(self) -> Any: ...
+
+    def order(self, terms: Any) -> int:
+        return self.tableau.order
+
+    def error_order(self, terms: Any) -> int | None:
+        return self.tableau.error_order
+
+    @property
+    def interpolant_degree(self) -> int:
+        return len(self.tableau.bend_weights) + 1
 
 
 class AbstractAdaptiveSolver(AbstractSolver):

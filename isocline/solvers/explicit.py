@@ -3,7 +3,7 @@
 Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, sections II.1 to II.6.
 """
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import equinox as eqx
 from jax import Array
@@ -11,7 +11,7 @@ from jax import Array
 from .._plumbing import select
 from .base import (
     AbstractAdaptiveSolver,
-    AbstractSolver,
+    AbstractTableauSolver,
     Attempt,
     Interior,
     Span,
@@ -23,7 +23,7 @@ from .system import System
 from .tableau import ExplicitTableau, explicit_tableau
 
 
-class AbstractExplicitRungeKutta(AbstractSolver):
+class AbstractExplicitRungeKutta(AbstractTableauSolver):
     """The stepper for any `ExplicitTableau`. Its state is the slope at the current point.
 
     Args:
@@ -34,16 +34,12 @@ class AbstractExplicitRungeKutta(AbstractSolver):
         default=None, static=True
     )
     _method: ClassVar[str]
+    # Its estimate carries the rounding of the increment only, and the state's is compensated.
+    finest_tolerance = 1 / 16
 
     @property
     def tableau(self) -> ExplicitTableau:
         return explicit_tableau(self._method)
-
-    def order(self, terms: Any) -> int:
-        return self.tableau.order
-
-    def error_order(self, terms: Any) -> int | None:
-        return self.tableau.error_order
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
         return slope
@@ -79,10 +75,6 @@ class AbstractExplicitRungeKutta(AbstractSolver):
             ), None
 
         return extend(k, count, stage, None, system)[0]
-
-    @property
-    def interpolant_degree(self) -> int:
-        return len(self.tableau.bend_weights) + 1
 
     @property
     def stability_limit(self) -> float:

@@ -41,6 +41,11 @@ class Layout:
         return sum(self._sizes)
 
     @property
+    def size(self) -> int:
+        """The length of the vector."""
+        return max(self.entries + self.complex_entries.size, 1)
+
+    @property
     def complex_entries(self) -> np.ndarray:
         """Which entry each imaginary part belongs to."""
         return np.flatnonzero(np.repeat(np.array(self._is_complex, bool), self._sizes))

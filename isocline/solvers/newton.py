@@ -1,4 +1,4 @@
-"""The simplified Newton iteration of all implicit Runge-Kutta methods, and its tolerances.
+"""The simplified Newton iteration of all implicit methods, and its tolerances.
 
 Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.8.
 """
@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .._plumbing import any_member, select, this_member, vary_like
+from .._plumbing import any_member, select, standard_promotion, this_member, vary_like
+from ..linalg.systems.stepping import times
+from .mass import Constraints
 
 # The iteration aims at this share of the tolerance, or at its root if that is less.
 _LOOSEST_AIM = 0.03
@@ -20,12 +23,15 @@ _FIELD_ULPS = 100
 _HELD_SHARES = 1 / 3, 1.25
 # Without an `atol`, a component counts as small below this share of the largest.
 _SMALL_SHARE = 1e-3
+# An algebraic residual is large if it takes this share of the tolerance to remove, so that a
+# Jacobian which is far too steep still shows.
+_CONSTRAINT_SHARE = 1e-4
 
 
 class Correction(NamedTuple):
     """One iteration from given slopes k."""
 
-    residual: Array  # h (f(Y) − k)
+    residual: Array  # h (f(Y) − P k)
     change: Array  # of k
     move: Array  # of the stage values Y
     stages: Array  # Y, after it
@@ -37,6 +43,10 @@ class Convergence(NamedTuple):
     converged: Array
     iterations: Array
     rate: Array  # the last ratio of two corrections; 0 if there was only one
+
+    @classmethod
+    def untried(cls, dtype: np.dtype) -> "Convergence":
+        return cls(jnp.array(True), jnp.int32(0), jnp.zeros((), dtype))
 
 
 class _Iterate(NamedTuple):
@@ -59,8 +69,18 @@ class Newton(eqx.Module):
     # A fixed step cannot shrink, so it renews the Jacobian in each iteration and never gives up.
     is_persistent: bool = eqx.field(static=True)
 
+    def scale(self, magnitude: Array) -> Array:
+        """The tolerance of components of this size."""
+        atol = self.rtol * _SMALL_SHARE * jnp.max(magnitude) if self.atol is None else self.atol
+        return jnp.maximum(atol, jnp.finfo(magnitude.dtype).tiny) + self.rtol * magnitude
+
     def solve(
-        self, correct: Callable[[Array], Correction], guess: Array, y: Array, wanted: Array
+        self,
+        correct: Callable[[Array], Correction],
+        guess: Array,
+        y: Array,
+        wanted: Array,
+        constraints: Constraints | None = None,
     ) -> tuple[Array, Convergence]:
         """The slopes of the stages from `y`, if `wanted`."""
         limits = jnp.finfo(y.dtype)
@@ -71,14 +91,18 @@ class Newton(eqx.Module):
             # Not the stage after the move alone: a wild one would loosen its own tolerance.
             smaller = jnp.minimum(jnp.abs(step.stages), jnp.abs(step.stages - step.move))
             magnitude = jnp.maximum(jnp.abs(y), smaller)
-            atol = self.rtol * _SMALL_SHARE * jnp.max(magnitude) if self.atol is None else self.atol
-            scale = jnp.maximum(atol, limits.tiny) + self.rtol * magnitude
+            scale = bearable = self.scale(magnitude)
             rounding = _ROUNDING_ULPS * limits.eps * jnp.maximum(magnitude, jnp.abs(step.known))
+            is_algebraic = jnp.array(False)
+            if constraints is not None:
+                rounding, is_algebraic = rounding + constraints.noise, constraints.rows
+                slack = jnp.atleast_2d(rounding + _CONSTRAINT_SHARE * scale).max(axis=0)
+                bearable = jnp.where(is_algebraic, 4 * times(constraints.steepness, slack), scale)
             size = _rms(jnp.maximum(jnp.abs(step.move) - 2 * rounding, 0) / scale)
             rate = jnp.where((count > 1) & (size > 0), size / last.size, 0)
             is_near = (count > 1) & ((rate * size < aim * (1 - rate)) | (size < aim / 10))
             is_near &= size < 1  # after one wild correction any rate looks good
-            is_near |= (_rms(step.residual / scale) < aim) & (size < aim)
+            is_near |= (_rms(step.residual / bearable) < aim) & (size < aim)
 
             new = _Iterate(
                 last.slopes + step.change,
@@ -94,27 +118,33 @@ class Newton(eqx.Module):
             else:
                 is_hopeful = rate ** (self.most_iterations - count + 1) * size < aim * (1 - rate)
                 new = new._replace(is_going=new.is_going & (is_near | is_hopeful))
-                new = _unless_held(last, new, step, scale, rounding)
+                new = _unless_held(last, new, step, bearable, rounding, is_algebraic)
             new = new._replace(is_going=new.is_going & ~new.outcome.converged)
             return select(this_member(last.is_going), new, last)
 
         zero, zeros = jnp.zeros((), y.dtype), jnp.zeros_like(guess)
         outcome = Convergence(jnp.array(False), jnp.int32(0), zero)
         start = vary_like(_Iterate(guess, zeros, zeros, zero, zeros == 0, wanted, outcome), y)
-        end = lax.while_loop(lambda iterate: any_member(iterate.is_going), iterate, start)
+        with standard_promotion():  # several stages share one `y`
+            end = lax.while_loop(lambda iterate: any_member(iterate.is_going), iterate, start)
         return end.slopes, end.outcome
 
 
 def _unless_held(
-    last: _Iterate, new: _Iterate, step: Correction, scale: Array, rounding: Array
+    last: _Iterate,
+    new: _Iterate,
+    step: Correction,
+    bearable: Array,
+    rounding: Array,
+    is_algebraic: Array,
 ) -> _Iterate:
     """Withholds convergence while a residual above the tolerance is not being removed.
 
     A Jacobian that is stiffer than the field makes corrections small but useless, and hides errors
     from the estimates too. The first correction says little, since other modes dominate it.
     """
-    is_large, share = jnp.abs(step.residual) > scale, step.residual / last.residual
-    is_held = (new.outcome.iterations == 2) | (
+    is_large, share = jnp.abs(step.residual) > bearable, step.residual / last.residual
+    is_held = ((new.outcome.iterations == 2) & ~is_algebraic) | (
         (share > _HELD_SHARES[0]) & (share < _HELD_SHARES[1])
     )
     is_near = new.outcome.converged
@@ -123,7 +153,7 @@ def _unless_held(
 
     # Where rounding would drop the correction, the stages are nudged along the residual instead.
     # A field that really is stiff answers that.
-    is_nudged = is_near & is_suspect & (jnp.abs(step.move) < rounding)
+    is_nudged = is_near & is_suspect & ~is_algebraic & (jnp.abs(step.move) < rounding)
     nudge = step.for_move(jnp.where(is_nudged, jnp.sign(step.residual) * rounding, 0))
     change = step.change + jnp.where(jnp.any(is_nudged), nudge, 0)
     outcome = new.outcome._replace(converged=converged)

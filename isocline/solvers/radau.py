@@ -11,12 +11,14 @@ from jax import Array, lax
 
 from ..linalg.systems.stepping import Divisor, divisor_of, factorise
 from .base import Work
-from .implicit import AbstractImplicitSolver, Point, Solved, combined
+from .implicit_runge_kutta import AbstractImplicitRungeKutta, Point
 from .implicit_tableau import ImplicitTableau, lagrange_basis, radau_tableau
 from .jacobian import linearise
 from .newton import Correction
+from .reuse import Kept, Solved
 from .root_finders import VeryChord, tolerances_of
-from .stages import slopes_at
+from .stages import combined, slopes_at
+from .system import System
 
 
 class _Modes(NamedTuple):
@@ -25,6 +27,12 @@ class _Modes(NamedTuple):
     basis: np.ndarray
     inverse: np.ndarray
     value: complex  # the eigenvalue of the complex one
+
+
+class _AtStages(NamedTuple):
+    t: Array
+    y: Array
+    field: Array
 
 
 @functools.cache
@@ -37,45 +45,47 @@ def _modes() -> _Modes:
     return _Modes(basis, np.linalg.inv(basis), complex(values[pair]))
 
 
-class Radau5(AbstractImplicitSolver):
+class Radau5(AbstractImplicitRungeKutta):
     """Radau IIA: order 5(3), L-stable, with a cubic interpolant. For tight tolerances."""
 
     root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
     root_find_max_steps: int | None = eqx.field(default=None, static=True)
+    takes_mass_matrix = True
 
     @property
     def tableau(self) -> ImplicitTableau:
         return radau_tableau()
 
-    def _factorise(self, jacobian: Array, h: Array) -> tuple[Divisor, Divisor]:
-        eye, step, value = jnp.eye(len(jacobian), dtype=h.dtype), h * jacobian, _modes().value
-        paired = lax.complex(eye - value.real * step, -value.imag * step)
-        return divisor_of(eye - self.tableau.gamma * step), divisor_of(paired)
+    def _factorise(self, system: System, jacobian: Array, h: Array) -> tuple[Divisor, Divisor]:
+        mass, step, value = system.mass_matrix, h * jacobian, _modes().value
+        paired = lax.complex(mass - value.real * step, -value.imag * step)
+        return divisor_of(mass - self.tableau.gamma * step), divisor_of(paired)
 
     def _history(self, slopes: Array, h: Array) -> tuple[Array, Array]:
         return slopes[1:], h
 
-    def _solve_stages(self, point: Point, history: tuple, factors: tuple, wanted: Array) -> Solved:
+    def _solve_stages(self, point: Point, history: tuple, kept: Kept, wanted: Array) -> Solved:
         newton, a, h = point.system.newton, self.tableau.a[1:, 1:], point.h
         assert newton is not None
+        factors = kept.factors
 
         def correct(k: Array) -> Correction:
-            values, (ts, stages) = self._evaluated(point, k)
+            residuals, at_stages = self._evaluated(point, k)
             if newton.is_persistent:
-                matrix = self._coupled_matrix(point, ts, stages, values)
-                change = divisor_of(matrix).divide((values - k).ravel()).reshape(k.shape)
+                matrix = self._coupled_matrix(point, at_stages)
+                change = divisor_of(matrix).divide(residuals.ravel()).reshape(k.shape)
             else:
-                real, *parts = combined(_modes().inverse, values - k)
+                real, *parts = combined(_modes().inverse, residuals)
                 pair = factors[1].divide(lax.complex(*parts))
                 change = combined(
                     _modes().basis, jnp.stack([factors[0].divide(real), pair.real, pair.imag])
                 )
             move = h * combined(a, change)
             return Correction(
-                h * (values - k),
+                h * residuals,
                 change,
                 move,
-                stages + move,
+                at_stages.y + move,
                 point.y,
                 lambda move: combined(np.linalg.inv(a), move) / h,
             )
@@ -86,33 +96,38 @@ class Radau5(AbstractImplicitSolver):
             if newton.is_persistent
             else self._extrapolated(history[0], history[1], h)
         )
-        k, outcome = newton.solve(correct, guess, point.y, wanted)
+        constraints = None if newton.is_persistent else self._constraints(point, kept)
+        k, outcome = newton.solve(correct, guess, point.y, wanted, constraints)
         renewals = outcome.iterations * int(newton.is_persistent)
         work = Work(3 * outcome.iterations, 3 * renewals, renewals)
         return Solved(jnp.concatenate([point.slope[None], k]), outcome, work)
 
     def _stage_tangents(self, point: Point, slopes: Array, change: Point) -> Array:
-        values, moved, (ts, stages) = jax.jvp(
+        _, moved, at_stages = jax.jvp(
             lambda point: self._evaluated(point, slopes[1:]), (point,), (change,), has_aux=True
         )
-        changes = factorise(self._coupled_matrix(point, ts, stages, values)).solve(moved.ravel())
+        changes = factorise(self._coupled_matrix(point, at_stages)).solve(moved.ravel())
         return jnp.concatenate([change.slope[None], changes.reshape(moved.shape)])
 
-    def _evaluated(self, point: Point, k: Array) -> tuple[Array, tuple[Array, Array]]:
-        """The field at the three stages, and their times and values."""
+    def _evaluated(self, point: Point, k: Array) -> tuple[Array, _AtStages]:
+        """The residuals f − P k of the three stages."""
         ts = [point.span.at(float(c)) for c in self.tableau.c[1:]]
-        stages = point.y + point.h * combined(self.tableau.a[1:, 1:], k)
-        return jnp.stack(slopes_at(point.system, ts, list(stages))), (jnp.stack(ts), stages)
+        stages = point.y[None] + point.h * combined(self.tableau.a[1:, 1:], k)
+        values = jnp.stack(slopes_at(point.system, ts, list(stages)))
+        return values - jax.vmap(point.system.times_mass)(k), _AtStages(
+            jnp.stack(ts), stages, values
+        )
 
-    def _coupled_matrix(self, point: Point, ts: Array, stages: Array, values: Array) -> Array:
-        """I − h a_ij J_i, with the Jacobian at each stage."""
+    def _coupled_matrix(self, point: Point, stages: _AtStages) -> Array:
+        """δ_ij P − h a_ij J_i, with the Jacobian at each stage."""
 
-        def jacobian(at: tuple[Array, Array, Array]) -> Array:
-            return linearise(point.system, at[0], point.span.h, *at[1:]).jacobian
+        def jacobian(at: _AtStages) -> Array:
+            return linearise(point.system, at.t, point.span.h, at.y, at.field).jacobian
 
-        a = jnp.asarray(self.tableau.a[1:, 1:], stages.dtype)
-        blocks = a[:, None, :, None] * lax.map(jacobian, (ts, stages, values))[:, :, None, :]
-        return jnp.eye(stages.size, dtype=a.dtype) - point.h * blocks.reshape(stages.size, -1)
+        a, size = jnp.asarray(self.tableau.a[1:, 1:], point.y.dtype), stages.y.size
+        blocks = a[:, None, :, None] * lax.map(jacobian, stages)[:, :, None, :]
+        mass = jnp.kron(jnp.eye(3, dtype=a.dtype), point.system.mass_matrix)
+        return mass - point.h * blocks.reshape(size, size)
 
     def _extrapolated(self, slopes: Array, last_h: Array, h: Array) -> Array:
         """The slopes of the last step's collocation polynomial at this step's nodes."""
@@ -121,4 +136,4 @@ class Radau5(AbstractImplicitSolver):
             np.array([p.coef for p in lagrange_basis(nodes)]).T, slopes
         )
         theta = 1 + jnp.asarray(nodes, h.dtype)[:, None] * (h / last_h)
-        return constant + theta * (linear + theta * square)
+        return constant[None] + theta * (linear[None] + theta * square[None])

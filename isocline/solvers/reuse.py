@@ -1,4 +1,4 @@
-"""When the implicit Runge-Kutta methods renew their Jacobian and their factorisation.
+"""When the methods that iterate renew their Jacobian and their factorisation.
 
 Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.8.
 """
@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .._plumbing import when
+from .._plumbing import any_member, select, this_member, vary_like, when
+from ..errors import causes
 from ..linalg.systems.stepping import LARGEST_INVERTED
-from .base import Span, Work
-from .jacobian import linearise
+from .base import Work
 from .newton import Convergence
-from .system import System
 
 # The Jacobian is renewed after a step that took more iterations than this, at a rate above the
 # first of these; or above the second, in a large system whose Jacobian costs many iterations.
@@ -24,7 +23,20 @@ _QUICK_ITERATIONS, _QUICK_RATES = 2, (1e-3, 0.05)
 _LEAST_GROWTH = 1.2
 _AFTER_FAILURE = 0.5
 
+Linearise = Callable[[], tuple[Array, Array]]  # gives the Jacobian, and the evaluations it took
 Factorise = Callable[[Array, Array], Any]  # takes the Jacobian and the step
+
+
+class Solved(NamedTuple):
+    slopes: Array  # by stage
+    newton: Convergence  # the worst of the stages
+    work: Work
+
+    @property
+    def trouble(self) -> Array:
+        is_finite = jnp.all(jnp.isfinite(self.slopes))
+        cause = jnp.where(is_finite, causes.NEWTON_FAILED, causes.NONFINITE_STEP)
+        return jnp.where(self.newton.converged, causes.NONE, cause)
 
 
 class Kept(NamedTuple):
@@ -41,25 +53,41 @@ class Kept(NamedTuple):
         factors = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         return cls(jacobian, factors, h, jnp.array(False), jnp.array(True))
 
-    def prepared(
-        self, system: System, span: Span, y: Array, slope: Array, factorise: Factorise
+    def tried(
+        self,
+        solve: Callable[["Kept", Array], Solved],
+        linearise: Linearise,
+        factorise: Factorise,
+        h: Array,
+        blank: Array,
+    ) -> tuple[Solved, "Kept"]:
+        """`solve(kept, wanted)` with the Jacobian that was kept, and if that fails, a new one.
+
+        `blank` has the shape of its slopes.
+        """
+
+        def try_once(carry: tuple[Solved, Kept, Array]) -> tuple[Solved, Kept, Array]:
+            before, kept, wanted = carry
+            wanted = this_member(wanted)
+            kept, preparation = kept._prepared(linearise, factorise, h, blank)
+            solved = solve(kept, wanted)
+            work = jax.tree.map(lambda *counts: sum(counts), before.work, preparation, solved.work)
+            kept = kept._replace(is_worn=~solved.newton.converged & ~kept.is_current)
+            return select(wanted, (solved._replace(work=work), kept, kept.is_worn), carry)
+
+        nothing = Solved(blank, Convergence.untried(h.dtype), Work(*[jnp.int32(0)] * 3))
+        start = vary_like((nothing, self, h != 0), (blank, h))
+        return lax.while_loop(lambda carry: any_member(carry[2]), try_once, start)[:2]
+
+    def _prepared(
+        self, linearise: Linearise, factorise: Factorise, h: Array, model: Array
     ) -> tuple["Kept", Work]:
-        """Ready for a step from `y`."""
-
-        def linearised() -> tuple[Array, Array]:
-            jacobian, _, evaluations = linearise(system, span.start, span.h, y, slope)
-            return jacobian, evaluations
-
-        h = span.h.astype(y.dtype)
         renews = self.is_worn & (h != 0)
         refactorises = renews | ((h != self.h) & (h != 0))
-        jacobian, evaluations = when(renews, linearised, (self.jacobian, jnp.int32(0)), y)
-        factors = when(refactorises, lambda: factorise(jacobian, h), self.factors, y)
+        jacobian, evaluations = when(renews, linearise, (self.jacobian, jnp.int32(0)), (model, h))
+        factors = when(refactorises, lambda: factorise(jacobian, h), self.factors, (model, h))
         kept = Kept(jacobian, factors, h, self.is_current | renews, jnp.array(False))
         return kept, Work(evaluations, renews.astype(jnp.int32), refactorises.astype(jnp.int32))
-
-    def after_failure(self) -> "Kept":
-        return self._replace(is_worn=~self.is_current)
 
     def after_step(self, newton: Convergence) -> "Kept":
         quick_rate = _QUICK_RATES[len(self.jacobian) > LARGEST_INVERTED]

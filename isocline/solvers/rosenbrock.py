@@ -3,23 +3,31 @@
 Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.7.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ..errors import causes
-from ..linalg.systems.stepping import factorise, times
-from .base import AbstractAdaptiveSolver, Attempt, Interior, Span, Work, unless_outside
-from .jacobian import linearise
+from ..linalg.systems.stepping import factorise
+from .base import (
+    AbstractAdaptiveSolver,
+    AbstractTableauSolver,
+    Attempt,
+    Interior,
+    Span,
+    Work,
+    unless_outside,
+)
+from .held import LastStage, held_error
+from .jacobian import Linearisation, linearise
+from .mass import beyond_noise
 from .stages import Index, Stages, entry, extend
 from .system import System
 from .tableau import RosenbrockTableau, rosenbrock_tableau
 
 _SINGULAR_ULPS = 8
-_RESPONSES_TOO_WEAK = (-0.25, 2 / 3)  # as shares of the residual
-_RESIDUAL_ULPS = 2  # the Jacobian that sizes them is under suspicion, so more would hide errors
 
 
 class _Seen(NamedTuple):
@@ -30,37 +38,40 @@ class _Seen(NamedTuple):
     rights: tuple[Array, ...]
 
 
-class AbstractRosenbrock(AbstractAdaptiveSolver):
-    """The stepper for any `RosenbrockTableau`. Its state is the slope at the current point.
+class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
+    """The stepper for any `RosenbrockTableau`. Its state is the field at the current point.
 
     Each stage solves, with the Jacobian J and the time derivative f_t at the start of the step,
 
-        (I − hγJ) u_i = hγ f(t + c_i h, y + Σ a_ij u_j) + γ Σ C_ij u_j + h²γ d_i f_t.
+        (P − hγJ) u_i = hγ f(t + c_i h, y + Σ a_ij u_j) + γ P Σ C_ij u_j + h²γ d_i f_t.
 
     That is the textbook's equation times hγ, so that nothing is divided by the step.
     """
 
     _method: ClassVar[str]
+    takes_mass_matrix = True
 
     @property
     def tableau(self) -> RosenbrockTableau:
         return rosenbrock_tableau(self._method)
 
-    def order(self, terms: Any) -> int:
-        return self.tableau.order
-
-    def error_order(self, terms: Any) -> int:
-        return self.tableau.error_order
-
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
-        return slope
+        return slope if system.mass is None else system.field(t, y)
 
     def attempt(self, system: System, span: Span, y: Array, state: Array) -> Attempt:
+        return self.linearised_attempt(
+            system, span, y, state, linearise(system, span.start, span.h, y, state)
+        )
+
+    def linearised_attempt(
+        self, system: System, span: Span, y: Array, state: Array, derivatives: Linearisation
+    ) -> Attempt:
         tableau = self.tableau
         dt = span.h.astype(y.dtype)
         h_gamma = dt * tableau.gamma
-        jacobian, time_derivative, quotients = linearise(system, span.start, span.h, y, state)
-        matrix = factorise(jnp.eye(y.size, dtype=y.dtype) - h_gamma * jacobian)
+        jacobian, time_derivative, quotients = derivatives
+        step_jacobian = h_gamma * jacobian
+        matrix = factorise(system.mass_matrix - step_jacobian)
 
         def solve_stage(i: Index, right: Array) -> Array:
             if time_derivative is not None:
@@ -77,7 +88,9 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
                 slope = system.field(t, y + u.combine(tableau.a, i))
             if isinstance(i, int):
                 slopes[i] = slope
-            right = h_gamma * slope + u.combine(tableau.gamma * tableau.coupling, i)
+            right = h_gamma * slope + system.times_mass(
+                u.combine(tableau.gamma * tableau.coupling, i)
+            )
             seen = _Seen(evaluations, (*seen.slopes[1:], slope), (*seen.rights[1:], right))
             return u.followed_by(i, solve_stage(i, right)), seen
 
@@ -89,10 +102,17 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
 
         *_, last_correction, interior_error, _ = u.vectors
         error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(interior_error))
-        response = last_correction - h_gamma * (end_slope - seen.slopes[0])
-        error = jnp.maximum(error, _unresolved(seen.rights[0], response, h_gamma * jacobian, y))
-        work = Work(seen.evaluations, jacobians=1, factorisations=1)
-        trouble = jnp.where(_is_singular(matrix.pivots), causes.SINGULAR, causes.NONE)
+        error = beyond_noise(error, system.constraints(step_jacobian, matrix.divisor, y))
+        last_stage = LastStage(
+            seen.rights[0], last_correction, h_gamma * (end_slope - seen.slopes[0])
+        )
+        held, probes = held_error(
+            *lax.stop_gradient((system, span.end, y + increment, end_slope)),
+            *lax.stop_gradient((h_gamma, step_jacobian, last_stage)),
+        )
+        error = jnp.maximum(error, held)
+        work = Work(seen.evaluations + probes, jacobians=1, factorisations=1)
+        trouble = jnp.where(_is_singular(system, matrix.pivots), causes.SINGULAR, causes.NONE)
         # The barrier keeps XLA from compiling all of that again into each use of the error.
         error = lax.optimization_barrier(unless_outside(error, end_slope))
         return Attempt(increment, error, u, end_slope, state, work, trouble)
@@ -100,33 +120,17 @@ class AbstractRosenbrock(AbstractAdaptiveSolver):
     def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
         return Interior(attempt.stages.combine_each(self.tableau.bend_weights), evaluations=0)
 
-    @property
-    def interpolant_degree(self) -> int:
-        return len(self.tableau.bend_weights) + 1
 
-
-def _unresolved(residual: Array, response: Array, step_jacobian: Array, y: Array) -> Array:
-    """The error in components that the Jacobian holds still although they have stopped being stiff.
-
-    A method's last stage is a Newton correction at the end of the step, and `response` is how much
-    of its `residual` that really removed. If a rate has saturated or switched off during the step,
-    that is little, while the Jacobian from the start still damps the step and both its
-    error estimates. Then what remains of the residual is the error.
-    """
-    size = jnp.abs(residual)
-    rounding = jnp.finfo(y.dtype).eps * (jnp.abs(y) + times(jnp.abs(step_jacobian), jnp.abs(y)))
-    removed, (least, most) = jnp.sign(residual) * response, _RESPONSES_TOO_WEAK
-    is_held = (removed > least * size) & (removed < most * size)
-    return jnp.where(is_held & (size > _RESIDUAL_ULPS * rounding), size - removed, 0)
-
-
-def _is_singular(pivots: Array) -> Array:
+def _is_singular(system: System, pivots: Array) -> Array:
     """Whether a pivot of I − hγJ is no more than the rounding of that 1.
 
-    States in very different units give a tiny pivot too, but with a huge one to balance it.
+    States in very different units give a tiny pivot too, but with a huge one to balance it. An
+    algebraic equation has no 1 to compare with.
     """
     sizes = jnp.abs(pivots)
     has_tiny = jnp.any(sizes <= _SINGULAR_ULPS * jnp.finfo(sizes.dtype).eps)
+    if system.mass is not None:
+        has_tiny &= ~jnp.any(system.mass.is_algebraic)
     return has_tiny & ~(jnp.prod(sizes) > jnp.finfo(sizes.dtype).eps ** 0.5)
 
 

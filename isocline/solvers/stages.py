@@ -35,8 +35,7 @@ class Stages(NamedTuple):
             terms = [lax.mul(w.astype(x.dtype), x) for w, x in zip(chosen, self.vectors) if w != 0]
             return functools.reduce(lax.add, terms) if terms else jnp.zeros_like(self.vectors[0])
         assert i is not None
-        chosen = entry(weights[:, : len(self.vectors)], i, self.vectors.dtype)
-        return jnp.sum(chosen[:, None] * self.vectors, axis=0)
+        return combined(entry(weights[:, : len(self.vectors)], i, self.vectors.dtype), self.vectors)
 
     def combine_each(self, weights: np.ndarray) -> Array:
         """`combine` for every row of a matrix of weights."""
@@ -47,6 +46,12 @@ class Stages(NamedTuple):
         if isinstance(self.vectors, list):
             return Stages([*self.vectors, vector])
         return Stages(set_row(self.vectors, i, vector))
+
+
+def combined(weights: np.ndarray | Array, vectors: Array) -> Array:
+    """Σ_j weights[..., j] vectors[j]."""
+    weights = jnp.asarray(weights, vectors.dtype)[..., None]
+    return jnp.sum(weights * jnp.expand_dims(vectors, range(weights.ndim - 2)), axis=-2)
 
 
 def entry(table: np.ndarray, i: Index, dtype: np.dtype) -> Any:

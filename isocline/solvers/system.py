@@ -1,30 +1,37 @@
 """The equation as the steppers see it: a real vector field of a real vector."""
 
-import math
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jaxtyping import PyTree
 
-from .._plumbing import Traced, equations, vary_like
+from .._plumbing import Traced, equations
+from ..linalg.systems.stepping import Divisor, times
 from .layout import Layout
+from .mass import Constraints, Mass
 from .newton import Newton
-from .terms import ODETerm
 
 _FREE_OPERATIONS = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze"}
 
 
+class Parts(NamedTuple):
+    """The two summands of a field, for an implicit-explicit method."""
+
+    explicit: Traced
+    implicit: "System"
+
+
 class System(eqx.Module):
-    """`y' = field(t, y)`, with the user's Jacobian if there is one."""
+    """`P y' = field(t, y)`, where `P` is the identity unless there is a `mass`."""
 
     field: Traced
-    jacobian: Traced | None
+    jacobian: Traced | None  # the user's
     layout: Layout = eqx.field(static=True)
-    newton: Newton | None = None  # for the solvers that iterate
+    mass: Mass | None = None
+    parts: Parts | None = None
+    nonnegative: Array | None = None  # which components must stay so
+    newton: Newton | None = None  # for the solvers that read the tolerances
 
     @property
     def is_autonomous(self) -> bool:
@@ -36,80 +43,24 @@ class System(eqx.Module):
         names = (equation.primitive.name for equation in equations(self.field.jaxpr))
         return sum(name not in _FREE_OPERATIONS for name in names)
 
+    @property
+    def implicit(self) -> "System":
+        """The part of it that a stiff step solves for."""
+        return self if self.parts is None else self.parts.implicit
 
-class _ComplexField(Exception):
-    """The field is complex where the state is real."""
+    @property
+    def mass_matrix(self) -> Array:
+        """`P`."""
+        if self.mass is None:
+            return jnp.eye(self.layout.size, dtype=self.layout.dtype)
+        return self.mass.projector
 
-    def __init__(self, promoted_dtypes: list[np.dtype]):
-        self.promoted_dtypes = promoted_dtypes
+    def times_mass(self, vector: Array) -> Array:
+        return vector if self.mass is None else times(self.mass.projector, vector)
 
+    def differential_rows(self, vector: Array) -> Array:
+        """A value of the field, with zero for the algebraic equations."""
+        return vector if self.mass is None else jnp.where(self.mass.is_algebraic, 0, vector)
 
-def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[System, Array]:
-    """The system and its flat initial state. A real leaf with a complex slope becomes complex."""
-    layout = Layout.of(y0)
-
-    def field(t: Array, y: Array) -> Array:
-        slope = term.vf(layout.time(t), layout.unflatten(y), args)
-        promoted = [
-            np.promote_types(jnp.promote_types(dtype, np.float32), np.complex64)
-            if jnp.iscomplexobj(leaf)
-            else dtype
-            for dtype, leaf in zip(layout.dtypes, jax.tree.leaves(slope))
-        ]
-        if tuple(promoted) != layout.dtypes:
-            raise _ComplexField(promoted)
-        return layout.flatten(slope)
-
-    y = vary_like(layout.flatten(y0), t0)
-    try:
-        traced_field = Traced(field, t0, y)
-    except _ComplexField as found:
-        dtypes = jax.tree.unflatten(layout.structure, found.promoted_dtypes)
-        return flatten_system(term, t0, jax.tree.map(_promoted, y0, dtypes), args)
-
-    jac = term.jac
-    if jac is None or layout.entries == 0:
-        return System(traced_field, None, layout), y
-
-    def jacobian(t: Array, y: Array) -> Array:
-        return _real_form(
-            _as_matrix(jac(layout.time(t), layout.unflatten(y), args), layout), layout
-        )
-
-    return System(traced_field, Traced(jacobian, t0, y), layout), y
-
-
-def _promoted(leaf: Array, dtype: np.dtype) -> Array:
-    """Not `astype`: the TPU compiler of jax 0.10.2 aborts on that from float64 to complex128."""
-    if leaf.dtype == dtype:
-        return leaf
-    real = leaf.astype(jnp.finfo(dtype).dtype)
-    return jax.lax.complex(real, jnp.zeros_like(real))
-
-
-def _as_matrix(jacobian: PyTree, layout: Layout) -> Array:
-    n = layout.entries
-    blocks = jax.tree.leaves(jacobian)
-    shapes = [np.shape(block) for block in blocks]
-    if shapes == [(n, n)]:
-        return jnp.asarray(blocks[0])
-    expected = [row + column for row in layout.shapes for column in layout.shapes]
-    if shapes != expected or jax.tree.structure(jacobian) != layout.structure.compose(
-        layout.structure
-    ):
-        raise ValueError(
-            f"`jac` returned arrays of shapes {shapes}. Return one matrix of shape {(n, n)}, or "
-            f"blocks of shapes {expected} nested as `jax.jacfwd` nests them."
-        )
-    sizes = [math.prod(shape) for shape in layout.shapes]
-    remaining = iter(blocks)
-    return jnp.block([[jnp.reshape(next(remaining), (r, c)) for c in sizes] for r in sizes])
-
-
-def _real_form(matrix: Array, layout: Layout) -> Array:
-    """The matrix as it acts on real and imaginary parts."""
-    pairs = layout.complex_entries
-    real, imaginary = matrix.real.astype(layout.dtype), matrix.imag.astype(layout.dtype)
-    if not pairs.size:
-        return real
-    return jnp.block([[real, -imaginary[:, pairs]], [imaginary[pairs], real[pairs][:, pairs]]])
+    def constraints(self, step_jacobian: Array, divisor: Divisor, y: Array) -> Constraints | None:
+        return None if self.mass is None else self.mass.constraints(step_jacobian, divisor, y)

@@ -1,6 +1,7 @@
 """Terms: the right-hand side of an equation, as a field times a control."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
+
+from .._plumbing import standard_promotion
 
 
 class AbstractTerm(eqx.Module):
@@ -36,12 +39,29 @@ class AbstractTerm(eqx.Module):
         return False
 
 
+def _as_mass_matrix(given: Any) -> Any:
+    if given is None or isinstance(given, jax.Array):
+        return given
+    is_traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
+    matrix = jnp.asarray(given) if is_traced else np.asarray(given)
+    if matrix.dtype.kind not in "biufc":
+        raise TypeError(
+            f"`mass_matrix` must be a constant, dense array of numbers, not {given!r}. If it "
+            "depends on the time or the state, add `v = y'` to the state, with the algebraic "
+            "equation `0 = f - M v`."
+        )
+    return matrix
+
+
 class ODETerm(AbstractTerm):
-    """The equation `y' = vector_field(t, y, args)`.
+    """The equation `y' = vector_field(t, y, args)`, or `M y' = vector_field(t, y, args)`.
 
     Args:
         vector_field: Returns a pytree with the structure of `y`. Its leaves are broadcast to the
             shapes of `y`.
+        mass_matrix: The constant `M`, as an `(n, n)` matrix over the flattened leaves or as its
+            diagonal. If it is singular, the equation must have index 1, and `y0` is moved onto
+            the constraints with `M y0` held fixed.
         jac: `jac(t, y, args)` replaces the automatic Jacobian in the stiff solvers. It returns
             what `jax.jacfwd(vector_field, 1)` would, or an `(n, n)` matrix over the flattened
             leaves. For a complex state it is the derivative of a holomorphic field. It must be
@@ -49,6 +69,7 @@ class ODETerm(AbstractTerm):
     """
 
     vector_field: Callable[[Any, Any, Any], PyTree]
+    mass_matrix: Any = eqx.field(default=None, kw_only=True, converter=_as_mass_matrix)
     jac: Callable[[Any, Any, Any], PyTree] | None = eqx.field(default=None, kw_only=True)
 
     def __check_init__(self) -> None:
@@ -78,6 +99,55 @@ class ODETerm(AbstractTerm):
 
     def prod(self, vf: PyTree, control: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: control * leaf, vf)
+
+
+class MultiTerm(AbstractTerm):
+    """The sum of several terms.
+
+    An implicit-explicit solver takes `MultiTerm(explicit, implicit)`: first the term that is not
+    stiff, then the one that is. Any other solver adds the terms up.
+    """
+
+    terms: tuple[AbstractTerm, ...]
+
+    def __init__(self, *terms: AbstractTerm):
+        if not terms or not all(isinstance(term, ODETerm | MultiTerm) for term in terms):
+            raise TypeError(
+                "`MultiTerm` takes its terms as separate arguments, as in "
+                f"`MultiTerm(ODETerm(f), ODETerm(g))`, but was given {terms!r}."
+            )
+        if any(isinstance(term, ODETerm) and term.mass_matrix is not None for term in terms):
+            raise ValueError(
+                "A term of a `MultiTerm` cannot have a `mass_matrix`. Add the fields up in one "
+                "`ODETerm`, and give the matrix to that."
+            )
+        self.terms = terms
+
+    def vf(self, t: ArrayLike, y: PyTree, args: Any) -> tuple:
+        return tuple(term.vf(t, y, args) for term in self.terms)
+
+    def contr(self, t0: ArrayLike, t1: ArrayLike, **kwargs: Any) -> tuple:
+        return tuple(term.contr(t0, t1, **kwargs) for term in self.terms)
+
+    def prod(self, vf: PyTree, control: PyTree) -> PyTree:
+        return _total([term.prod(*pair) for term, *pair in zip(self.terms, vf, control)])
+
+
+def summed(term: AbstractTerm) -> ODETerm:
+    """One term with the same field."""
+    if isinstance(term, ODETerm):
+        return term
+    assert isinstance(term, MultiTerm)
+    parts = list(map(summed, term.terms))
+    return ODETerm(lambda t, y, args: _total([part.vf(t, y, args) for part in parts]))
+
+
+def _total(trees: list[PyTree]) -> PyTree:
+    def add(*leaves: jax.Array) -> jax.Array:
+        with standard_promotion():  # one term may be real and another complex
+            return functools.reduce(jnp.add, leaves)
+
+    return jax.tree.map(add, *trees)
 
 
 def _broadcast_to_state(path: tuple, slope: Any, y: Any) -> jax.Array:

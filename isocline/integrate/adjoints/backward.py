@@ -2,10 +2,13 @@
 
 The cotangents λ of the state and μ of the parameters obey λ' = −λ f_y and μ' = −λ f_p, and λ jumps
 at each save time: Cao, Li, Petzold & Serban (2003), SIAM J. Sci. Comput. 24, 1076-1089.
+
+A DAE is taken as the ODE for its differential part P y, on which the rest depends.
 """
 
 import abc
 import dataclasses
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -19,6 +22,7 @@ from ...solvers.base import AbstractSolver
 from ..controllers import AbstractStepSizeController, ConstantStepSize, StepTo
 from ..controllers.tolerance import rms_norm
 from ..dense import piece_at
+from ..equation import fibre
 from ..loop import Progress, integrate
 from ..plan import Outputs, Plan
 from ..recorders import AtTimes, Pieces, Recorder, Recording
@@ -120,16 +124,24 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         direct, stops = self._stops(plan_of, parameters, end, tape, cotangents)
         # A member whose gradient is not needed has nowhere to go.
         stops = stops._replace(t=select(needed, stops.t, end.position.t))
-        constants = plan.setting.system.field.constants
+        system = plan.setting.system
+        constants = [*system.field.constants, *(system.mass or ())]
         in_field = tuple(i for i, p in enumerate(parameters) if any(p is c for c in constants))
 
-        def field_of(chosen: Leaves) -> Traced:
-            return as_function_of(plan_of, parameters, in_field)(chosen).setting.system.field
+        def field_of(chosen: Leaves, t: Array, y: Array, differential: Array) -> Array:
+            moved = as_function_of(plan_of, parameters, in_field)(chosen)
+            value = moved.setting.system.field(t, _state(moved, t, y, differential))
+            return system.differential_rows(value)
+
+        def start(parameters: Leaves) -> tuple[Array, Array]:
+            moved = plan_of(parameters)
+            y0, t0 = start_of(moved)
+            return moved.setting.system.times_mass(y0), t0
 
         chosen = [parameters[i] for i in in_field]
         costate, gradients, status = self._sweep(plan, tape, field_of, chosen, stops)
-        _, through_start = jax.vjp(lambda p: start_of(plan_of(p)), parameters)
-        by_t0 = -jnp.sum(costate * plan.first_slope())
+        _, through_start = jax.vjp(start, parameters)
+        by_t0 = -jnp.sum(costate * system.times_mass(plan.first_slope()))
         results = list(map(jnp.add, direct, *through_start((costate, by_t0))))
         for i, gradient in zip(in_field, gradients):
             results[i] += gradient
@@ -150,17 +162,20 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         saved.append(self._at_end(plan, tape.own, reached.t, reached.y))
         states = [jnp.where(jnp.isfinite(ys), ys, reached.y[None]) for ys, _ in saved]
 
-        def outputs(parameters: Leaves, states: list[Array]) -> Outputs:
+        def outputs(parameters: Leaves, differentials: list[Array]) -> Outputs:
             moved = plan_of(parameters)
+            at = jax.vmap(functools.partial(_state, moved))
+            varied = map(at, [ts.value for ts in times], states, differentials)
             *ys, last = (
                 ys
                 + now.since(then).astype(ys.dtype)[:, None]
                 * jnp.nan_to_num(rates, posinf=0, neginf=0)
-                for ys, (_, rates), now, then in zip(states, saved, times_of(moved), times)
+                for ys, (_, rates), now, then in zip(varied, saved, times_of(moved), times)
             )
             return outputs_from(moved, end, tape.counts, ys, last[0])
 
-        direct, jumps = jax.vjp(outputs, parameters, states)[1](cotangents)
+        differentials = list(map(jax.vmap(plan.setting.system.times_mass), states))
+        direct, jumps = jax.vjp(outputs, parameters, differentials)[1](cotangents)
         counts = [*tape.counts, 1]
         jumps = [jnp.where((jnp.arange(len(j)) < n)[:, None], j, 0) for j, n in zip(jumps, counts)]
         start = _Stops(interval.start.at(None), y0[None], jnp.zeros_like(y0)[None])
@@ -202,7 +217,11 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
 
         def field(t: Array, y: Array, costate: Array, _: Leaves) -> tuple[Array, Array, Leaves]:
             state = self._recall(plan, tape.own, t, y)
-            slope, pullback = jax.vjp(lambda p, y: field_of(p)(t, y), parameters, state)
+            slope, pullback = jax.vjp(
+                lambda p, x: field_of(p, t, state, x),
+                parameters,
+                plan.setting.system.times_mass(state),
+            )
             by_parameters, by_state = pullback(vary_like(-costate, slope))
             return slope[: y.size], by_state, list(map(jnp.multiply, by_parameters, units))
 
@@ -228,6 +247,14 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         (_, (_, costate, gradients), status), _ = lax.scan(to_stop, start, stops)
         gradients = [g * (size / unit).astype(g.dtype) for g, unit in zip(gradients, units)]
         return costate * size, gradients, status
+
+
+def _state(plan: Plan, t: Array, y: Array, differential: Array) -> Array:
+    """The state `y`, as a function of the plan and of its `differential` part."""
+    system, interval = plan.setting.system, plan.setting.interval
+    if system.mass is None:
+        return differential
+    return fibre(system, interval, t, differential).known_to_be(y)
 
 
 def _relative_accuracy(rtol: Array, atol: Array, peak: Array) -> Array:
@@ -301,6 +328,14 @@ class BacksolveAdjoint(_BackwardAdjoint):
         require_instance(controller, "stepsize_controller", kind, "PIDController(...)")
         step_limit(kwargs.get("max_steps"), saves_each_step=False)
         self.kwargs = kwargs
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        if plan.setting.system.mass is not None:
+            raise ValueError(
+                "`BacksolveAdjoint` cannot take a `mass_matrix`. Use the default adjoint, "
+                "`InterpolatingAdjoint` or `ForwardSensitivity`."
+            )
 
     def _method(self, plan: Plan) -> Method:
         same, dt0 = super()._method(plan), self.kwargs.get("dt0", plan.setting.dt0)

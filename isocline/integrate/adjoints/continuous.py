@@ -79,12 +79,15 @@ class Method(NamedTuple):
         times: list[Time],
         eps: float,
         marks: Array | None = None,
+        mass_matrix: Array | None = None,
     ) -> tuple[list[tuple], tuple, Array]:
         """The states at each of `times`, the last state, and the status. See `Guided` for marks."""
         subs = [eqx.tree_at(lambda sub: sub.ts, SubSaveAt(ts=[0.0]), ts) for ts in times]
         backwards = t1.since(t0) < 0
         request = Request(
-            term=ODETerm(lambda t, state, _: field(t.astype(t0.value.dtype), *state)),
+            term=ODETerm(
+                lambda t, state, _: field(t.astype(t0.value.dtype), *state), mass_matrix=mass_matrix
+            ),
             solver=self.solver,
             t0=t0,
             t1=t1,
@@ -93,6 +96,7 @@ class Method(NamedTuple):
             args=None,
             subs=[*subs, SubSaveAt(t1=True)],
             controller=self.controller,
+            nonnegative=None,
             dense=False,
             max_steps=self.max_steps,
             time_eps=eps,

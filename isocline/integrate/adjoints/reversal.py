@@ -51,6 +51,7 @@ class _Cursor(NamedTuple):
 
     t: Time
     number: Array  # of the step that starts at `t`
+    grid: Any  # the past times that this step built on
     on_tape: Array  # the step of the latest checkpoint left on the tape; negative at the end
     stack: Checkpoint  # later ones, from replays
     depth: Array
@@ -65,6 +66,7 @@ def reverse(
     cursor = _Cursor(
         t=end.position.t,
         number=end.accepted,
+        grid=problem.solver.grid(end.position.stepper),
         on_tape=jnp.where(needed, route.tape.before(end.accepted), -1),
         stack=Checkpoint.of(end, end.length).slots(route.replay_slots),
         depth=jnp.int32(0),
@@ -80,9 +82,9 @@ def reverse(
         checkpoint = _latest(route, cursor)
         length = problem.interval.distance(checkpoint.position.t, cursor.t)
         checkpoint = checkpoint._replace(length=lax.stop_gradient(length))
-        counts, earlier = _through_step(route, checkpoint, counts, cotangents, active)
+        counts, earlier = _through_step(route, checkpoint, cursor.grid, counts, cotangents, active)
         return (
-            _popped(route, cursor, checkpoint, active),
+            _popped(route, problem, cursor, checkpoint, active),
             counts,
             select(active, earlier, cotangents),
         )
@@ -123,18 +125,26 @@ def _leads_to(problem: Problem, checkpoint: Checkpoint, cursor: _Cursor) -> Arra
     return gap <= checkpoint.length + drift
 
 
-def _popped(route: Route, cursor: _Cursor, checkpoint: Checkpoint, active: Array) -> _Cursor:
+def _popped(
+    route: Route, problem: Problem, cursor: _Cursor, checkpoint: Checkpoint, active: Array
+) -> _Cursor:
     from_stack = cursor.depth > 0
     return cursor._replace(
         t=select(active, checkpoint.position.t, cursor.t),
         number=jnp.where(active, checkpoint.number, cursor.number),
+        grid=select(active, problem.solver.grid(checkpoint.position.stepper), cursor.grid),
         on_tape=jnp.where(active & ~from_stack, route.tape.before(cursor.on_tape), cursor.on_tape),
         depth=cursor.depth - (active & from_stack).astype(jnp.int32),
     )
 
 
 def _through_step(
-    route: Route, checkpoint: Checkpoint, counts: list[Array], later: Cotangents, active: Array
+    route: Route,
+    checkpoint: Checkpoint,
+    grid: Any,
+    counts: list[Array],
+    later: Cotangents,
+    active: Array,
 ) -> tuple[list[Array], Cotangents]:
     """The cotangents before one step, from those after it and those of what it saved."""
     recorders = route.problem_of(route.parameters).recorders
@@ -153,7 +163,8 @@ def _through_step(
         taken = take_stride(
             dataclasses.replace(problem, system=system), progress, active, lambda _: wishes
         )
-        return vary_like((taken.there, taken.step), position)
+        there = taken.there._replace(stepper=problem.solver.regridded(taken.there.stepper, grid))
+        return vary_like((there, taken.step), position)
 
     (_, step), through_stride = eqx.filter_vjp(stride, route.parameters, checkpoint.position)
     sums = (later.parameters, vary_like(jax.tree.map(jnp.zeros_like, step), checkpoint))

@@ -38,6 +38,11 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
                 f"`adjoint={type(self).__name__}()` takes its own steps, so it cannot "
                 "differentiate `steps` or `dense` output. Save at `ts`, or use the default adjoint."
             )
+        if plan.setting.system.nonnegative is not None:
+            raise ValueError(
+                f"`adjoint={type(self).__name__}()` cannot see a component come to rest at zero, "
+                "so it cannot be combined with `nonnegative`. Use the default adjoint."
+            )
 
     def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
         plan = plan_of(parameters)
@@ -59,7 +64,12 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
 
         (y0, _), (dy0, dt0) = jax.jvp(lambda p: start_of(plan_of(p)), (parameters,), (change,))
         start = (y0, dy0 - dt0 * plan.first_slope())
-        method = Method.like(plan)
+        method, mass = Method.like(plan), None
+        if plan.setting.system.mass is not None:  # P s' + dP y' = f_y s + f_p dp
+            own, moved = jax.jvp(
+                lambda p: plan_of(p).setting.system.mass_matrix, (parameters,), (change,)
+            )
+            mass = jnp.block([[own, jnp.zeros_like(own)], [moved, own]])
         if (tolerances := method.tolerances(plan)) is not None:
             method = method.with_tolerances(*((each, each) for each in tolerances))
         interval, succeeded = plan.setting.interval, end.status == causes.NONE
@@ -73,7 +83,7 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
             moved = plan_of(parameters)
             t1, times = last_time(moved, end), times_reached(moved, end, counts)
             saved, last, status = method.solve(
-                field, start, interval.start, t1, times, interval.eps
+                field, start, interval.start, t1, times, interval.eps, mass_matrix=mass
             )
             last = unless_failed(last, status, throw=False)
             *states, last = (y + amount * s for y, s in (*saved, last))

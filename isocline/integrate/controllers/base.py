@@ -5,11 +5,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ...solvers.base import AbstractSolver
+from ...solvers.base import AbstractSolver, Forecast
 from ...solvers.system import System
 from ..faults import Fault
 from ..time import Interval, Time
@@ -34,6 +35,7 @@ class Trial(NamedTuple):
     y1: Array
     error: Array | None
     usable: Array  # false if anything in it was non-finite
+    forecast: Forecast | None
 
 
 class Verdict(NamedTuple):
@@ -59,6 +61,10 @@ class Control(eqx.Module):
     def next_stop(self, state: Any, end: Time) -> tuple[Time, ArrayLike]:
         """The time that the next step must not pass, and whether the solve ends there."""
         return end, True
+
+    def too_tight(self, y: Array) -> Array:
+        """For each component, whether rounding puts its tolerance out of reach."""
+        return jnp.zeros(y.shape, bool)
 
     def faults(self, setting: Setting) -> list[Fault]:
         """Checks of the controller's own numbers."""

@@ -37,7 +37,9 @@ def estimate_first_step(
 
     h = interval.direction * probe.astype(interval.direction.dtype)
     later = setting.system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
-    (turn,) = in_tolerances(later - slope)
+    (turn,) = in_tolerances(
+        setting.system.differential_rows(later) - setting.system.times_mass(slope)
+    )
     # The rate that the first two derivatives suggest, times the probe. A step of length h then
     # errs by about size (h rate)^order.
     rate = jnp.maximum(probe * (speed / size), jnp.sqrt(probe * (turn / size)))

@@ -108,6 +108,8 @@ class PIDController(AbstractAdaptiveStepSizeController):
             dtmin=length(self.dtmin),
             dtmax=length(self.dtmax),
             force_dtmin=self.force_dtmin,
+            follows_solver=self.error_order is None,
+            finest=setting.solver.finest_tolerance,
         )
 
 
@@ -149,6 +151,8 @@ class _PIDControl(Control):
     dtmin: Array | None
     dtmax: Array | None
     force_dtmin: bool = eqx.field(static=True)
+    follows_solver: bool = eqx.field(static=True)  # in its changes of order
+    finest: float = eqx.field(static=True)
 
     def start(self, setting: Setting, slope: Array) -> tuple[Array, _History, int]:
         if setting.dt0 is None:
@@ -169,8 +173,14 @@ class _PIDControl(Control):
             if self.force_dtmin:
                 accept |= at_floor & trial.usable
             cause = jnp.where(at_floor & ~accept, causes.DT_MIN, causes.NONE)
+        cause = jnp.where(jnp.any(self.too_tight(trial.y0)), causes.TOO_TIGHT, cause)
 
-        room = self.log_safety - rough_log(squared_ratio) * (0.5 / self.order)
+        order = self.order
+        if trial.forecast is not None:
+            expected = self.tolerance.squared_ratio(trial.forecast.error, trial.y0, trial.y1)
+            squared_ratio = jnp.where(accept, expected, at_least(expected, squared_ratio))
+            order = trial.forecast.order if self.follows_solver else order
+        room = self.log_safety - rough_log(squared_ratio) * (0.5 / order)
         memory, earlier_room = self.gains[1] * state.room, None
         if self.gains[2] is not None and state.earlier_room is not None:
             memory, earlier_room = memory + self.gains[2] * state.earlier_room, state.room
@@ -187,9 +197,12 @@ class _PIDControl(Control):
         length = trial.length * rough_exp(growth).astype(trial.length.dtype)
         length = at_most(at_least(length, shortest), longest)
 
-        most_room = self.log_safety - math.log(_LEAST_REMEMBERED_RATIO) / self.order
+        most_room = self.log_safety - math.log(_LEAST_REMEMBERED_RATIO) / order
         history = _History(at_most(room, most_room), earlier_room, trial.length)
         return Verdict(accept, length, select(accept, history, state), cause)
+
+    def too_tight(self, y: Array) -> Array:
+        return self.tolerance.is_below(self.finest, y)
 
     def _bounded(self, length: Array, factor: ArrayLike = 1) -> Array:
         length = length * jnp.asarray(factor, length.dtype)

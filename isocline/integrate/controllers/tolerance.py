@@ -39,8 +39,8 @@ class Tolerance(eqx.Module):
     layout: Layout = eqx.field(static=True)
 
     def __init__(self, rtol: PyTree, atol: PyTree, norm: Callable, layout: Layout, y: Array):
-        self.rtol = flatten_tolerance(rtol, "rtol", layout, y)
-        self.atol = flatten_tolerance(atol, "atol", layout, y)
+        self.rtol = spread_over_state(rtol, "rtol", layout, y)
+        self.atol = spread_over_state(atol, "atol", layout, y)
         self.layout = layout
 
         def flat_norm(vector: Array) -> Array:
@@ -63,6 +63,10 @@ class Tolerance(eqx.Module):
         scaled = error / self.scale(y0, y1)
         return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
 
+    def is_below(self, finest: float, y: Array) -> Array:
+        """For each component, whether it asks for less than `finest` epsilons of `y`."""
+        return self.scale(y, y) < finest * float(jnp.finfo(y.dtype).eps) * self.layout.magnitude(y)
+
     def fault(self) -> Fault:
         rtol, atol = jnp.broadcast_arrays(self.rtol, self.atol)
         good = (rtol >= 0) & (atol >= 0) & (rtol + atol > 0) & jnp.isfinite(rtol)
@@ -70,25 +74,27 @@ class Tolerance(eqx.Module):
         return fault_where(causes.TOLERANCE, ~good, culprit)
 
 
-def flatten_tolerance(tolerance: PyTree, name: str, layout: Layout, y: Array) -> Array:
+def spread_over_state(given: PyTree, name: str, layout: Layout, y: Array) -> Array:
+    """A scalar, or one number for each component of the flat state."""
+
     def as_array(value: Any) -> Array:
         numbers = jax.tree.leaves(value)
         if not numbers or not all(eqx.is_array_like(x) and np.isrealobj(x) for x in numbers):
             raise TypeError(f"`{name}` must be a real number, array or pytree, not {value!r}.")
         return jnp.asarray(value).astype(layout.dtype)
 
-    if tolerance is None or (eqx.is_array_like(tolerance) and np.ndim(tolerance) == 0):
-        return as_array(tolerance)
+    if given is None or (eqx.is_array_like(given) and np.ndim(given) == 0):
+        return as_array(given)
 
     def cover(value: Any, state: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: jnp.broadcast_to(as_array(value), leaf.shape), state)
 
     state = layout.unflatten(y)
     try:
-        if jax.tree.structure(tolerance).num_leaves > layout.structure.num_leaves:
+        if jax.tree.structure(given).num_leaves > layout.structure.num_leaves:
             # Lists of numbers stand for arrays.
-            return layout.spread(jax.tree.map(lambda x, value: cover(value, x), state, tolerance))
-        return layout.spread(jax.tree.map(cover, tolerance, state))
+            return layout.spread(jax.tree.map(lambda x, value: cover(value, x), state, given))
+        return layout.spread(jax.tree.map(cover, given, state))
     except ValueError:
         raise ValueError(
             f"`{name}` does not fit the state, whose leaves have shapes "

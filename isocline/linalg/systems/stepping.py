@@ -96,7 +96,9 @@ def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
         p = pivot_row(column, k)
         pivot = row(column, p)
         unit_row = divide(row(tableau, p), pivot)
-        reduced = _exchange(tableau, k, p) - _exchange(column, k, p)[:, None] * unit_row[None]
+        reduced = (
+            exchange_rows(tableau, k, p) - exchange_rows(column, k, p)[:, None] * unit_row[None]
+        )
         reduced = jnp.where((rows == k)[:, None], unit_row[None], reduced)
         return reduced, jnp.where(rows == k, pivot, pivots)
 
@@ -105,7 +107,7 @@ def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
     return tableau[:, n:], pivots
 
 
-def _exchange(array: Array, k: Array, p: Array) -> Array:
+def exchange_rows(array: Array, k: Array, p: Array) -> Array:
     """Swaps two rows by masks, since an indexed update becomes a scatter under `vmap`."""
     rows = lax.broadcasted_iota(jnp.int32, array.shape, 0)
     return jnp.where(

@@ -1,0 +1,73 @@
+"""A solve in one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from ..solvers.auto import Auto
+from ..solvers.base import AbstractSolver
+from ..solvers.layout import Layout
+from ..solvers.terms import AbstractTerm, ODETerm
+from .controllers import PIDController
+from .diffeqsolve import diffeqsolve
+from .request import as_state
+from .saveat import SaveAt
+from .solution import Solution
+from .time import as_time_array
+
+_RTOLS = {np.dtype(np.float64): 1e-6, np.dtype(np.float32): 1e-4}
+# Small, since a trace species can steer a whole reaction, and a larger one seldom saves much.
+_ATOL_SHARE = 1e-6
+_MAX_STEPS = 100_000
+
+
+def solve(
+    f: Callable[[Any, Any, Any], PyTree] | AbstractTerm,
+    y0: PyTree,
+    ts: Any,
+    args: Any = None,
+    *,
+    rtol: PyTree = None,
+    atol: PyTree = None,
+    solver: AbstractSolver = Auto(),
+    **options: Any,
+) -> Solution:
+    """Solves `y' = f(t, y, args)` from `y0` at `ts[0]`, and saves the state at each of `ts`.
+
+    Args:
+        f: The vector field, or a term such as `ODETerm(f, mass_matrix=...)`.
+        y0: Any pytree of real or complex arrays.
+        ts: The times, increasing or decreasing.
+        args: Passed on to the vector field.
+        rtol: The relative tolerance: by default 1e-6 in float64 and 1e-4 in float32.
+        atol: The absolute tolerance: by default a millionth of `rtol`.
+        solver: The default switches between an explicit and a stiff method as needed.
+        **options: `mass_matrix` and `jac` go to `ODETerm`, and the others to `diffeqsolve`: `dt0`,
+            `adjoint`, `nonnegative`, `throw`, `max_steps` (here 100,000 by default), or a
+            `stepsize_controller` in place of the tolerances.
+    """
+    ts = as_time_array(ts, "ts")
+    if not len(ts):
+        raise ValueError("`ts` is empty. Give the starting time, and then the times to save at.")
+    if taken := sorted(options.keys() & {"t0", "t1", "saveat"}):
+        raise TypeError(f"`solve` takes its times from `ts`. For `{taken[0]}`, use `diffeqsolve`.")
+
+    of_term = {name: options.pop(name) for name in ("mass_matrix", "jac") if name in options}
+    if isinstance(f, AbstractTerm) and of_term:
+        raise TypeError(f"`f` is a term already, so give `{next(iter(of_term))}` to that.")
+    if not callable(f) and not isinstance(f, AbstractTerm):
+        raise TypeError(f"`f` must be a function `f(t, y, args)` or a term, not {f!r}.")
+    term = f if isinstance(f, AbstractTerm) else ODETerm(f, **of_term)
+
+    if "stepsize_controller" not in options:
+        rtol = _RTOLS[Layout.of(as_state(y0, [ts])).dtype] if rtol is None else rtol
+        atol = jax.tree.map(lambda x: _ATOL_SHARE * x, rtol) if atol is None else atol
+        options["stepsize_controller"] = PIDController(rtol, atol)
+    elif rtol is not None or atol is not None:
+        raise TypeError("Give either `rtol` and `atol`, or a `stepsize_controller` that has them.")
+    dt0 = options.pop("dt0", None)
+    options = {"max_steps": _MAX_STEPS, "saveat": SaveAt(ts=ts), **options}
+    return diffeqsolve(term, solver, ts[0], ts[-1], dt0, y0, args, **options)

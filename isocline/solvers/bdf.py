@@ -1,0 +1,220 @@
+"""Backward differentiation formulas, in the variant (NDF) of Shampine & Reichelt (1997), The MATLAB
+ODE suite, SIAM J. Sci. Comput. 18, 1-22.
+
+With p the polynomial through the last k + 1 points, the step of order k solves
+
+    P (p'(t) + α_k (y − p(t)) / h) = f(t, y).
+
+That is the fixed-leading-coefficient form: it keeps the points that were computed, whatever their
+spacing, and its matrix depends on the step and the order alone.
+"""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._plumbing import implicit_in, row, vary_like
+from ..errors import causes
+from ..linalg.systems.stepping import Divisor, divisor_of
+from .base import Attempt, Forecast, Interior, Span, unless_outside
+from .differences import Past, running_product
+from .implicit import AbstractImplicitSolver, solve_step
+from .mass import beyond_noise
+from .newton import Newton
+from .reuse import Kept, Solved
+from .root_finders import VeryChord, tolerances_of
+from .single_stage import Equation, work_of
+from .stages import combined, entry
+from .system import System
+
+_ORDERS = np.arange(1, 6, dtype=np.int32)
+_KAPPA = np.array([-0.1850, -1 / 9, -0.0823, -0.0415, 0])
+_HARMONIC = np.cumsum(1 / _ORDERS)
+_ALPHA = (1 - _KAPPA) * _HARMONIC
+_ERROR_CONSTANTS = _KAPPA * _HARMONIC + 1 / (_ORDERS + 1)
+
+# Steps are sized for this share of the tolerance, so that one length serves for several.
+_AIM = 0.4
+# An accepted step is kept unless it should shrink below this share.
+_SHRINKS_BELOW = 0.85
+_SAME_STEP = 1e-3
+
+
+class _State(NamedTuple):
+    past: Past
+    order: Array
+    alike: Array  # how many steps in a row had the last one's length and this order; -1 at first
+    field_value: Array
+    kept: Kept
+
+
+class _Stages(NamedTuple):
+    past: Past
+    order: Array
+    may_grow: Array
+
+
+class BDF(AbstractImplicitSolver):
+    """Variable order 1 to 5. It solves one equation a step, which suits large systems.
+
+    Args:
+        max_order: The highest order to use. Only 1 and 2 are A-stable, so lower it if fast,
+            weakly damped oscillations keep the steps short.
+    """
+
+    max_order: int = eqx.field(default=5, static=True)
+    root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
+    root_find_max_steps: int | None = eqx.field(default=None, static=True)
+    takes_mass_matrix = True
+
+    def __check_init__(self) -> None:
+        if (
+            not hasattr(self.max_order, "__index__")
+            or operator.index(self.max_order) not in _ORDERS
+        ):
+            raise ValueError(f"`max_order` must be 1, 2, 3, 4 or 5, not {self.max_order!r}.")
+
+    def order(self, terms: Any) -> int:
+        return self.max_order
+
+    def error_order(self, terms: Any) -> int:
+        return 2  # of the first step; each step forecasts that of the next
+
+    @property
+    def interpolant_degree(self) -> int:
+        return len(_ORDERS)
+
+    def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
+        value = lax.stop_gradient(slope if system.mass is None else system.field(t, y))
+        kept = Kept.nothing(y, functools.partial(_factorise, system))
+        return _State(Past.along(slope, len(_ORDERS)), jnp.int32(1), jnp.int32(-1), value, kept)
+
+    def attempt(self, system: System, span: Span, y: Array, state: _State) -> Attempt:
+        h, order, newton = span.h.astype(y.dtype), state.order, system.newton
+        assert newton is not None
+        past = state.past.stretched(jnp.where(state.alike < 0, h, 1))
+        ratios = h / past.ages_after(h)
+        terms = jnp.where((_ORDERS <= order)[:, None], past.terms_after(h), 0)
+        # The prediction p(t) − y, and h p'(t).
+        predicted = jnp.sum(terms, axis=0)
+        rise = combined(combined(np.tri(len(_ORDERS)), ratios[:-1, None])[:, 0], terms)
+
+        alpha = entry(_ALPHA, order - 1, y.dtype)
+        offset = predicted - rise / alpha
+        equation = Equation(system, span.end, span.h, y + offset, h / alpha)
+        solved, kept = _solve(*lax.stop_gradient((equation, span, y, rise / h, state)))
+        slope = implicit_in(Equation.tangent, equation, solved.slopes)
+        increment = offset + equation.h_gamma * slope
+        past = past.extended(h, increment)
+
+        is_alike = jnp.abs(h - state.past.ages[0]) <= _SAME_STEP * jnp.abs(h)
+        alike = jnp.where(is_alike, jnp.maximum(state.alike, 0), 0) + 1
+        constraints = system.constraints(kept.h * kept.jacobian, kept.factors, y)
+        errors = _Errors.of(*lax.stop_gradient((past, ratios, order, constraints)))
+        magnitude = lax.stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(y + increment)))
+        following = self._next_order(newton, errors, magnitude, order, alike > order)
+        # The field at the end says whether the step left its domain.
+        value = lax.stop_gradient(system.field(span.end, y + increment))
+        accepted = _State(
+            past.shortened(),
+            following,
+            jnp.where(following == order, alike, 0),
+            value,
+            kept.after_step(solved.newton),
+        )
+        return Attempt(
+            increment,
+            unless_outside(errors.own, value),
+            _Stages(past.shortened(), order, alike > order),
+            accepted,
+            state._replace(order=jnp.minimum(order, following), kept=kept),
+            solved.work._replace(evaluations=solved.work.evaluations + 1),
+            solved.trouble,
+            Forecast(row(errors.by_order, following - 1) / _AIM, (following + 1).astype(y.dtype)),
+        )
+
+    def _next_order(
+        self, newton: Newton, errors: "_Errors", magnitude: Array, order: Array, is_settled: Array
+    ) -> Array:
+        """The neighbouring order that allows the longest step, once the last change has settled."""
+        scale = newton.scale(magnitude)
+        sizes = jnp.mean((errors.by_order / scale[None]) ** 2, axis=1)
+        has_failed = ~(jnp.mean((errors.own / scale) ** 2) < 1)
+        if newton.is_persistent:  # the step is fixed, so the least error wins
+            is_open, cost = is_settled, sizes
+        else:
+            is_open = jnp.where(_ORDERS < order, is_settled | has_failed, is_settled & ~has_failed)
+            cost = jnp.log(sizes / _AIM**2) / (_ORDERS + 1).astype(sizes.dtype)
+        is_open &= (jnp.abs(_ORDERS - order) == 1) & (_ORDERS <= self.max_order)
+        is_better = is_open & (cost < row(cost, order - 1))
+        best = jnp.argmin(jnp.where(is_better, cost, jnp.inf)).astype(jnp.int32) + 1
+        return jnp.where(jnp.any(is_better), best, order)
+
+    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
+        return Interior(attempt.stages.past.bends(attempt.stages.order), evaluations=0)
+
+    def next_length(
+        self, attempt: Attempt, accepted: Array, attempted: Array, proposed: Array
+    ) -> Array:
+        # Frequent changes of step would cost factorisations, and unsettle the high orders.
+        may_change = jnp.where(
+            proposed > attempted, attempt.stages.may_grow, proposed < _SHRINKS_BELOW * attempted
+        )
+        stays = accepted & ~may_change & (attempt.trouble == causes.NONE)
+        proposed = jnp.where(stays, attempted, proposed)
+        return super().next_length(attempt, accepted, attempted, proposed)
+
+    def shifted(self, system: System, t: Array, y: Array, shift: Array, state: _State) -> _State:
+        past = state.past._replace(differences=state.past.differences + shift[None])
+        return state._replace(past=past, field_value=lax.stop_gradient(system.field(t, y)))
+
+    def grid(self, state: _State) -> Array:
+        return state.past.ages
+
+    def regridded(self, state: _State, grid: Array) -> _State:
+        return state._replace(past=state.past.at_ages(grid))
+
+
+class _Errors(NamedTuple):
+    own: Array  # of the step that was taken
+    by_order: Array  # that each order would make in equal steps of that length
+
+    @classmethod
+    def of(cls, past: Past, ratios: Array, order: Array, constraints: Any) -> "_Errors":
+        """`past` includes the step, and `ratios` is the step over each of its ages."""
+        constants = jnp.asarray(_ERROR_CONSTANTS, ratios.dtype)
+        counts = jnp.arange(1, len(ratios) + 1, dtype=ratios.dtype)
+        evened = constants * running_product(counts * ratios)[1:]
+        # In unequal steps the formula's α is not that of the polynomial, which adds an error.
+        mismatch = jnp.sum(jnp.where(counts <= (order + 1).astype(ratios.dtype), ratios, 0))
+        mismatch -= entry(_ALPHA, order - 1, ratios.dtype)
+        constant = row(constants * (counts * ratios)[1:], order - 1)
+        own = jnp.maximum(jnp.abs(mismatch), constant) * row(past.differences, order)
+        by_order = evened[:, None] * past.differences[1:]
+        return cls(*(beyond_noise(error, constraints) for error in (own, by_order)))
+
+
+def _factorise(system: System, jacobian: Array, h_gamma: Array) -> Divisor:
+    return divisor_of(system.mass_matrix - h_gamma * jacobian)
+
+
+def _solve(
+    equation: Equation, span: Span, y: Array, guess: Array, state: _State
+) -> tuple[Solved, Kept]:
+    system, newton = equation.system, equation.system.newton
+    assert newton is not None
+
+    def solve(kept: Kept, wanted: Array) -> Solved:
+        constraints = system.constraints(kept.h * kept.jacobian, kept.factors, y)
+        slope, outcome = equation.solve(newton, kept.factors, guess, y, wanted, constraints)
+        return Solved(slope, outcome, work_of(newton, outcome.iterations))
+
+    factorise, blank = functools.partial(_factorise, system), vary_like(jnp.zeros_like(y), y)
+    return solve_step(
+        system, span, y, state.field_value, state.kept, solve, factorise, equation.h_gamma, blank
+    )

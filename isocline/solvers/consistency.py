@@ -1,0 +1,84 @@
+"""The states that satisfy the algebraic equations of an index-1 DAE, and their slopes.
+
+Such a state is fixed by its differential part P y. With J the Jacobian, the matrix G that has the
+rows of P where they are not zero and those of J elsewhere is regular exactly when the index is 1.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._plumbing import implicit_in
+from ..errors import causes
+from ..linalg.systems.stepping import divisor_of, factorise
+from .jacobian import linearise
+from .mass import reduce_rows
+from .newton import Correction, Newton
+from .system import System
+
+# A diode's exponential comes down by one e-fold in each iteration.
+_MOST_ITERATIONS = 200
+
+
+class Fibre(NamedTuple):
+    """The equations P y = `differential` and the algebraic ones, at the time `t`."""
+
+    system: System
+    t: Array
+    h: Array  # a short step, for difference quotients
+    differential: Array
+
+    @property
+    def _is_algebraic(self) -> Array:
+        assert self.system.mass is not None
+        return self.system.mass.is_algebraic
+
+    def solve(self, guess: Array) -> tuple[Array, Array]:
+        """The solution near `guess`, or else `guess`; and the cause of any failure."""
+        frozen, start = lax.stop_gradient((self, guess))
+
+        def correct(y: Array) -> Correction:
+            residual, value = frozen._residual(y)
+            change = -divisor_of(frozen._matrix(y, value)[0]).divide(residual)
+            return Correction(residual, change, change, y + change, y, lambda move: move)
+
+        rtol = jnp.asarray(jnp.finfo(start.dtype).eps ** 0.6, start.dtype)
+        newton = Newton(rtol, None, jnp.max(jnp.abs(start)), _MOST_ITERATIONS, is_persistent=True)
+        y, outcome = newton.solve(correct, start, start, jnp.array(True))
+        y = jnp.where(outcome.converged, y, start)
+
+        value = frozen.system.field(frozen.t, y)
+        is_singular = jnp.any(reduce_rows(frozen._matrix(y, value)[0])[1].is_algebraic)
+        cause = jnp.where(outcome.converged, causes.NONE, causes.INCONSISTENT)
+        cause = jnp.where(is_singular, causes.HIGHER_INDEX, cause)
+        # A field that is not finite at the start has a diagnosis of its own.
+        is_finite = jnp.all(jnp.isfinite(value))
+        y = self.known_to_be(y, failed=(cause != causes.NONE) | ~is_finite)
+        return y, jnp.where(is_finite, cause, causes.NONE)
+
+    def known_to_be(self, y: Array, failed: Array | None = None) -> Array:
+        """The solution `y`, with its derivatives."""
+        return implicit_in(Fibre._tangent, self, y, failed)
+
+    def slope(self, y: Array) -> Array:
+        """y' at the solution `y`, from the derivative of the algebraic equations."""
+        value = self.system.field(self.t, y)
+        matrix, time_derivative = self._matrix(y, value)
+        drift = 0 if time_derivative is None else -time_derivative
+        return factorise(matrix).solve(jnp.where(self._is_algebraic, drift, value))
+
+    def _residual(self, y: Array) -> tuple[Array, Array]:
+        value, moved = self.system.field(self.t, y), self.system.times_mass(y) - self.differential
+        return jnp.where(self._is_algebraic, value, moved), value
+
+    def _matrix(self, y: Array, value: Array) -> tuple[Array, Array | None]:
+        """G, and the field's derivative in time."""
+        jacobian, time_derivative, _ = linearise(self.system, self.t, self.h, y, value)
+        matrix = jnp.where(self._is_algebraic[:, None], jacobian, self.system.mass_matrix)
+        return matrix, time_derivative
+
+    def _tangent(self, y: Array, change: "Fibre") -> Array:
+        _, moved, value = jax.jvp(lambda own: own._residual(y), (self,), (change,), has_aux=True)
+        return -factorise(self._matrix(y, value)[0]).solve(moved)
