@@ -13,6 +13,25 @@ from benchmarks.problems import PROBLEMS, REFERENCES
 EXPLICIT = "Euler Heun Midpoint Ralston Bosh3 Tsit5 Dopri5 Dopri8 Vern7 Vern9".split()
 ROSENBROCK = ["Rodas3P", "Rodas4P", "Rodas5P"]
 IMPLICIT = ["ImplicitEuler", "TRBDF2", "Kvaerno3", "Kvaerno4", "Kvaerno5", "Radau5"]
+IMEX = ["Sil3", "KenCarp3", "KenCarp4", "KenCarp5"]
+
+
+def sliced(names, cases, quick=(), thorough=()):
+    """Parametrises over `cases`. CI runs only the `quick` and the `thorough` ones."""
+
+    def marks(case):
+        if case in quick:
+            return []
+        return pytest.mark.thorough if case in thorough else pytest.mark.exhaustive
+
+    return pytest.mark.parametrize(
+        names, [pytest.param(*([c] if isinstance(c, str) else c), marks=marks(c)) for c in cases]
+    )
+
+
+def named(method):
+    return getattr(iso, method)()
+
 
 each_family = pytest.mark.parametrize(
     "solver", [iso.Tsit5(), iso.Rodas5P()], ids=["Tsit5", "Rodas5P"]
@@ -43,7 +62,7 @@ def square(t, y, rate):
 def solve(field, y0, t0=0.0, t1=1.0, *, solver=iso.Tsit5(), tol=1e-8, dt0=None, **options):
     """An adaptive solve, unless the options name another controller."""
     options.setdefault("stepsize_controller", iso.PIDController(rtol=tol, atol=tol))
-    term = field if isinstance(field, iso.ODETerm) else iso.ODETerm(field)
+    term = field if isinstance(field, iso.AbstractTerm) else iso.ODETerm(field)
     return iso.diffeqsolve(term, solver, t0, t1, dt0, y0, **options)
 
 
@@ -68,6 +87,22 @@ def close(actual, expected, rtol=1e-6, atol=0):
             close(one, other, rtol, atol)
     else:
         np.testing.assert_allclose(actual, expected, rtol, atol)
+
+
+def run(name, solver, rtol, dtype=np.float64):
+    """A published problem, saved at the times of its reference."""
+    problem = PROBLEMS[name]
+    return solve(
+        iso.ODETerm(problem.f, mass_matrix=problem.mass),
+        problem.y0.astype(dtype),
+        problem.t0,
+        problem.t1,
+        args=problem.args.astype(dtype),
+        solver=solver,
+        saveat=iso.SaveAt(ts=REFERENCES[name]["ts"]),
+        stepsize_controller=iso.PIDController(rtol, rtol * problem.atol_scale),
+        max_steps=50_000,
+    )
 
 
 def reference_gradient(name, mode, adjoint, solver=None):

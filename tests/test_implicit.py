@@ -1,5 +1,6 @@
-"""The implicit Runge-Kutta solvers: accuracy, work, derivatives and their Newton iteration."""
+"""The solvers that iterate: accuracy, work, derivatives and their Newton iteration."""
 
+import itertools
 import types
 
 import jax
@@ -12,44 +13,49 @@ from scipy.linalg import expm
 import isocline as iso
 from benchmarks.problems import PROBLEMS, REFERENCES, reference_error
 
-from .support import close, each_direction, linear, reference_gradient, sharded, solve, solve_fixed
-from .test_problems import run
-
-each_kind = pytest.mark.parametrize(
-    "solver", [iso.Kvaerno5(), iso.Radau5()], ids=["Kvaerno5", "Radau5"]
+from .support import (
+    IMEX,
+    IMPLICIT,
+    close,
+    each_direction,
+    linear,
+    named,
+    reference_gradient,
+    run,
+    sharded,
+    sliced,
+    solve,
+    solve_fixed,
 )
+
+KINDS = ["Kvaerno5", "Radau5", "BDF", "KenCarp4"]
+each_kind = sliced("method", KINDS, quick=["Radau5", "BDF"], thorough=["Kvaerno5"])
+each_kind_if_thorough = sliced("method", KINDS, thorough=["Radau5", "BDF"])
 STIFF = ["robertson", "hires", "pollution", "robertson_long", "vanderpol", "orego"]
 
 
-def each_problem(quick):
-    marked = (pytest.param(n, marks=[] if n in quick else pytest.mark.exhaustive) for n in STIFF)
-    return pytest.mark.parametrize("name", list(marked))
-
-
-@each_problem(quick=["robertson", "hires"])
+@sliced("name", STIFF, quick=["robertson", "hires"])
 def test_radau_reaches_ten_digits(name):
     solution = run(name, iso.Radau5(), 1e-11)
     bound = 1e-10 if name in ("robertson", "hires") else 1e-8
     assert reference_error(PROBLEMS[name], solution.ys) < bound
 
 
-@each_kind
-@each_problem(quick=["robertson_long"])
-def test_in_float32(name, solver):
-    solution = run(name, solver, 1e-4, np.float32)
-    assert solution.ys.dtype == np.float32
-    assert reference_error(PROBLEMS[name], solution.ys) < 1e-2
-
-
-@pytest.mark.parametrize("name", ["hires", pytest.param("pollution", marks=pytest.mark.thorough)])
-def test_radau_works_no_harder_than_scipy(name):
+@sliced(
+    "method, name",
+    list(itertools.product(["Radau5", "BDF"], ["hires", "pollution"])),
+    quick=[("Radau5", "hires"), ("BDF", "hires")],
+    thorough=[("Radau5", "pollution"), ("BDF", "pollution")],
+)
+def test_works_no_harder_than_scipy(method, name):
     problem, tolerances = PROBLEMS[name], np.logspace(-4, -8, 9)
+    matrices = 2 if method == "Radau5" else 1  # SciPy counts the real and the complex one
     field, jacobian = jax.jit(problem.f), jax.jit(jax.jacfwd(problem.f, 1))
 
     def ours(rtol):
-        solution = run(name, iso.Radau5(), float(rtol))
+        solution = run(name, named(method), float(rtol))
         stats = solution.stats
-        counts = stats["num_field_evaluations"], 2 * stats["num_factorisations"]  # real and complex
+        counts = stats["num_field_evaluations"], matrices * stats["num_factorisations"]
         return reference_error(problem, solution.ys), *counts
 
     def theirs(rtol):
@@ -57,7 +63,7 @@ def test_radau_works_no_harder_than_scipy(name):
             lambda t, y: np.asarray(field(t, y, problem.args)),
             (problem.t0, problem.t1),
             problem.y0,
-            "Radau",
+            method.removesuffix("5"),
             REFERENCES[name]["ts"],
             rtol=rtol,
             atol=rtol * problem.atol_scale,
@@ -65,31 +71,43 @@ def test_radau_works_no_harder_than_scipy(name):
         )
         return reference_error(problem, result.y.T), result.nfev, result.nlu
 
-    def work_at_an_error_of_1e_6(method):
-        errors, *work = np.log10([method(rtol) for rtol in tolerances]).T
+    def work_at_an_error_of_1e_6(library):
+        errors, *work = np.log10([library(rtol) for rtol in tolerances]).T
         return 10 ** np.polyfit(errors + 6, np.transpose(work), 1)[1]
 
     assert np.all(work_at_an_error_of_1e_6(ours) < 1.3 * work_at_an_error_of_1e_6(theirs))
 
 
-@pytest.mark.parametrize("method", ["TRBDF2", "Kvaerno3", "Kvaerno4", "Kvaerno5", "Radau5"])
+@sliced(
+    "method",
+    ["TRBDF2", "Kvaerno3", "Kvaerno4", "Kvaerno5", "Radau5", "BDF", "Auto", *IMEX],
+    quick=["Kvaerno5", "Radau5", "BDF"],
+    thorough=["TRBDF2", "KenCarp4"],
+)
 def test_few_steps_are_rejected(method):
     """Case S2."""
     solution = run("robertson", getattr(iso, method)(), 1e-6)
     assert reference_error(PROBLEMS["robertson"], solution.ys) < (
-        1e-4 if method == "TRBDF2" else 1e-5
+        1e-4 if method in ("TRBDF2", "Sil3") else 1e-5
     )
     assert solution.stats["num_rejected_steps"] < 0.15 * solution.stats["num_steps"]
     assert solution.stats["num_jacobians"] < solution.stats["num_accepted_steps"]
 
 
-@each_kind
+@sliced(
+    "method",
+    [*IMPLICIT[1:], *IMEX, "BDF", "Auto"],
+    quick=["Kvaerno5", "Radau5", "BDF"],
+    thorough=["Auto"],
+)
 @each_direction
-def test_saved_values_meet_the_tolerance(solver, sign):
+def test_saved_values_meet_the_tolerance(method, sign):
     """Case S1, and the same without stiffness."""
     ts = np.linspace(0, 10, 201)
     for rate in (1e6, 0.0):
-        options = dict(solver=solver, tol=1e-6, saveat=iso.SaveAt(ts=sign * ts))
+        options = dict(
+            solver=named(method), tol=1e-6, saveat=iso.SaveAt(ts=sign * ts), max_steps=50_000
+        )
         solution = solve(attracted, 0.0, 0.0, sign * 10, args=np.array(sign * rate), **options)
         close(solution.ys, np.sin(sign * ts), atol=1e-5)
 
@@ -99,7 +117,7 @@ def attracted(t, y, rate):
 
 
 @each_kind
-def test_a_saturating_rate_beside_a_component_that_converges(solver):
+def test_a_saturating_rate_beside_a_component_that_converges(method):
     def field(t, y, args):
         half_saturation, inflow, ramp = args
         return jnp.stack(
@@ -107,7 +125,7 @@ def test_a_saturating_rate_beside_a_component_that_converges(solver):
         )
 
     for args, dt0, expected in [([1e-9, 0, 0.2], 1.0, 2.5), ([1e-9, 2, 0], 0.1, 10)]:
-        options = dict(dt0=dt0, args=np.array(args), solver=solver, tol=1e-6)
+        options = dict(dt0=dt0, args=np.array(args), solver=named(method), tol=1e-6)
         close(
             solve(field, np.array([0.0, 1]), 0.0, 10.0, **options).ys[0],
             np.array([expected, 1 / 11]),
@@ -116,7 +134,7 @@ def test_a_saturating_rate_beside_a_component_that_converges(solver):
 
 
 @each_kind
-def test_a_mode_that_stops_being_stiff_behind_one_that_stays_so(solver):
+def test_a_mode_that_stops_being_stiff_behind_one_that_stays_so(method):
     def field(t, y, rates):
         u, v = (y[0] + y[1]) / 2, (y[0] - y[1]) / 2
         du, dv = 1 - rates[0] * jnp.exp(-10 * t) * (u - 1), -rates[1] * (v - jnp.cos(t))
@@ -129,14 +147,20 @@ def test_a_mode_that_stops_being_stiff_behind_one_that_stays_so(solver):
         ([1e6, 1e8], 1e-4),
     ]:
         solution = solve(
-            field, np.array([2.0, 0]), 0.0, 10.0, args=np.array(rates), solver=solver, tol=tol
+            field,
+            np.array([2.0, 0]),
+            0.0,
+            10.0,
+            args=np.array(rates),
+            solver=named(method),
+            tol=tol,
         )
         # u - 1 is the integral of exp(-k exp(-10 t) / 10), an exponential integral.
         close(solution.ys.mean(), 11 - (np.log(rates[0] / 10) + np.euler_gamma) / 10, 2e-3)
 
 
 @each_kind
-def test_a_fast_exchange_in_float32(solver):
+def test_a_fast_exchange_in_float32(method):
     """It holds y[0] to y[1], which decays, until it is switched off."""
 
     def field(t, y, args):
@@ -144,7 +168,7 @@ def test_a_fast_exchange_in_float32(solver):
         return jnp.stack([-exchange, exchange - y[1]])
 
     for rate, end in [(1e5, 1), (1e7, 1), (1e7, 10)]:
-        options = dict(args=np.float32([rate, end]), solver=solver, tol=1e-4, max_steps=500)
+        options = dict(args=np.float32([rate, end]), solver=named(method), tol=1e-4, max_steps=500)
         close(
             solve(field, np.ones(2, np.float32), 0.0, 10.0, **options).ys[0, 0],
             np.exp(-end / 2),
@@ -153,17 +177,16 @@ def test_a_fast_exchange_in_float32(solver):
         )
 
 
-@pytest.mark.thorough
-@each_kind
-def test_a_system_too_large_to_invert(solver):
+@each_kind_if_thorough
+def test_a_system_too_large_to_invert(method):
     laplacian = 40**2 * (np.eye(40, k=1) + np.eye(40, k=-1) - 2 * np.eye(40))
     y0 = np.random.default_rng(0).uniform(size=40)
-    solution = solve(lambda t, y, a: a @ y, y0, 0.0, 0.1, args=laplacian, solver=solver)
+    solution = solve(lambda t, y, a: a @ y, y0, 0.0, 0.1, args=laplacian, solver=named(method))
     close(solution.ys[0], expm(0.1 * laplacian) @ y0, atol=1e-7)
     assert solution.stats["num_jacobians"] == 1
 
 
-@each_kind
+@sliced("method", [*KINDS, "Auto"], quick=["BDF"], thorough=["Kvaerno5", "Radau5", "Auto"])
 @pytest.mark.parametrize(
     "adjoint",
     [
@@ -173,25 +196,27 @@ def test_a_system_too_large_to_invert(solver):
     ],
     ids=lambda adjoint: type(adjoint).__name__,
 )
-def test_the_reference_gradient(solver, adjoint):
-    close(*map(np.array, reference_gradient("robertson", jax.grad, adjoint, solver)), rtol=1e-5)
+def test_the_reference_gradient(method, adjoint):
+    close(
+        *map(np.array, reference_gradient("robertson", jax.grad, adjoint, named(method))), rtol=1e-5
+    )
 
 
-@pytest.mark.thorough
-@each_kind
-def test_second_derivatives(solver):
+@each_kind_if_thorough
+def test_second_derivatives(method):
     def end(k):
-        return solve(lambda t, y, k: -k * y**2, 1.0, args=k, solver=solver).ys[0]
+        return solve(lambda t, y, k: -k * y**2, 1.0, args=k, solver=named(method)).ys[0]
 
     close(jax.hessian(end)(1.0), 1 / 4)  # of 1 / (1 + k)
 
 
-@pytest.mark.thorough
-@each_kind
-def test_a_sharded_batch_with_its_own_ends_and_few_checkpoints(solver):
+@each_kind_if_thorough
+def test_a_sharded_batch_with_its_own_ends_and_few_checkpoints(method):
     def member(rate, t1):
         adjoint, saveat = iso.RecursiveCheckpointAdjoint(4), iso.SaveAt(steps=True)
-        options = dict(args=rate, solver=solver, adjoint=adjoint, saveat=saveat, max_steps=200)
+        options = dict(
+            args=rate, solver=named(method), adjoint=adjoint, saveat=saveat, max_steps=200
+        )
         solution = solve(linear, 1.0, 0.0, t1, **options)
         return solution.ys[solution.stats["num_accepted_steps"] - 1]
 

@@ -7,12 +7,14 @@ import pytest
 import isocline as iso
 from isocline.solvers import stages
 
-from .support import EXPLICIT, IMPLICIT, ROSENBROCK, solve_fixed
+from .support import EXPLICIT, IMEX, IMPLICIT, ROSENBROCK, named, sliced, solve, solve_fixed
 
 ORDERS = dict(zip(EXPLICIT + ROSENBROCK, [1, 2, 2, 2, 3, 5, 5, 8, 7, 9, 3, 4, 5]))
 DENSE_ORDERS = dict(zip(EXPLICIT + ROSENBROCK, [1, 2, 2, 2, 3, 4, 4, 5, 6, 9, 3, 3, 4]))
 ORDERS |= dict(zip(IMPLICIT, [1, 2, 3, 4, 5, 5]))
 DENSE_ORDERS |= dict(zip(IMPLICIT, [1, 2, 3, 3, 3, 3]))
+ORDERS |= dict(zip(IMEX, [2, 3, 4, 5]))
+DENSE_ORDERS |= dict(zip(IMEX, [2, 2, 3, 3]))
 
 
 def exact(t, xp=np):
@@ -33,10 +35,20 @@ def mirrored(t, y, sign):
     return sign * field(sign * t, y, None)
 
 
+def stiff_part(t, y, sign):
+    return sign * jnp.stack([-y[0] * y[1] / 2, jnp.sin(y[0] + sign * t)])
+
+
+def other_part(t, y, sign):
+    return mirrored(t, y, sign) - stiff_part(t, y, sign)
+
+
 def run(name, t0, t1, h, sign=1.0):
     """With a negative sign, the same solve in reverse time."""
     options = dict(solver=getattr(iso, name)(), saveat=iso.SaveAt(dense=True), args=np.array(sign))
-    return solve_fixed(mirrored, exact(t0), sign * t0, sign * t1, sign * h, **options)
+    split = iso.MultiTerm(iso.ODETerm(other_part), iso.ODETerm(stiff_part))
+    term = split if name in IMEX else mirrored
+    return solve_fixed(term, exact(t0), sign * t0, sign * t1, sign * h, **options)
 
 
 def observed_order(steps, errors, floor):
@@ -68,6 +80,38 @@ def test_method_and_interpolant_show_their_orders(name):
         slope_errors.append(np.max(np.abs(solution.derivative(ts) - slopes)))
     assert observed_order(steps, value_errors, 2e-12) - 1 > DENSE_ORDERS[name] - 0.3
     assert observed_order(steps, slope_errors, 1e-10) > DENSE_ORDERS[name] - 0.3
+
+
+@sliced("order", [(k,) for k in range(1, 6)], quick=[(5,)], thorough=[(k,) for k in range(1, 5)])
+def test_each_backward_differentiation_formula_shows_its_order(order):
+    """The steps grow from almost nothing, so that the low orders at the start do not count."""
+    steps, errors, inside = [2 / n for n in (32, 48, 64, 96, 128)], [], np.linspace(1, 2, 301)
+    for h in steps:
+        ts = np.cumsum([0, *(h * 1.1 ** np.arange(-100, 0)), *np.full(round(2 / h), h)])
+        ts = np.append(np.linspace(0, ts[1], 130 - round(2 / h))[:-1], ts[1:])
+        options = dict(stepsize_controller=iso.StepTo(ts), saveat=iso.SaveAt(dense=True))
+        solution = solve(field, exact(0.0), 0.0, ts[-1], solver=iso.BDF(order), **options)
+        errors.append(np.max(np.abs(solution.evaluate(inside) - exact(inside))))
+    assert abs(observed_order(steps, errors, 1e-12) - order) < 0.3
+
+
+@sliced("name", [*ROSENBROCK, "Radau5"], thorough=["Rodas5P", "Radau5"])
+def test_the_order_holds_with_a_singular_mass_matrix(name):
+    mass = np.array([[1.0, 2], [0.5, 1]])
+
+    def constrained(t, y, args):
+        off = y - exact(t, jnp)
+        rate = mass @ field(t, exact(t, jnp), None)
+        return rate + jnp.stack(
+            [jnp.sin(off[0]) * y[1] / 4, -off[1] - off[1] ** 2 * y[0] / 4 + off[0]]
+        )
+
+    term, steps, errors = iso.ODETerm(constrained, mass_matrix=mass), 2 / 2.0 ** np.arange(3, 9), []
+    for h in steps:
+        options = dict(solver=named(name), saveat=iso.SaveAt(ts=np.arange(9) / 4))
+        solution = solve_fixed(term, exact(0.0), 0.0, 2.0, float(h), **options)
+        errors.append(np.max(np.abs(solution.ys - exact(solution.ts))))
+    assert observed_order(steps, errors, 1e-11) > ORDERS[name] - 0.3
 
 
 @pytest.mark.parametrize("name", ["Vern7", "Rodas3P", "Rodas5P"])

@@ -1,14 +1,16 @@
 """Published problems, against their reference solutions."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.linalg import expm
 
 import isocline as iso
-from benchmarks.problems import PROBLEMS, REFERENCES, reference_error
+from benchmarks.problems import PROBLEMS, reference_error
 
-from .support import solve
+from .support import linear, named, run, sliced, solve
 
 # Each with a tolerance that reaches 1e-6, and a bound on the steps that takes.
 SMALL_ODES = {
@@ -23,21 +25,6 @@ SMALL_ODES = {
     "orego": (1e-7, 1800),
     "pollution": (1e-7, 40),
 }
-
-
-def run(name, solver, rtol, dtype=np.float64):
-    problem = PROBLEMS[name]
-    return solve(
-        problem.f,
-        problem.y0.astype(dtype),
-        problem.t0,
-        problem.t1,
-        args=problem.args.astype(dtype),
-        solver=solver,
-        saveat=iso.SaveAt(ts=REFERENCES[name]["ts"]),
-        stepsize_controller=iso.PIDController(rtol, rtol * problem.atol_scale),
-        max_steps=50_000,
-    )
 
 
 @pytest.mark.parametrize("name", SMALL_ODES)
@@ -64,11 +51,63 @@ def test_error_follows_the_tolerance(name, method):
         assert reference_error(PROBLEMS[name], solution.ys) < 500 * rtol
 
 
-@pytest.mark.parametrize("name", ["robertson_long", "vanderpol", "hires"])
-def test_stiff_problems_in_float32(name):
-    solution = run(name, iso.Rodas5P(), 1e-4, np.float32)
+STIFF_ODES = [name for name in SMALL_ODES if PROBLEMS[name].stiff]
+DAES = ["robertson_dae", "transistor"]
+
+
+@sliced(
+    "method, name",
+    [
+        *itertools.product(["Radau5", "BDF", "Auto"], STIFF_ODES),
+        *itertools.product(["Rodas5P", "Radau5", "BDF", "Auto"], DAES),
+    ],
+    quick=[
+        ("BDF", "robertson"),
+        ("BDF", "hires"),
+        ("Auto", "vanderpol"),
+        ("Rodas5P", "transistor"),
+    ],
+    thorough=[("BDF", "pollution"), ("BDF", "transistor"), ("Radau5", "robertson_dae")],
+)
+def test_each_stiff_family_reaches_one_in_a_million(method, name):
+    solution = run(name, named(method), 1e-10 if method == "BDF" else 1e-8)
+    assert reference_error(PROBLEMS[name], solution.ys) < 1e-6
+    assert solution.stats["num_rejected_steps"] <= 0.1 * solution.stats["num_steps"]
+
+
+@sliced(
+    "method, name",
+    [
+        *itertools.product(["Rodas5P", "Radau5", "BDF", "Auto"], STIFF_ODES + DAES),
+        *itertools.product(["Kvaerno5", "KenCarp4"], STIFF_ODES),
+    ],
+    quick=[
+        *itertools.product(["Rodas5P", "Radau5", "BDF"], ["robertson_long"]),
+        *itertools.product(["Rodas5P"], ["vanderpol", "hires"]),
+    ],
+    thorough=[("Kvaerno5", "robertson_long"), ("BDF", "transistor")],
+)
+def test_stiff_problems_in_float32(method, name):
+    solution = run(name, named(method), 1e-4, np.float32)
     assert solution.ys.dtype == np.float32
     assert reference_error(PROBLEMS[name], solution.ys) < 1e-2
+
+
+@sliced("method", ["Tsit5", "Rodas5P", "Radau5", "BDF", "Auto"], quick=["Rodas5P", "BDF"])
+def test_a_tolerance_beyond_the_precision_is_reported(method):
+    with pytest.raises(iso.SolverError, match=r"more digits.* y\[0\] was 1.0") as caught:
+        run("robertson_long", named(method), 1e-9, np.float32)
+    assert caught.value.result == iso.RESULTS.tolerance_too_tight
+    assert caught.value.solution.stats["num_steps"] == 1
+
+
+def test_a_state_that_outgrows_its_absolute_tolerance():
+    options = dict(
+        args=np.array(1.0), stepsize_controller=iso.PIDController(0.0, 1e-6), throw=False
+    )
+    solution = solve(linear, 1.0, 0.0, 40.0, saveat=iso.SaveAt(t1=True), max_steps=10**5, **options)
+    assert solution.result == iso.RESULTS.tolerance_too_tight
+    assert 1e10 < solution.ys[0] < 1e12
 
 
 def test_inverting_keeps_mass_conserved_over_eleven_decades():
@@ -119,7 +158,7 @@ def test_a_fast_exchange_that_is_switched_off_in_float32():
         exchange = jnp.where(t < 1, rate, 0) * (y[0] - y[1])
         return jnp.stack([-exchange, exchange - y[1]])
 
-    for rate in np.float32([[1e4], [1e5]]):
+    for rate in np.float32([[1e4], [1e5], [1e6], [1e7], [1e9]]):
         options = dict(args=rate.reshape(()), solver=iso.Rodas5P(), tol=1e-4)
         solution = solve(field, np.ones(2, np.float32), 0.0, 10.0, **options)
         np.testing.assert_allclose(solution.ys[0, 0], np.exp(-0.5), rtol=2e-3)

@@ -25,6 +25,8 @@ RUNNING = -1  # a status; any other is a cause
 # float32 time about the resolution of a float64.
 _VANISHING_ROUNDINGS = 16
 _DOUBLE_EPS = 2.0**-52
+# The field sees the time blurred by this many roundings, and by enough to span a step.
+_BLUR_ULPS, _LEAST_BLUR = 2, 64 * _VANISHING_ROUNDINGS * _DOUBLE_EPS
 # A step is stretched to a stop that it misses by rounding alone, and never by more than this share.
 _STRETCH_ULPS = 4
 _MOST_STRETCH = 1 / 16
@@ -197,9 +199,25 @@ def _trial(problem: Problem, stride: Stride, proposed: Array) -> Trial:
     usable = jnp.all(finite) & (attempt.trouble == causes.NONE)
     # Without its stretch, or a rejected step could be stretched back to the same length for ever.
     length = jnp.where(jnp.abs(h) < proposed, jnp.abs(h), proposed)
+    noise = _noise(problem, stride)
     return lax.stop_gradient(
-        Trial(length, curve.y0, curve.y1, attempt.error, usable, attempt.forecast)
+        Trial(length, curve.y0, curve.y1, attempt.error, usable, attempt.forecast, noise)
     )
+
+
+def _noise(problem: Problem, stride: Stride) -> Array | None:
+    """Algebraic variables follow the time at once, so they take on its rounding too.
+
+    That also lets a step as short as that rounding carry them over a jump.
+    """
+    mass, attempt, (start, h, _) = problem.system.mass, stride.attempt, stride.step.piece
+    if mass is None or attempt.noise is None or attempt.error is None:
+        return None
+    blur = max(_BLUR_ULPS * float(jnp.finfo(h.dtype).eps), _LEAST_BLUR) * jnp.abs(start.value / h)
+    moved = jnp.abs(mass.algebraic_part(attempt.increment))
+    is_moved = jnp.any(jnp.eye(len(moved), dtype=moved.dtype) != mass.projector, axis=1)
+    moved = jnp.maximum(moved, jnp.where(is_moved, jnp.abs(attempt.error), 0))
+    return attempt.noise + blur.astype(moved.dtype) * moved
 
 
 def _status(

@@ -55,6 +55,7 @@ class Attempt(NamedTuple):
     work: Work
     trouble: ArrayLike = causes.NONE  # why the step is unusable, if the stepper knows
     forecast: Forecast | None = None  # from a stepper that changes its order
+    noise: Array | None = None  # how far the rounding of algebraic equations moves the state
 
 
 class Interior(NamedTuple):
@@ -79,7 +80,7 @@ class AbstractSolver(eqx.Module):
     takes_mass_matrix: ClassVar[bool] = False
     reads_tolerances: ClassVar[bool] = False  # from `System.newton`
     # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
-    finest_tolerance: ClassVar[float] = 1
+    finest_tolerance: ClassVar[float] = 4
 
     def fitted(self, system: System, is_adaptive: bool) -> "AbstractSolver":
         """The stepper that serves this solve. Raises if there is none."""

@@ -18,13 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import implicit_in, row, vary_like
+from .._plumbing import implicit_in, row, vary_like, when
 from ..errors import causes
 from ..linalg.systems.stepping import Divisor, divisor_of
 from .base import Attempt, Forecast, Interior, Span, unless_outside
 from .differences import Past, running_product
 from .implicit import AbstractImplicitSolver, solve_step
-from .mass import beyond_noise
+from .mass import noise_of
 from .newton import Newton
 from .reuse import Kept, Solved
 from .root_finders import VeryChord, tolerances_of
@@ -49,7 +49,6 @@ class _State(NamedTuple):
     past: Past
     order: Array
     alike: Array  # how many steps in a row had the last one's length and this order; -1 at first
-    field_value: Array
     kept: Kept
 
 
@@ -90,9 +89,8 @@ class BDF(AbstractImplicitSolver):
         return len(_ORDERS)
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
-        value = lax.stop_gradient(slope if system.mass is None else system.field(t, y))
         kept = Kept.nothing(y, functools.partial(_factorise, system))
-        return _State(Past.along(slope, len(_ORDERS)), jnp.int32(1), jnp.int32(-1), value, kept)
+        return _State(Past.along(slope, len(_ORDERS)), jnp.int32(1), jnp.int32(-1), kept)
 
     def attempt(self, system: System, span: Span, y: Array, state: _State) -> Attempt:
         h, order, newton = span.h.astype(y.dtype), state.order, system.newton
@@ -114,18 +112,20 @@ class BDF(AbstractImplicitSolver):
 
         is_alike = jnp.abs(h - state.past.ages[0]) <= _SAME_STEP * jnp.abs(h)
         alike = jnp.where(is_alike, jnp.maximum(state.alike, 0), 0) + 1
-        constraints = system.constraints(kept.h * kept.jacobian, kept.factors, y)
-        errors = _Errors.of(*lax.stop_gradient((past, ratios, order, constraints)))
+        noise = noise_of(system.constraints(kept.h * kept.jacobian, kept.factors, y))
+        errors = _Errors.of(*lax.stop_gradient((past, ratios, order)))
         magnitude = lax.stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(y + increment)))
-        following = self._next_order(newton, errors, magnitude, order, alike > order)
-        # The field at the end says whether the step left its domain.
-        value = lax.stop_gradient(system.field(span.end, y + increment))
+        scale = newton.scale(magnitude) + (0 if noise is None or newton.is_persistent else noise)
+        following = self._next_order(newton, errors, scale, order, alike > order)
+        # Newton's last correction may have left the field's domain, which most often ends at zero.
+        is_checked = jnp.any((y + increment < 0) != (y < 0))
+        end = lax.stop_gradient((system, span.end, y + increment))
+        value = when(is_checked, lambda: end[0].field(*end[1:]), jnp.zeros_like(y), y)
         accepted = _State(
             past.shortened(),
             following,
             jnp.where(following == order, alike, 0),
-            value,
-            kept.after_step(solved.newton),
+            kept.after_step(solved.newton, stages=1),
         )
         return Attempt(
             increment,
@@ -133,16 +133,18 @@ class BDF(AbstractImplicitSolver):
             _Stages(past.shortened(), order, alike > order),
             accepted,
             state._replace(order=jnp.minimum(order, following), kept=kept),
-            solved.work._replace(evaluations=solved.work.evaluations + 1),
+            solved.work._replace(
+                evaluations=solved.work.evaluations + is_checked.astype(jnp.int32)
+            ),
             solved.trouble,
             Forecast(row(errors.by_order, following - 1) / _AIM, (following + 1).astype(y.dtype)),
+            noise,
         )
 
     def _next_order(
-        self, newton: Newton, errors: "_Errors", magnitude: Array, order: Array, is_settled: Array
+        self, newton: Newton, errors: "_Errors", scale: Array, order: Array, is_settled: Array
     ) -> Array:
         """The neighbouring order that allows the longest step, once the last change has settled."""
-        scale = newton.scale(magnitude)
         sizes = jnp.mean((errors.by_order / scale[None]) ** 2, axis=1)
         has_failed = ~(jnp.mean((errors.own / scale) ** 2) < 1)
         if newton.is_persistent:  # the step is fixed, so the least error wins
@@ -171,7 +173,7 @@ class BDF(AbstractImplicitSolver):
 
     def shifted(self, system: System, t: Array, y: Array, shift: Array, state: _State) -> _State:
         past = state.past._replace(differences=state.past.differences + shift[None])
-        return state._replace(past=past, field_value=lax.stop_gradient(system.field(t, y)))
+        return state._replace(past=past)
 
     def grid(self, state: _State) -> Array:
         return state.past.ages
@@ -185,7 +187,7 @@ class _Errors(NamedTuple):
     by_order: Array  # that each order would make in equal steps of that length
 
     @classmethod
-    def of(cls, past: Past, ratios: Array, order: Array, constraints: Any) -> "_Errors":
+    def of(cls, past: Past, ratios: Array, order: Array) -> "_Errors":
         """`past` includes the step, and `ratios` is the step over each of its ages."""
         constants = jnp.asarray(_ERROR_CONSTANTS, ratios.dtype)
         counts = jnp.arange(1, len(ratios) + 1, dtype=ratios.dtype)
@@ -195,8 +197,7 @@ class _Errors(NamedTuple):
         mismatch -= entry(_ALPHA, order - 1, ratios.dtype)
         constant = row(constants * (counts * ratios)[1:], order - 1)
         own = jnp.maximum(jnp.abs(mismatch), constant) * row(past.differences, order)
-        by_order = evened[:, None] * past.differences[1:]
-        return cls(*(beyond_noise(error, constraints) for error in (own, by_order)))
+        return cls(own, evened[:, None] * past.differences[1:])
 
 
 def _factorise(system: System, jacobian: Array, h_gamma: Array) -> Divisor:
@@ -214,7 +215,10 @@ def _solve(
         slope, outcome = equation.solve(newton, kept.factors, guess, y, wanted, constraints)
         return Solved(slope, outcome, work_of(newton, outcome.iterations))
 
+    def field_value() -> tuple[Array, int]:
+        return system.field(span.start, y), 1
+
     factorise, blank = functools.partial(_factorise, system), vary_like(jnp.zeros_like(y), y)
     return solve_step(
-        system, span, y, state.field_value, state.kept, solve, factorise, equation.h_gamma, blank
+        system, span, y, field_value, state.kept, solve, factorise, equation.h_gamma, blank
     )

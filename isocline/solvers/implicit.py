@@ -46,20 +46,24 @@ def solve_step(
     system: System,
     span: Span,
     y: Array,
-    field_value: Array,
+    field_value: Callable[[], tuple[Array, int]],
     kept: Kept,
     solve: Callable[[Kept, Array], Solved],
     factorise: Factorise,
     h: Array,
     blank: Array,
 ) -> tuple[Solved, Kept]:
-    """`Kept.tried` for a step from `y`, where the implicit part of the field is `field_value`."""
+    """`Kept.tried` for a step from `y`.
+
+    `field_value` gives the implicit part of the field there, and the evaluations that took.
+    """
     assert system.newton is not None
     if system.newton.is_persistent:  # it forms its own matrices
         return solve(kept, h != 0), kept
 
     def linearised() -> tuple[Array, Array]:
-        jacobian, _, evaluations = linearise(system.implicit, span.start, span.h, y, field_value)
-        return jacobian, evaluations
+        value, evaluations = field_value()
+        jacobian, _, quotients = linearise(system.implicit, span.start, span.h, y, value)
+        return jacobian, evaluations + quotients
 
     return kept.tried(solve, linearised, factorise, h, blank)

@@ -16,7 +16,7 @@ from ..linalg.systems.stepping import Divisor
 from .base import AbstractTableauSolver, Attempt, Interior, Span, unless_outside
 from .implicit import AbstractImplicitSolver, solve_step
 from .implicit_tableau import ImplicitTableau
-from .mass import Constraints, beyond_noise
+from .mass import Constraints, noise_of
 from .reuse import Kept, Solved
 from .stages import Stages, slopes_at
 from .system import System
@@ -78,14 +78,14 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
         frozen, known = lax.stop_gradient((point, state))
         solved, kept = solve_step(
             *frozen[:3],
-            known.field_value,
+            lambda: (known.field_value, 0),
             known.kept,
             functools.partial(self._solve_stages, frozen, known.history),
             functools.partial(self._factorise, frozen.system),
             frozen.h,
             self._blank(frozen.y),
         )
-        error, end_value = self._estimate(frozen, solved.slopes, kept)
+        error, end_value = self._estimate(frozen, solved.slopes, kept.factors[0])
 
         k = Stages(list(implicit_in(self._stage_tangents, point, solved.slopes)))
         history = self._history(solved.slopes, frozen.h)
@@ -95,11 +95,15 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
             error=error,
             stages=k,
             state_if_accepted=State(
-                k.vectors[-1], end_value, history, kept.after_step(solved.newton)
+                k.vectors[-1],
+                end_value,
+                history,
+                kept.after_step(solved.newton, len(self.tableau.c) - 1),
             ),
             state_if_rejected=state._replace(kept=kept),
             work=solved.work._replace(evaluations=evaluations),
             trouble=solved.trouble,
+            noise=noise_of(self._constraints(frozen, kept)),
         )
 
     def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
@@ -113,7 +117,7 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
         step_jacobian = point.h * self.tableau.gamma * kept.jacobian
         return point.system.constraints(step_jacobian, kept.factors[0], point.y)
 
-    def _estimate(self, point: Point, slopes: Array, kept: Kept) -> tuple[Array, Array]:
+    def _estimate(self, point: Point, slopes: Array, divisor: Divisor) -> tuple[Array, Array]:
         """The error of a step, and the field at its end.
 
         Dividing by P − hγJ keeps the embedded estimate bounded in stiff components, but hides how
@@ -128,6 +132,6 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
             for p, f in zip(tableau.probes, inside)
         ]
         embedded = system.times_mass(k.combine(tableau.e))
-        errors = (jnp.abs(kept.factors[0].divide(h * x)) for x in (embedded, *defects))
-        error = beyond_noise(functools.reduce(jnp.maximum, errors), self._constraints(point, kept))
+        errors = (jnp.abs(divisor.divide(h * x)) for x in (embedded, *defects))
+        error = functools.reduce(jnp.maximum, errors)
         return lax.optimization_barrier(unless_outside(error, at_end)), at_end

@@ -15,7 +15,7 @@ from ..linalg.systems.stepping import Divisor, exchange_rows, times
 
 # An entry is zero if it is within this many roundings, for each row, of what cancelled to form it.
 _CANCELLED_ULPS = 4
-_NOISE_ULPS = 4
+_NOISE_ULPS = 2
 
 
 class Constraints(NamedTuple):
@@ -30,6 +30,10 @@ class Mass(NamedTuple):
     projector: Array  # P
     is_algebraic: Array
 
+    def algebraic_part(self, change: Array) -> Array:
+        """What of a change of state leaves P y as it is."""
+        return change - times(self.projector, change)
+
     def constraints(self, step_jacobian: Array, divisor: Divisor, y: Array) -> Constraints:
         """`divisor` is P − `step_jacobian`."""
         steepness = jnp.where(self.is_algebraic[:, None], jnp.abs(step_jacobian), 0)
@@ -40,11 +44,8 @@ class Mass(NamedTuple):
         return lax.stop_gradient(Constraints(self.is_algebraic, steepness, noise))
 
 
-def beyond_noise(error: Array, constraints: Constraints | None) -> Array:
-    """The part of an error that a shorter step could remove."""
-    if constraints is None:
-        return error
-    return jnp.maximum(jnp.abs(error) - jnp.broadcast_to(constraints.noise, error.shape), 0)
+def noise_of(constraints: Constraints | None) -> Array | None:
+    return None if constraints is None else constraints.noise
 
 
 def reduce_rows(matrix: Array) -> tuple[Array, Mass]:

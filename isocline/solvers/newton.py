@@ -95,9 +95,10 @@ class Newton(eqx.Module):
             rounding = _ROUNDING_ULPS * limits.eps * jnp.maximum(magnitude, jnp.abs(step.known))
             is_algebraic = jnp.array(False)
             if constraints is not None:
-                rounding, is_algebraic = rounding + constraints.noise, constraints.rows
+                rounding, is_algebraic = rounding + constraints.noise / 4, constraints.rows
+                scale += constraints.noise
                 slack = jnp.atleast_2d(rounding + _CONSTRAINT_SHARE * scale).max(axis=0)
-                bearable = jnp.where(is_algebraic, 4 * times(constraints.steepness, slack), scale)
+                bearable = jnp.where(is_algebraic, 8 * times(constraints.steepness, slack), scale)
             size = _rms(jnp.maximum(jnp.abs(step.move) - 2 * rounding, 0) / scale)
             rate = jnp.where((count > 1) & (size > 0), size / last.size, 0)
             is_near = (count > 1) & ((rate * size < aim * (1 - rate)) | (size < aim / 10))

@@ -12,13 +12,14 @@ from jax import Array, lax
 
 from .._plumbing import any_member, select, this_member, vary_like, when
 from ..errors import causes
-from ..linalg.systems.stepping import LARGEST_INVERTED
 from .base import Work
 from .newton import Convergence
 
-# The Jacobian is renewed after a step that took more iterations than this, at a rate above the
-# first of these; or above the second, in a large system whose Jacobian costs many iterations.
-_QUICK_ITERATIONS, _QUICK_RATES = 2, (1e-3, 0.05)
+# Iterations beyond the second, at a rate above this, are put down to an old Jacobian. It is renewed
+# once they have cost as many evaluations as a new one would: the first figure, and the second for
+# each state.
+_QUICK_ITERATIONS, _QUICK_RATE = 2, 1e-3
+_RENEWAL_COST = 2, 0.5
 # A step that could grow by less than this stays as it is, and with it the factorisation.
 _LEAST_GROWTH = 1.2
 _AFTER_FAILURE = 0.5
@@ -45,13 +46,14 @@ class Kept(NamedTuple):
     h: Array  # that the factors are for
     is_current: Array  # whether the Jacobian is that of the point where the solve stands
     is_worn: Array  # whether the next attempt should renew it
+    wasted: Array  # evaluations, since it was new
 
     @classmethod
     def nothing(cls, y: Array, factorise: Factorise) -> "Kept":
         jacobian, h = jnp.zeros((y.size, y.size), y.dtype), jnp.zeros((), y.dtype)
         shapes = jax.eval_shape(factorise, jacobian, h)
         factors = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        return cls(jacobian, factors, h, jnp.array(False), jnp.array(True))
+        return cls(jacobian, factors, h, jnp.array(False), jnp.array(True), jnp.int32(0))
 
     def tried(
         self,
@@ -86,13 +88,15 @@ class Kept(NamedTuple):
         refactorises = renews | ((h != self.h) & (h != 0))
         jacobian, evaluations = when(renews, linearise, (self.jacobian, jnp.int32(0)), (model, h))
         factors = when(refactorises, lambda: factorise(jacobian, h), self.factors, (model, h))
-        kept = Kept(jacobian, factors, h, self.is_current | renews, jnp.array(False))
+        wasted = jnp.where(renews, 0, self.wasted)
+        kept = Kept(jacobian, factors, h, self.is_current | renews, jnp.array(False), wasted)
         return kept, Work(evaluations, renews.astype(jnp.int32), refactorises.astype(jnp.int32))
 
-    def after_step(self, newton: Convergence) -> "Kept":
-        quick_rate = _QUICK_RATES[len(self.jacobian) > LARGEST_INVERTED]
-        is_slow = (newton.iterations > _QUICK_ITERATIONS) & (newton.rate > quick_rate)
-        return self._replace(is_current=jnp.array(False), is_worn=is_slow)
+    def after_step(self, newton: Convergence, stages: int) -> "Kept":
+        extra = jnp.maximum(newton.iterations - _QUICK_ITERATIONS, 0)
+        wasted = self.wasted + jnp.where(newton.rate > _QUICK_RATE, stages * extra, 0)
+        cost = int(_RENEWAL_COST[0] + _RENEWAL_COST[1] * len(self.jacobian))
+        return self._replace(is_current=jnp.array(False), is_worn=wasted >= cost, wasted=wasted)
 
     def next_length(self, attempted: Array, proposed: Array, converged: Array) -> Array:
         stays = ~self.is_worn & (proposed >= attempted) & (proposed < _LEAST_GROWTH * attempted)

@@ -22,7 +22,7 @@ from .base import (
 )
 from .held import LastStage, held_error
 from .jacobian import Linearisation, linearise
-from .mass import beyond_noise
+from .mass import noise_of
 from .stages import Index, Stages, entry, extend
 from .system import System
 from .tableau import RosenbrockTableau, rosenbrock_tableau
@@ -102,7 +102,6 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
 
         *_, last_correction, interior_error, _ = u.vectors
         error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(interior_error))
-        error = beyond_noise(error, system.constraints(step_jacobian, matrix.divisor, y))
         last_stage = LastStage(
             seen.rights[0], last_correction, h_gamma * (end_slope - seen.slopes[0])
         )
@@ -115,7 +114,8 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         trouble = jnp.where(_is_singular(system, matrix.pivots), causes.SINGULAR, causes.NONE)
         # The barrier keeps XLA from compiling all of that again into each use of the error.
         error = lax.optimization_barrier(unless_outside(error, end_slope))
-        return Attempt(increment, error, u, end_slope, state, work, trouble)
+        noise = noise_of(system.constraints(step_jacobian, matrix.divisor, y))
+        return Attempt(increment, error, u, end_slope, state, work, trouble, noise=noise)
 
     def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
         return Interior(attempt.stages.combine_each(self.tableau.bend_weights), evaluations=0)

@@ -36,6 +36,7 @@ class Trial(NamedTuple):
     error: Array | None
     usable: Array  # false if anything in it was non-finite
     forecast: Forecast | None
+    noise: Array | None  # an error that rounding causes, and no shorter step removes
 
 
 class Verdict(NamedTuple):

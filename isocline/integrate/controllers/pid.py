@@ -165,7 +165,7 @@ class _PIDControl(Control):
 
     def judge(self, trial: Trial, state: _History) -> Verdict:
         assert trial.error is not None
-        squared_ratio = self.tolerance.squared_ratio(trial.error, trial.y0, trial.y1)
+        squared_ratio = self.tolerance.squared_ratio(trial.error, trial.y0, trial.y1, trial.noise)
         accept = trial.usable & (squared_ratio < 1)
         cause = causes.NONE
         if self.dtmin is not None:
@@ -177,7 +177,9 @@ class _PIDControl(Control):
 
         order = self.order
         if trial.forecast is not None:
-            expected = self.tolerance.squared_ratio(trial.forecast.error, trial.y0, trial.y1)
+            expected = self.tolerance.squared_ratio(
+                trial.forecast.error, trial.y0, trial.y1, trial.noise
+            )
             squared_ratio = jnp.where(accept, expected, at_least(expected, squared_ratio))
             order = trial.forecast.order if self.follows_solver else order
         room = self.log_safety - rough_log(squared_ratio) * (0.5 / order)

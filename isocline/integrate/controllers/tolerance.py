@@ -58,9 +58,9 @@ class Tolerance(eqx.Module):
         size = at_least(self.layout.magnitude(y0), self.layout.magnitude(y1))
         return jnp.maximum(self.atol, jnp.finfo(y0.dtype).tiny) + self.rtol * size
 
-    def squared_ratio(self, error: Array, y0: Array, y1: Array) -> Array:
+    def squared_ratio(self, error: Array, y0: Array, y1: Array, noise: Array | None) -> Array:
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
-        scaled = error / self.scale(y0, y1)
+        scaled = error / (self.scale(y0, y1) if noise is None else self.scale(y0, y1) + noise)
         return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
 
     def is_below(self, finest: float, y: Array) -> Array:

@@ -1,0 +1,89 @@
+"""`nonnegative=`."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import isocline as iso
+from benchmarks.problems import PROBLEMS
+
+from .support import close, decay, named, sliced, solve
+
+METHODS = ["Tsit5", "Rodas5P", "Radau5", "BDF", "Kvaerno5", "KenCarp4", "Auto"]
+TS = np.linspace(0, 2, 41)
+
+
+def draining(t, y, args):
+    """Uptake that saturates, a tank that empties, and a debt that is refused until t = 1.5."""
+    uptake, tank, debt = args
+    rate = uptake * y / (1e-6 + y) + tank * 2 * jnp.sqrt(jnp.where(tank > 0, y, 1))
+    return -rate + debt * 8 * (t - 1.5)
+
+
+@sliced("method", METHODS, quick=["Rodas5P", "BDF"], thorough=["Tsit5", "Radau5"])
+def test_components_come_to_rest_at_zero(method):
+    """The first is case S3."""
+    expected = [
+        np.maximum(1 - TS, 0),
+        np.maximum(1 - TS, 0) ** 2,
+        np.where(TS < 1.5, np.maximum(4 * (TS - 1.5) ** 2 - 8, 0), 4 * (TS - 1.5) ** 2),
+    ]
+    for (args, ys), atol in itertools.product(zip(np.eye(3), expected), [1e-3, 1e-6, 1e-9]):
+        solution = solve(
+            draining,
+            1.0,
+            0.0,
+            2.0,
+            args=args,
+            solver=named(method),
+            stepsize_controller=iso.PIDController(1e-3, atol),
+            saveat=iso.SaveAt(ts=TS, dense=True),
+            nonnegative=True,
+        )
+        close(solution.ys, ys, atol=2e-2)
+        assert solution.evaluate(np.linspace(0, 2, 999)).min() >= 0 and solution.ys.min() >= 0
+        assert args[2] or solution.ys[-1] <= atol
+        assert solution.stats["num_steps"] < 400
+
+
+@sliced("method", METHODS[1:], thorough=["Rodas5P"])
+def test_robertson_at_a_tolerance_that_lets_it_go_negative(method):
+    problem = PROBLEMS["robertson_long"]
+    options = dict(args=problem.args, solver=named(method), tol=1e-3, nonnegative=True)
+    solution = solve(problem.f, problem.y0, 0.0, 1e11, **options)
+    close(solution.ys[0], np.array([0, 0, 1]), atol=3e-3)
+
+
+def test_a_mask_and_the_gradient():
+    def end(rates):
+        mask = {"free": False, "held": np.array([True, True])}
+        y0 = {"free": 1.0, "held": np.ones(2)}
+        field = iso.ODETerm(lambda t, y, _: {"free": -rates[0], "held": -rates[1:]})
+        ys = solve(field, y0, nonnegative=mask).ys
+        return ys["free"][0] + ys["held"].sum()
+
+    value, gradient = jax.value_and_grad(end)(np.array([3.0, 2, 0.5]))
+    close((value, gradient), (-2 + 0 + 0.5, np.array([-1, 0, -1])))
+
+
+@pytest.mark.exhaustive
+def test_with_two_terms():
+    terms = iso.MultiTerm(iso.ODETerm(lambda t, y, _: -1.0), iso.ODETerm(decay))
+    options = dict(solver=iso.KenCarp3(), saveat=iso.SaveAt(ts=TS), tol=1e-6, nonnegative=True)
+    close(solve(terms, 1.0, 0.0, 2.0, **options).ys, np.maximum(2 * np.exp(-TS) - 1, 0), atol=1e-4)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(iso.SolverError, match=r"`y0` is negative.*y0\[1\] is -2"):
+        solve(decay, np.array([1.0, -2]), nonnegative=True)
+    with pytest.raises(TypeError, match="`nonnegative` must be True, False, or booleans"):
+        solve(decay, np.ones(2), nonnegative=[0, 1])
+    with pytest.raises(ValueError, match="`nonnegative` does not fit the state"):
+        solve(decay, np.ones(2), nonnegative=np.ones(3, bool))
+    with pytest.raises(ValueError, match="`nonnegative` needs a real state"):
+        solve(decay, 1j, nonnegative=True)
+    with pytest.raises(ValueError, match="cannot be combined with `nonnegative`"):
+        solve(decay, 1.0, nonnegative=True, adjoint=iso.ForwardSensitivity())
