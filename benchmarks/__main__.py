@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from . import compile_time, gradients, linear_algebra, report, work_precision
+from . import compile_time, gradients, linear_algebra, mid_sized, report, work_precision
 from .settings import PROBLEM_NAMES, Settings
 from .solvers import LIBRARY_NAMES
 
@@ -16,6 +16,7 @@ from .solvers import LIBRARY_NAMES
 # plot(results, folder).
 SUITES = {
     "work-precision": work_precision,
+    "mid-sized": mid_sized,
     "compile": compile_time,
     "gradients": gradients,
     "linalg": linear_algebra,

@@ -15,7 +15,7 @@ from .settings import STIFF_TARGET_PROBLEMS, Settings
 from .solvers import Solver, jax_inputs, jax_solve
 
 TITLE = "Compile time"
-TARGETS = (Target(STIFF_TARGET_PROBLEMS, "Isocline Rodas5P", ("Diffrax Kvaerno5",), 1.5),)
+TARGETS = (Target(STIFF_TARGET_PROBLEMS, ("Isocline Rodas5P",), ("Diffrax Kvaerno5",), 1.5),)
 _STIFF_LABELS = ("Isocline Rodas5P", "Diffrax Kvaerno5")
 _NON_STIFF_LABELS = ("Isocline Tsit5", "Diffrax Tsit5")
 
@@ -24,7 +24,8 @@ def measure(settings: Settings) -> Results:
     cases = [
         (problem, solver)
         for problem, solver in settings.cases()
-        if solver.label in _STIFF_LABELS + _NON_STIFF_LABELS
+        if solver.label in (_STIFF_LABELS if problem.stiff else _NON_STIFF_LABELS)
+        and problem.mass is None
     ]
     # Lazy imports and the start of the compiler are paid once a process, so keep them out.
     for problem, solver in {case[1].library: case for case in reversed(cases)}.values():

@@ -21,11 +21,11 @@ from .solvers import Solver
 TITLE = "Gradients"
 NEURAL_SOLVE = f"{NEURAL_ODE} (solve only)"
 TARGETS = (
-    Target(("robertson",), "Isocline Rodas5P", ("Diffrax Kvaerno5",), 40),
-    Target(("hires",), "Isocline Rodas5P", ("Diffrax Kvaerno5",), 40),
-    Target(("lorenz",), "Isocline Tsit5", ("Diffrax Tsit5",), 3),
-    Target((NEURAL_ODE,), "Isocline Tsit5", ("Diffrax Tsit5",), 1.4),
-    Target((NEURAL_SOLVE,), "Isocline Tsit5", ("Diffrax Tsit5",), 1),
+    Target(("robertson",), ("Isocline Rodas5P",), ("Diffrax Kvaerno5",), 40),
+    Target(("hires",), ("Isocline Rodas5P",), ("Diffrax Kvaerno5",), 40),
+    Target(("lorenz",), ("Isocline Tsit5",), ("Diffrax Tsit5",), 3),
+    Target((NEURAL_ODE,), ("Isocline Tsit5",), ("Diffrax Tsit5",), 1.4),
+    Target((NEURAL_SOLVE,), ("Isocline Tsit5",), ("Diffrax Tsit5",), 1),
     MemoryTarget(LARGE_STATE, "Isocline Tsit5", megabytes=300),
 )
 # Both libraries' default. Diffrax sizes its checkpoints by it, so a lavish limit would be unfair.

@@ -1,6 +1,7 @@
-"""Figures. A colour stands for a library, and a line style for each of its methods."""
+"""Figures."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -11,50 +12,69 @@ from .report import Results
 
 # Told apart with any common form of colour blindness.
 _COLOURS = {"Isocline": "#0072B2", "Diffrax": "#D55E00", "pydiffsol": "#009E73", "SciPy": "#777777"}
-_SECOND_METHODS = ("Rodas4P", "Vern9", "Dopri8", "Kvaerno5+PI", "ESDIRK34")
-_OTHER_STYLES = {"Isocline Radau5": ".-.", "Isocline Kvaerno5": ".:"}
+_SECOND_METHODS = ("Vern9", "Dopri8", "Kvaerno5+PI", "ESDIRK34")
+_BESIDE_PEERS = {True: ("Rodas5P",), False: ("Tsit5", "Vern9")}
+_METHOD_STYLES = {
+    "Isocline Rodas5P": ("#0072B2", ".-"),
+    "Isocline Rodas4P": ("#56B4E9", ".--"),
+    "Isocline Radau5": ("#009E73", ".-"),
+    "Isocline BDF": ("#CC79A7", ".-"),
+    "Isocline Kvaerno5": ("#E69F00", ".-"),
+    "Isocline KenCarp4": ("#E69F00", ".--"),
+    "Isocline Auto": ("#000000", ".:"),
+    "Isocline Tsit5": ("#777777", ".-"),
+    "Isocline Vern9": ("#777777", ".--"),
+    "Diffrax Kvaerno5": ("#D55E00", ".-"),
+    "Diffrax Kvaerno5+PI": ("#D55E00", ".--"),
+}
 
 
 def work_precision(results: Results, target_error: float, path: Path) -> None:
-    """A panel for each problem, in one block of stiff problems and one of the others."""
-    blocks = {
-        title: names
-        for title, stiff in (("Stiff problems", True), ("Non-stiff problems", False))
-        if (names := [name for name in results if PROBLEMS[name].stiff == stiff])
-    }
-    rows = [math.ceil(len(names) / 4) for names in blocks.values()]
-    heights = [2.6 * count + 0.7 for count in rows]
-    figure = Figure(figsize=(11, sum(heights)), layout="constrained")
-    parts = figure.subfigures(len(blocks), 1, height_ratios=heights, squeeze=False)
-    for part, count, (title, names) in zip(parts.flat, rows, blocks.items()):
-        part.suptitle(title, fontweight="bold")
-        columns = math.ceil(len(names) / count)
-        lines = {}
-        for index, name in enumerate(names):
-            axes = part.add_subplot(count, columns, index + 1, xscale="log", yscale="log")
-            for label, result in results[name].items():
-                library, method = label.split()
-                # In order of error, since a curve in order of tolerance doubles back on itself.
-                points = sorted(result["points"], key=lambda point: point["error"])
-                points = [point for point in points if 1e-10 <= point["error"] <= 1e-2]
+    """Isocline's first choices beside the other libraries."""
+
+    def style(name: str, label: str) -> tuple[str, str] | None:
+        library, method = label.split()
+        if library == "Isocline" and method not in _BESIDE_PEERS[PROBLEMS[name].stiff]:
+            return None
+        return _COLOURS[library], ".--" if method in _SECOND_METHODS else ".-"
+
+    odes = {name: row for name, row in results.items() if PROBLEMS[name].mass is None}
+    _curves(odes, style, target_error, path)
+
+
+def methods(results: Results, target_error: float, path: Path) -> None:
+    """Every method, each in its own colour."""
+    _curves(results, lambda _, label: _METHOD_STYLES[label], target_error, path)
+
+
+def _curves(results: Results, style: Callable, target_error: float, path: Path) -> None:
+    """A panel of time against error for each problem, with the stiff ones first."""
+    names = sorted(results, key=lambda name: name in PROBLEMS and not PROBLEMS[name].stiff)
+    if not names:
+        return
+    rows = math.ceil(len(names) / 4)
+    columns = math.ceil(len(names) / rows)
+    figure, lines = Figure(figsize=(11, 2.6 * rows + 0.8), layout="constrained"), {}
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(rows, columns, index + 1, xscale="log", yscale="log")
+        for label, result in results[name].items():
+            # In order of error, since a curve in order of tolerance doubles back on itself.
+            points = sorted((point["error"], 1e3 * point["seconds"]) for point in result["points"])
+            points = [point for point in points if 1e-10 <= point[0] <= 1e-2]
+            if points and (chosen := style(name, label)):
                 (lines[label],) = axes.plot(
-                    [point["error"] for point in points],
-                    [1e3 * point["seconds"] for point in points],
-                    _OTHER_STYLES.get(label, ".--" if method in _SECOND_METHODS else ".-"),
-                    color=_COLOURS[library],
-                    linewidth=1.2,
-                    markersize=3,
+                    *zip(*points), chosen[1], color=chosen[0], linewidth=1.2, markersize=3
                 )
-            axes.axvline(target_error, color="black", linewidth=0.7, linestyle=":")
-            axes.set(title=name, xlabel="Error", xlim=(1e-10, 1e-2))
-            axes.set_ylabel("" if index % columns else "Time (ms)")
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(NullFormatter())
-            axes.grid(alpha=0.25)
-            axes.spines[["top", "right"]].set_visible(False)
-        part.legend(
-            lines.values(), lines, loc="outside lower center", ncols=7, frameon=False, fontsize=8
-        )
+        axes.axvline(target_error, color="black", linewidth=0.7, linestyle=":")
+        axes.set(title=name, xlabel="Error", xlim=(1e-10, 1e-2))
+        axes.set_ylabel("" if index % columns else "Time (ms)")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        lines.values(), lines, loc="outside lower center", ncols=7, frameon=False, fontsize=8
+    )
     figure.savefig(path, dpi=130)
 
 

@@ -19,30 +19,34 @@ Results = dict[str, dict[str, dict[str, Any]]]
 class Target:
     """`ours` should be `speed_up` times as fast as `peers`, as a geometric mean over `problems`.
 
-    On each problem, the fastest of `peers` counts.
+    On each problem, the fastest of each side counts.
     """
 
     problems: tuple[str, ...]
-    ours: str
+    ours: tuple[str, ...]
     peers: tuple[str, ...]
     speed_up: float
 
     def statement(self) -> tuple[str, str]:
         """The solvers, and what is asked of them."""
-        return f"{self.ours} against {' or '.join(self.peers)}", f"{self.speed_up:g}×"
+        return " against ".join(
+            map(" or ".join, (self.ours, self.peers))
+        ), f"{_digits(self.speed_up)}×"
 
     def verdict(self, results: Results) -> tuple[str, str]:
         """The measured speed-up, and whether it is enough."""
         try:
-            ours = [results[name][self.ours]["seconds"] for name in self.problems]
-            peer = [
-                min(results[name][label]["seconds"] or math.inf for label in self.peers)
-                for name in self.problems
-            ]
+            ours, peer = (
+                [
+                    min(results[name][label]["seconds"] or math.inf for label in side)
+                    for name in self.problems
+                ]
+                for side in (self.ours, self.peers)
+            )
         except KeyError:
             return "", "not measured"
-        if None in ours:
-            return f"{self.ours} fell short", "**missed**"
+        if math.inf in ours:
+            return "Isocline fell short", "**missed**"
         if math.inf in peer:
             return "the peer fell short", "no comparison"
         measured = statistics.geometric_mean(peer) / statistics.geometric_mean(ours)

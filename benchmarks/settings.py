@@ -7,13 +7,11 @@ from .problems import PROBLEMS, Problem
 from .report import MemoryTarget, Target
 from .solvers import SOLVERS, Solver
 
-SMALL_ODES = tuple(
-    name for name, problem in PROBLEMS.items() if problem.mass is None and problem.y0.size <= 28
-)
+SMALL = tuple(name for name, problem in PROBLEMS.items() if problem.y0.size <= 28)
 # Only the gradient suite has these two.
 NEURAL_ODE, LARGE_STATE = "neural_ode", "large_state"
-LINEAR_ALGEBRA = "matrices"
-PROBLEM_NAMES = (*SMALL_ODES, NEURAL_ODE, LARGE_STATE, LINEAR_ALGEBRA)
+NETWORK, LINEAR_ALGEBRA = "network", "matrices"
+PROBLEM_NAMES = (*SMALL, NETWORK, NEURAL_ODE, LARGE_STATE, LINEAR_ALGEBRA)
 STIFF_TARGET_PROBLEMS = ("robertson", "hires", "orego", "pollution")
 
 
@@ -28,12 +26,12 @@ class Settings:
 
     def cases(self) -> Iterator[tuple[Problem, Solver]]:
         for name in self.problems:
-            if name not in SMALL_ODES:
+            if name not in SMALL:
                 continue
             for solver in SOLVERS:
-                selected = solver.library in self.libraries and solver.stiff == PROBLEMS[name].stiff
+                selected = solver.library in self.libraries and solver.suits(PROBLEMS[name])
                 needed = self.only_for is None or any(
-                    name in target.problems and solver.label in (target.ours, *target.peers)
+                    name in target.problems and solver.label in (*target.ours, *target.peers)
                     for target in self.only_for
                 )
                 if selected and needed:

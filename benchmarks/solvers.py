@@ -30,6 +30,22 @@ class Run(NamedTuple):
     call: Callable[[], Any]  # what is timed; it returns once the answer is ready
     states: Callable[[], np.ndarray | None]  # at the reference times, or None after a failure
 
+    @classmethod
+    def of_jitted(cls, program: Callable, inputs_at: Callable[[float], tuple]) -> "Runner":
+        """`program` returns its answer and whether it succeeded. It is compiled here."""
+        jax.block_until_ready(program(*jax.device_put(inputs_at(1e-4))))
+
+        def at_tolerance(rtol: float) -> Run:
+            inputs = jax.device_put(inputs_at(rtol))
+
+            def states() -> np.ndarray | None:
+                answer, succeeded = program(*inputs)
+                return np.asarray(answer) if succeeded else None
+
+            return cls(lambda: program(*inputs)[0].block_until_ready(), states)
+
+        return at_tolerance
+
 
 Runner = Callable[[float], Run]  # takes rtol
 
@@ -38,11 +54,16 @@ Runner = Callable[[float], Run]  # takes rtol
 class Solver:
     library: str
     method: str
-    stiff: bool
+    stiff: bool | None  # the problems that it is run on; None for both kinds
 
     @property
     def label(self) -> str:
         return f"{LIBRARY_NAMES[self.library]} {self.method}"
+
+    def suits(self, problem: Problem) -> bool:
+        if problem.mass is not None:
+            return self.label in ("Isocline Rodas5P", "Isocline Radau5", "Isocline BDF")
+        return self.stiff in (None, problem.stiff)
 
     def prepare(self, problem: Problem) -> Runner:
         if self.library in JAX_LIBRARIES:
@@ -59,16 +80,18 @@ LIBRARY_NAMES = {
 }
 
 SOLVERS = (
-    Solver("isocline", "Rodas5P", stiff=True),
+    Solver("isocline", "Rodas5P", stiff=None),
     Solver("isocline", "Rodas4P", stiff=True),
     Solver("isocline", "Radau5", stiff=True),
+    Solver("isocline", "BDF", stiff=True),
     Solver("isocline", "Kvaerno5", stiff=True),
+    Solver("isocline", "Auto", stiff=None),
     Solver("diffrax", "Kvaerno5", stiff=True),
     Solver("diffrax", "Kvaerno5+PI", stiff=True),
     Solver("pydiffsol", "BDF", stiff=True),
     Solver("pydiffsol", "ESDIRK34", stiff=True),  # level with BDF on pollution
     Solver("scipy", "LSODA", stiff=True),
-    Solver("isocline", "Tsit5", stiff=False),
+    Solver("isocline", "Tsit5", stiff=None),
     Solver("isocline", "Vern9", stiff=False),
     Solver("diffrax", "Tsit5", stiff=False),
     Solver("diffrax", "Dopri8", stiff=False),
@@ -77,25 +100,31 @@ SOLVERS = (
 )
 
 
+def configured(library: ModuleType, method: str, rtol: jax.Array, atol: jax.Array) -> dict:
+    """The `solver` and the `stepsize_controller`."""
+    gains = PI_GAINS if method.endswith("+PI") else {}
+    return {
+        "solver": getattr(library, method.removesuffix("+PI"))(),
+        "stepsize_controller": library.PIDController(rtol=rtol, atol=atol, **gains),
+    }
+
+
 def jax_solve(library: ModuleType, method: str, problem: Problem) -> Callable:
     """A new function `(y0, args, rtol) -> (ys, succeeded)`, for Isocline or Diffrax."""
-    gains = PI_GAINS if method.endswith("+PI") else {}
+    mass = {} if problem.mass is None else {"mass_matrix": problem.mass}
 
     def solve(y0: jax.Array, args: jax.Array, rtol: jax.Array) -> tuple[jax.Array, jax.Array]:
         solution = library.diffeqsolve(
-            library.ODETerm(problem.f),
-            getattr(library, method.removesuffix("+PI"))(),
+            library.ODETerm(problem.f, **mass),
             t0=problem.t0,
             t1=problem.t1,
             dt0=FIRST_STEPS.get((library.__name__, problem.name)),
             y0=y0,
             args=args,
             saveat=library.SaveAt(ts=_save_times(problem)),
-            stepsize_controller=library.PIDController(
-                rtol=rtol, atol=problem.atol_scale * rtol, **gains
-            ),
             max_steps=MAX_STEPS,
             throw=False,
+            **configured(library, method, rtol, problem.atol_scale * rtol),
         )
         return solution.ys, solution.result == library.RESULTS.successful
 
@@ -121,18 +150,7 @@ def _save_times(problem: Problem) -> np.ndarray:
 
 def _jax_runner(library: ModuleType, method: str, problem: Problem) -> Runner:
     solve = jax.jit(jax_solve(library, method, problem))
-    jax.block_until_ready(solve(*jax_inputs(problem, 1e-6)))
-
-    def at_tolerance(rtol: float) -> Run:
-        inputs = jax_inputs(problem, rtol)
-
-        def states() -> np.ndarray | None:
-            ys, succeeded = solve(*inputs)
-            return np.asarray(ys) if succeeded else None
-
-        return Run(lambda: solve(*inputs)[0].block_until_ready(), states)
-
-    return at_tolerance
+    return Run.of_jitted(solve, functools.partial(jax_inputs, problem))
 
 
 def _scipy_runner(method: str, problem: Problem) -> Runner:

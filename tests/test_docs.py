@@ -56,3 +56,19 @@ def test_the_fit_recovers_the_rates_within_its_error_bars():
     output = run(ROOT / "examples" / "fit_robertson.py")
     errors_off = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("k")]
     assert len(errors_off) == 3 and max(map(abs, errors_off)) < 3
+
+
+@pytest.mark.thorough
+def test_the_sweep_meets_the_reduced_law_where_that_holds():
+    output = run(ROOT / "examples" / "kinetics_sweep.py")
+    rows = [list(map(float, line.split())) for line in output.splitlines() if line.startswith("1e")]
+    assert "1001 solves in float32" in output
+    assert abs(rows[0][1] - rows[0][2]) < 1e-3 and rows[-1][2] > 5 * rows[-1][1]
+    assert "host callbacks: 0" in output or importlib.util.find_spec("libtpu") is None
+
+
+@pytest.mark.thorough
+def test_the_amplifier_meets_its_published_output():
+    output = run(ROOT / "examples" / "transistor.py")
+    found, published = map(float, re.search(r"output: (\S+) V, published: (\S+)", output).groups())
+    assert abs(found - published) < 1e-5

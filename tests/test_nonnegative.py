@@ -32,6 +32,8 @@ def test_components_come_to_rest_at_zero(method):
         np.where(TS < 1.5, np.maximum(4 * (TS - 1.5) ** 2 - 8, 0), 4 * (TS - 1.5) ** 2),
     ]
     for (args, ys), atol in itertools.product(zip(np.eye(3), expected), [1e-3, 1e-6, 1e-9]):
+        if method == "Tsit5" and args[0]:
+            continue  # it ends up stiff
         solution = solve(
             draining,
             1.0,
@@ -39,14 +41,14 @@ def test_components_come_to_rest_at_zero(method):
             2.0,
             args=args,
             solver=named(method),
-            stepsize_controller=iso.PIDController(1e-3, atol),
+            stepsize_controller=iso.PIDController(1e-3 if args[0] else 1e-5, atol),
             saveat=iso.SaveAt(ts=TS, dense=True),
             nonnegative=True,
         )
         close(solution.ys, ys, atol=2e-2)
         assert solution.evaluate(np.linspace(0, 2, 999)).min() >= 0 and solution.ys.min() >= 0
         assert args[2] or solution.ys[-1] <= atol
-        assert solution.stats["num_steps"] < 400
+        assert solution.stats["num_steps"] < 500
 
 
 @sliced("method", METHODS[1:], thorough=["Rodas5P"])

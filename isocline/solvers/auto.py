@@ -19,10 +19,10 @@ from .jacobian import linearise
 from .rosenbrock import AbstractRosenbrock, Rodas5P
 from .system import System
 
-# A step looks stiff if hρ passes this share of the explicit method's stability limit, or if ρ is
-# this many times the solution's own rate. At tight tolerances the second comes first.
-_NEAR_STABILITY_LIMIT, _SCALES_APART = 0.7, 20
-# It looks clearly otherwise if it misses both by this factor.
+# A step looks stiff if hρ passes the second of these shares of the explicit method's stability
+# limit; or the first, with ρ this many times the solution's own rate, as at tight tolerances.
+_LIMIT_SHARES, _SCALES_APART = (0.05, 0.7), 20
+# It looks clearly otherwise if it misses that by this factor.
 _MARGIN = 1.5
 # A switch takes a lead of this many steps, plus the explicit steps that a stiff one costs. The
 # lead to become stiff doubles with each return, so that the solve cannot dither.
@@ -192,9 +192,8 @@ class Auto(AbstractAdaptiveSolver):
     def _reviewed(self, state: _State, outcome: _Outcome, h: Array, scale: Array) -> _State:
         """The choice of method, after one more attempt."""
         turn = _ratio(outcome.end_slope - state.slope, state.slope, scale)
-        enough = jnp.minimum(
-            _NEAR_STABILITY_LIMIT * self.explicit.stability_limit, _SCALES_APART * turn
-        )
+        limit = self.explicit.stability_limit
+        enough = jnp.clip(_SCALES_APART * turn, _LIMIT_SHARES[0] * limit, _LIMIT_SHARES[1] * limit)
         stiffness = jnp.abs(h) * outcome.rate
         # A step that overflowed counts as stiff.
         speaks_for = jnp.where(

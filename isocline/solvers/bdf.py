@@ -42,6 +42,7 @@ _ERROR_CONSTANTS = _KAPPA * _HARMONIC + 1 / (_ORDERS + 1)
 _AIM = 0.4
 # An accepted step is kept unless it should shrink below this share.
 _SHRINKS_BELOW = 0.85
+_FALL_OFF = 0.7
 _SAME_STEP = 1e-3
 
 
@@ -152,8 +153,15 @@ class BDF(AbstractImplicitSolver):
         else:
             is_open = jnp.where(_ORDERS < order, is_settled | has_failed, is_settled & ~has_failed)
             cost = jnp.log(sizes / _AIM**2) / (_ORDERS + 1).astype(sizes.dtype)
+        # Where the differences do not fall off, an order that is not A-stable is ringing.
+        differences = sizes / jnp.asarray(_ERROR_CONSTANTS**2, sizes.dtype)
+        rings = (_ORDERS > 2) & (differences > _FALL_OFF**2 * jnp.roll(differences, 1))
         is_open &= (jnp.abs(_ORDERS - order) == 1) & (_ORDERS <= self.max_order)
-        is_better = is_open & (cost < row(cost, order - 1))
+        is_better = is_open & jnp.where(
+            row(rings, order - 1),
+            _ORDERS < order,
+            (cost < row(cost, order - 1)) & ((_ORDERS < order) | ~rings),
+        )
         best = jnp.argmin(jnp.where(is_better, cost, jnp.inf)).astype(jnp.int32) + 1
         return jnp.where(jnp.any(is_better), best, order)
 

@@ -23,9 +23,7 @@ _FIELD_ULPS = 100
 _HELD_SHARES = 1 / 3, 1.25
 # Without an `atol`, a component counts as small below this share of the largest.
 _SMALL_SHARE = 1e-3
-# An algebraic residual is large if it takes this share of the tolerance to remove, so that a
-# Jacobian which is far too steep still shows.
-_CONSTRAINT_SHARE = 1e-4
+_CONSTRAINT_ROUNDINGS = 8
 
 
 class Correction(NamedTuple):
@@ -91,14 +89,14 @@ class Newton(eqx.Module):
             # Not the stage after the move alone: a wild one would loosen its own tolerance.
             smaller = jnp.minimum(jnp.abs(step.stages), jnp.abs(step.stages - step.move))
             magnitude = jnp.maximum(jnp.abs(y), smaller)
-            scale = bearable = self.scale(magnitude)
+            scale = self.scale(magnitude)
             rounding = _ROUNDING_ULPS * limits.eps * jnp.maximum(magnitude, jnp.abs(step.known))
-            is_algebraic = jnp.array(False)
+            bearable, is_algebraic = scale, jnp.array(False)
             if constraints is not None:
-                rounding, is_algebraic = rounding + constraints.noise / 4, constraints.rows
-                scale += constraints.noise
-                slack = jnp.atleast_2d(rounding + _CONSTRAINT_SHARE * scale).max(axis=0)
-                bearable = jnp.where(is_algebraic, 8 * times(constraints.steepness, slack), scale)
+                scale, rounding = scale + constraints.noise, rounding + constraints.noise / 4
+                is_algebraic = constraints.rows
+                own = _bearable_residual(constraints, last, step, aim * scale, rounding)
+                bearable = jnp.where(is_algebraic, own, bearable)
             size = _rms(jnp.maximum(jnp.abs(step.move) - 2 * rounding, 0) / scale)
             rate = jnp.where((count > 1) & (size > 0), size / last.size, 0)
             is_near = (count > 1) & ((rate * size < aim * (1 - rate)) | (size < aim / 10))
@@ -131,6 +129,21 @@ class Newton(eqx.Module):
         return end.slopes, end.outcome
 
 
+def _bearable_residual(
+    constraints: Constraints, last: _Iterate, step: Correction, aim: Array, rounding: Array
+) -> Array:
+    """For algebraic equations, whose residuals have no tolerance of their own.
+
+    If a correction removed a small share of one, the rest takes that many more corrections. It is
+    bearable if those stay within the `aim`, or if it is rounding.
+    """
+    limits = jnp.finfo(aim.dtype)
+    removed = jnp.maximum(jnp.abs(1 - step.residual / last.residual), limits.eps)
+    is_near = (last.outcome.iterations > 1) & (_rms(step.move / aim) < removed)
+    noise = times(constraints.steepness, jnp.atleast_2d(rounding).max(axis=0))
+    return jnp.where(is_near, jnp.inf, _CONSTRAINT_ROUNDINGS * noise + limits.tiny)
+
+
 def _unless_held(
     last: _Iterate,
     new: _Iterate,
@@ -145,7 +158,7 @@ def _unless_held(
     from the estimates too. The first correction says little, since other modes dominate it.
     """
     is_large, share = jnp.abs(step.residual) > bearable, step.residual / last.residual
-    is_held = ((new.outcome.iterations == 2) & ~is_algebraic) | (
+    is_held = (new.outcome.iterations == 2) | (
         (share > _HELD_SHARES[0]) & (share < _HELD_SHARES[1])
     )
     is_near = new.outcome.converged

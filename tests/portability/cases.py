@@ -19,19 +19,29 @@ def field(t, y, args):
     return t.astype(y.real.dtype) - jnp.outer(y, y) @ y
 
 
+SPLIT = iso.MultiTerm(iso.ODETerm(lambda t, y, args: y[::-1]), iso.ODETerm(field))
+SINGULAR = iso.ODETerm(field, mass_matrix=[[1, 1], [1, 1]])
+
+
 def as_complex64(y):
     """Not complex128, on which the TPU compiler of jax 0.10.2 aborts."""
     return jax.lax.complex(y.astype(jnp.float32), y.astype(jnp.float32))
 
 
 def solving(
-    solver, controller=PID, dt0=None, saveat=iso.SaveAt(ts=[0.5, 1.0]), state=lambda y: y, **more
+    solver,
+    controller=PID,
+    dt0=None,
+    saveat=iso.SaveAt(ts=[0.5, 1.0]),
+    state=lambda y: y,
+    term=iso.ODETerm(field),
+    **more,
 ):
     def run(y0, throw):
         options = dict(
             saveat=saveat, stepsize_controller=controller, max_steps=999, throw=throw, **more
         )
-        return iso.diffeqsolve(iso.ODETerm(field), solver, 0.0, 1.0, dt0, state(y0), **options)
+        return iso.diffeqsolve(term, solver, 0.0, 1.0, dt0, state(y0), **options)
 
     return run
 
@@ -96,10 +106,36 @@ CASES = {
     "stiff gradient": (gradient(solving(iso.Rodas3P())), 2),
     "ESDIRK gradient": (gradient(solving(iso.Kvaerno3())), 2),
     "Radau gradient": (gradient(solving(iso.Radau5())), 2),
+    "BDF gradient, DAE": (gradient(solving(iso.BDF(), term=SINGULAR)), 2),
+    "IMEX gradient": (gradient(solving(iso.Sil3(), term=SPLIT)), 2),
+    "Auto gradient, nonnegative": (gradient(solving(iso.Auto(), nonnegative=True)), 2),
     "ForwardSensitivity": (gradient(solving(iso.Heun(), adjoint=iso.ForwardSensitivity())), 2),
     "InterpolatingAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.InterpolatingAdjoint())), 2),
     "BacksolveAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.BacksolveAdjoint())), 2),
     "error_if": (checked, 3),
+}
+
+# These repeat the code of those above with other coefficients or sizes, so CI leaves them out.
+_OTHER_SOLVERS = """Rodas4P Rodas5P ImplicitEuler TRBDF2 Kvaerno4 Kvaerno5 KenCarp3 KenCarp4
+KenCarp5 Euler Midpoint Ralston Tsit5 Dopri5 Dopri8 Vern7 Vern9""".split()
+VARIANTS = {
+    **{
+        f"{name} gradient": (
+            gradient(
+                solving(
+                    getattr(iso, name)(),
+                    *((iso.ConstantStepSize(), 0.1) if "Euler" in name else ()),
+                    term=SPLIT,
+                )
+            ),
+            2,
+        )
+        for name in _OTHER_SOLVERS
+    },
+    "Rodas gradient, DAE": (gradient(solving(iso.Rodas5P(), term=SINGULAR)), 2),
+    "Radau gradient, DAE": (gradient(solving(iso.Radau5(), term=SINGULAR)), 2),
+    "large BDF gradient": (gradient(solving(iso.BDF())), 40),
+    "large Radau gradient": (gradient(solving(iso.Radau5())), 40),
 }
 
 # Programs that the checks must object to, which shows that they can.

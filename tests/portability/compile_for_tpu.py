@@ -20,7 +20,7 @@ os.environ.update(
 import jax  # noqa: E402
 from jax.experimental import topologies  # noqa: E402
 
-from .cases import CASES, UNPORTABLE  # noqa: E402
+from .cases import CASES, UNPORTABLE, VARIANTS  # noqa: E402
 from .findings import findings  # noqa: E402
 from .linalg_cases import LINALG_CASES  # noqa: E402
 
@@ -30,7 +30,7 @@ def main(dtype, *names):
     device = topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
     for name in names:
-        function, size = (CASES | LINALG_CASES | UNPORTABLE)[name]
+        function, size = (CASES | LINALG_CASES | UNPORTABLE | VARIANTS)[name]
         y = jax.ShapeDtypeStruct((size,), dtype, sharding=sharding)
         try:
             lowered = jax.jit(functools.partial(function, throw=True)).lower(y)

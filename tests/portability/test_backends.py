@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from .cases import CASES, UNPORTABLE
+from .cases import CASES, UNPORTABLE, VARIANTS
 from .findings import complex128_aborts, findings
 from .linalg_cases import CALLS, LINALG_CASES
 
@@ -49,7 +49,7 @@ def groups():
         yield pytest.param(dtype, names, marks=marks, id=f"{dtype}-{names[0]}")
     for dtype in ("float32", "float64"):
         taken = [name for other, names, _ in GROUPS if other == dtype for name in names]
-        rest = [name for name in CASES | LINALG_CASES if name not in taken]
+        rest = [name for name in CASES | VARIANTS | LINALG_CASES if name not in taken]
         for part in range(8):
             yield pytest.param(
                 dtype, rest[part::8], marks=pytest.mark.exhaustive, id=f"{dtype}-{part}"

@@ -65,10 +65,11 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
         (y0, _), (dy0, dt0) = jax.jvp(lambda p: start_of(plan_of(p)), (parameters,), (change,))
         start = (y0, dy0 - dt0 * plan.first_slope())
         method, mass = Method.like(plan), None
-        if plan.setting.system.mass is not None:  # P s' + dP y' = f_y s + f_p dp
+        if (given := plan.setting.system.mass) is not None:  # P s' + dP y' = f_y s + f_p dp
             own, moved = jax.jvp(
                 lambda p: plan_of(p).setting.system.mass_matrix, (parameters,), (change,)
             )
+            moved = jnp.where(given.is_algebraic[:, None], 0, moved)  # the rank stays
             mass = jnp.block([[own, jnp.zeros_like(own)], [moved, own]])
         if (tolerances := method.tolerances(plan)) is not None:
             method = method.with_tolerances(*((each, each) for each in tolerances))
