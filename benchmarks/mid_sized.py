@@ -27,6 +27,8 @@ TARGETS = tuple(
 )
 # Diffrax sizes its checkpoints by this, so a lavish limit would be unfair.
 _MAX_STEPS = 8192
+# From its own first step, the gradient ends in an error of its linear solver.
+_DIFFRAX_FIRST_STEP = 1e-8
 
 
 def measure(settings: Settings) -> Results:
@@ -71,7 +73,7 @@ def _runner(network: Network, solver: Solver, name: str) -> Runner:
             library.ODETerm(network.f),
             t0=0.0,
             t1=TS[-1],
-            dt0=None,
+            dt0=_DIFFRAX_FIRST_STEP if solver.library == "diffrax" else None,
             y0=network.y0,
             args=jnp.exp(log_rates),
             saveat=library.SaveAt(ts=TS),

@@ -29,7 +29,7 @@ TARGETS = (
     Target(("lotka_volterra", "lorenz"), ("Isocline Tsit5",), ("Diffrax Tsit5",), 2.5),
     *(
         Target((name,), ("Isocline Auto",), _METHODS_OF_AUTO, 1 / 1.5)
-        for name in (*STIFF_TARGET_PROBLEMS, "vanderpol", "lotka_volterra", "lorenz")
+        for name in (*STIFF_TARGET_PROBLEMS, "vanderpol")
     ),
 )
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import select, this_member, when
+from .._plumbing import reduce_last, select, this_member, when
 from ..linalg.systems.stepping import times
 from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Forecast, Interior, Span, Work
 from .explicit import AbstractExplicitRungeKutta, Tsit5
@@ -223,6 +223,6 @@ def _irregular(y: Array) -> Array:
 
 
 def _ratio(upper: Array, lower: Array, scale: Array) -> Array:
-    """Of the largest entries, in units of the tolerance. It is zero if `upper` is."""
-    above, below = (jnp.max(jnp.abs(vector) / scale) for vector in (upper, lower))
+    """Of two sizes, in units of the tolerance. It is zero if `upper` is."""
+    above, below = (reduce_last(lax.add, jnp.abs(vector) / scale) for vector in (upper, lower))
     return jnp.where(above == 0, 0, above / below)
