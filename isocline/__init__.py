@@ -24,6 +24,8 @@ from .integrate.diffeqsolve import diffeqsolve
 from .integrate.saveat import SaveAt, SubSaveAt
 from .integrate.solution import Solution
 from .integrate.solve import solve
+from .integrate.sparsity import find_sparsity
+from .linalg.sparse.structure import Banded
 from .solvers.auto import Auto
 from .solvers.base import AbstractAdaptiveSolver, AbstractSolver
 from .solvers.bdf import BDF
@@ -60,6 +62,7 @@ __all__ = [
     "AbstractTerm",
     "Auto",
     "BacksolveAdjoint",
+    "Banded",
     "Bosh3",
     "ConstantStepSize",
     "DenseInterpolation",
@@ -102,6 +105,7 @@ __all__ = [
     "adjoint_rms_seminorm",
     "diffeqsolve",
     "errors",
+    "find_sparsity",
     "is_event",
     "is_okay",
     "is_successful",

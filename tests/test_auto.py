@@ -31,7 +31,7 @@ def test_each_member_switches_both_ways_by_itself():
     solution = jax.jit(jax.vmap(passage))(CASES)
     close(solution.ys, np.sin(30), atol=1e-6)
     stiff_share = solution.stats["num_jacobians"] / solution.stats["num_steps"]
-    assert stiff_share[0] == 0 and 0.05 < stiff_share[1] < 0.5 and np.all(stiff_share[2:] > 0.9)
+    assert stiff_share[0] == 0 and 0.05 < stiff_share[1] < 0.7 and np.all(stiff_share[2:] > 0.9)
     assert np.all(solution.stats["num_steps"] < 1000)
 
 

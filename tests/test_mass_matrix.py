@@ -24,7 +24,7 @@ def test_the_rank_is_found_whatever_the_units(dtype):
     for rank in list(range(n + 1)) * 8:
         matrix = rng.normal(size=(n, rank)) @ rng.normal(size=(rank, n))
         matrix = (10 ** rng.uniform(-9, 3, (n, 1)) * matrix).astype(dtype)
-        rows, (projector, is_algebraic) = reduced(matrix)
+        rows, (projector, is_algebraic, _) = reduced(matrix)
         assert is_algebraic.sum() == n - rank
         close(np.diag(projector), ~is_algebraic)
         assert np.all(

@@ -1,9 +1,16 @@
 """What `vmap`, `shard_map` and tracing ask of a loop, kept out of the numerical code."""
 
 from .analytic import frechet
-from .arrays import all_finite, reduce_last, row, set_row
+from .arrays import all_finite, irregular, reduce_last, row, set_row
 from .batching import any_member, repeat, select, this_member, when
-from .implicit import differentiated_as, implicit, implicit_in, linear_solve, standard_promotion
+from .implicit import (
+    differentiated_as,
+    implicit,
+    implicit_in,
+    linear_solve,
+    standard_promotion,
+    transpose_of,
+)
 from .lanes import in_lanes
 from .sharding import vary, vary_like, varying_axes
 from .tracing import Traced, equations, full_precision
@@ -19,6 +26,7 @@ __all__ = [
     "implicit",
     "implicit_in",
     "in_lanes",
+    "irregular",
     "linear_solve",
     "reduce_last",
     "repeat",
@@ -27,6 +35,7 @@ __all__ = [
     "set_row",
     "standard_promotion",
     "this_member",
+    "transpose_of",
     "vary",
     "vary_like",
     "varying_axes",

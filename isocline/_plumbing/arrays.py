@@ -35,3 +35,12 @@ def reduce_last(operation: Callable, array: Array) -> Array:
 
 def all_finite(vector: Array) -> Array:
     return reduce_last(lax.bitwise_and, jnp.isfinite(vector))
+
+
+def irregular(like: Array) -> Array:
+    """A fixed vector with no pattern to its signs, and sizes from 1/2 to 1."""
+    # Knuth's multiplicative hash, of the square so that no stride is periodic.
+    places = lax.iota(jnp.uint32, like.size) + jnp.uint32(1)
+    bits = places * places * jnp.uint32(2654435761) >> jnp.uint32(8)
+    spread = bits.astype(like.dtype) / 2**24 - 0.5
+    return spread + jnp.where(spread < 0, -0.5, 0.5).astype(like.dtype)

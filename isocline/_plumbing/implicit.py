@@ -174,13 +174,15 @@ def linear_solve(
 
     Without `transposed`, JAX transposes `solve`.
     """
-
-    def by_transposing(cotangent: Array) -> Array:
-        return jax.vjp(solve, jnp.zeros_like(cotangent))[1](cotangent)[0]
-
-    transposed = transposed or by_transposing
+    transposed = transposed or (lambda cotangent: transpose_of(solve, cotangent)(cotangent))
     right = vary_like(right, apply(right))
     return lax.custom_linear_solve(apply, right, lambda _, b: solve(b), lambda _, b: transposed(b))
+
+
+def transpose_of(linear: Callable[[Array], Array], example: Array) -> Callable[[Array], Array]:
+    """Of a square map."""
+    pullback = jax.vjp(linear, jnp.zeros_like(example))[1]
+    return lambda cotangent: pullback(cotangent)[0]
 
 
 @contextlib.contextmanager

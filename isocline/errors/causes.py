@@ -117,6 +117,22 @@ NEWTON_FAILED = _cause(
     "Shorten fixed steps, or let a `PIDController` choose them. If one did, lower any `dtmin`, and "
     "look for a blow-up or a jump in the field at this time.",
 )
+WRONG_PATTERN = _cause(
+    RESULTS.wrong_sparsity, "It showed near t = {time}, in the row of y{component}."
+)
+NEEDS_PIVOTING = _cause(
+    RESULTS.singular,
+    "The step began at t = {time} and had size {step}.",
+    "A sparse step's matrix was singular, or needed rows exchanged between the blocks of its band, "
+    "and no shorter step was possible. Shorten fixed steps. In a DAE, put each algebraic equation "
+    "in the row of a variable that it determines.",
+)
+GMRES_STALLED = _cause(
+    RESULTS.stagnation,
+    "The step began at t = {time} and had size {step}.",
+    "GMRES did not converge, and no shorter step was possible. Give it a `preconditioner`, or "
+    "check that yours is linear, finite and not singular; or raise its `max_iterations`.",
+)
 _SHORT_STEP = (
     "At t = {time} the step had shrunk to {step}, and y{component} = {value} was changing fastest."
 )
@@ -142,6 +158,12 @@ STEP_LIMIT_COLLAPSING = _cause(
     _SHORT_STEP,
     "The solve reached `max_steps` with a step size that had nearly vanished. The solution may "
     "blow up or the field may be singular at this time, and then more steps will not help.",
+)
+STEP_LIMIT_GMRES = _cause(
+    RESULTS.max_steps_reached,
+    _PROGRESS,
+    "The solve reached `max_steps` before `t1`, because GMRES did not converge in longer steps. "
+    "Give it a `preconditioner` or a better one, or raise its `restart` and `max_iterations`.",
 )
 STEP_LIMIT_STIFF = _cause(
     RESULTS.max_steps_reached,

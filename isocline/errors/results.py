@@ -41,7 +41,8 @@ class RESULTS(eqx.Enumeration):
         "The step size vanished. The solution probably blows up or has a singularity at this "
         "time: check the model, or end the solve before it. If it should stay bounded, a loose "
         "step may have led it astray, say to a negative concentration: lower `atol`, or use "
-        "`Rodas5P()`. If the tolerances are near the precision of the state, use float64."
+        "`Rodas5P()`. If the field jumps here, raise `atol` instead. If the tolerances are near "
+        "the precision of the state, use float64."
     )
     invalid_times = (
         "The times do not fit together. `dt0` must point from `t0` to `t1`, and save times must "
@@ -58,6 +59,10 @@ class RESULTS(eqx.Enumeration):
         "The tolerances ask for more digits than the state's precision holds. Keep `rtol` above "
         "about 1e-6 in float32 and 1e-14 in float64, or raise `atol`. For float64, call "
         '`jax.config.update("jax_enable_x64", True)` and pass a float64 `y0`.'
+    )
+    wrong_sparsity = (
+        "The Jacobian has an entry outside `jac_sparsity`. Add it to the pattern, which runs over "
+        "the flattened leaves of `y0`, or get the pattern from `find_sparsity`."
     )
     inconsistent_start = (
         "No state near `y0` satisfies the algebraic equations with `mass_matrix @ y0` held fixed. "

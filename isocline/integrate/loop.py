@@ -11,22 +11,24 @@ from jax import Array, lax
 
 from .._plumbing import any_member, select, this_member, vary_like, when
 from ..errors import causes
+from ..linalg.systems.stepping import magnitude_times
 from ..solvers.base import AbstractSolver, Attempt, Interior, Span, Work
 from ..solvers.interpolant import Interpolant
 from ..solvers.system import System
-from .controllers.base import Control, Trial, Verdict
-from .nonnegative import at_least_zero
+from .controllers.base import Control, Noise, Trial, Verdict
+from .nonnegative import at_least_zero, lifted
 from .recorders import Piece, Recorder, Recording, Step
 from .time import Interval, Time
 
 RUNNING = -1  # a status; any other is a cause
 
-# A step has vanished when it is this many roundings of the time. Compensation gives even a
-# float32 time about the resolution of a float64.
+# A step has vanished when it is this many roundings of the compensated time, or this share of it.
+# To cross a jump in the field under a small `atol`, it may have to be below the spacing of floats.
 _VANISHING_ROUNDINGS = 16
-_DOUBLE_EPS = 2.0**-52
+_VANISHING_SHARE = 2.0**-56
 # The field sees the time blurred by this many roundings, and by enough to span a step.
-_BLUR_ULPS, _LEAST_BLUR = 2, 64 * _VANISHING_ROUNDINGS * _DOUBLE_EPS
+_BLUR_ULPS, _LEAST_BLUR = 2, 2.0**-42
+_DIFFERENTIAL_ULPS = 4
 # A step is stretched to a stop that it misses by rounding alone, and never by more than this share.
 _STRETCH_ULPS = 4
 _MOST_STRETCH = 1 / 16
@@ -139,7 +141,7 @@ def take_stride(
     attempt = solver.attempt(system, span, here.y, here.stepper)
     there = _move(here, attempt, end)
     if system.nonnegative is not None:
-        attempt, there = _cut_off(problem, attempt, there)
+        attempt, there = _cut_off(problem, here, attempt, there)
 
     inside = Interior(straight(solver, here.y), jnp.int32(0))
     if wishes := is_looked_into(end):
@@ -171,16 +173,21 @@ def _move(here: Position, attempt: Attempt, end: Time) -> Position:
     return Position(end, y, lax.stop_gradient(addend - (y - here.y)), attempt.state_if_accepted)
 
 
-def _cut_off(problem: Problem, attempt: Attempt, there: Position) -> tuple[Attempt, Position]:
+def _cut_off(
+    problem: Problem, here: Position, attempt: Attempt, there: Position
+) -> tuple[Attempt, Position]:
     """Lifts the components that must not be negative, and counts that as an error."""
-    y = at_least_zero(there.y, problem.system.nonnegative)
-    shift = y - there.y
-    is_cut = jnp.any(shift > 0)
-    shifted = functools.partial(problem.solver.shifted, problem.system, there.t.value, y, shift)
+    system = problem.system
+    shift = lax.stop_gradient(at_least_zero(there.y, system.nonnegative) - there.y)
+    if attempt.error is not None:
+        attempt = attempt._replace(error=jnp.maximum(jnp.abs(attempt.error), shift))
+    if system.mass is not None:  # lifting would break the other equations
+        return attempt, there
+    y, is_cut = lifted(system, there.t.value, here.y, there.y), jnp.any(shift > 0)
+    shifted = functools.partial(problem.solver.shifted, system, there.t.value, y, shift)
     stepper = when(is_cut, lambda: shifted(there.stepper), there.stepper, y)
     attempt = attempt._replace(
-        increment=attempt.increment + shift,
-        error=None if attempt.error is None else jnp.maximum(jnp.abs(attempt.error), shift),
+        increment=attempt.increment + (y - there.y),
         work=attempt.work._replace(evaluations=attempt.work.evaluations + is_cut.astype(jnp.int32)),
     )
     return attempt, Position(there.t, y, jnp.where(shift > 0, 0, there.dropped), stepper)
@@ -205,19 +212,21 @@ def _trial(problem: Problem, stride: Stride, proposed: Array) -> Trial:
     )
 
 
-def _noise(problem: Problem, stride: Stride) -> Array | None:
+def _noise(problem: Problem, stride: Stride) -> Noise | None:
     """Algebraic variables follow the time at once, so they take on its rounding too.
 
     That also lets a step as short as that rounding carry them over a jump.
     """
-    mass, attempt, (start, h, _) = problem.system.mass, stride.attempt, stride.step.piece
+    mass, attempt, (start, h, curve) = problem.system.mass, stride.attempt, stride.step.piece
     if mass is None or attempt.noise is None or attempt.error is None:
         return None
     blur = max(_BLUR_ULPS * float(jnp.finfo(h.dtype).eps), _LEAST_BLUR) * jnp.abs(start.value / h)
-    moved = jnp.abs(mass.algebraic_part(attempt.increment))
-    is_moved = jnp.any(jnp.eye(len(moved), dtype=moved.dtype) != mass.projector, axis=1)
-    moved = jnp.maximum(moved, jnp.where(is_moved, jnp.abs(attempt.error), 0))
-    return attempt.noise + blur.astype(moved.dtype) * moved
+    moved = jnp.maximum(jnp.abs(attempt.increment), jnp.abs(attempt.error))
+    blurred = jnp.where(mass.is_slaved, blur.astype(moved.dtype) * moved, 0)
+    rounding = jnp.finfo(moved.dtype).eps * magnitude_times(
+        mass.projector, jnp.abs(curve.y0) + moved
+    )
+    return Noise(attempt.noise + blurred, _DIFFERENTIAL_ULPS * rounding, mass.projector)
 
 
 def _status(
@@ -234,7 +243,7 @@ def _status(
     # If no shorter step can be tried, what spoilt the last attempt is the cause.
     trouble = jnp.where(attempt.trouble == causes.NONE, causes.NONFINITE_STEP, attempt.trouble)
     is_spoilt = (cause != causes.NONE) & (cause != causes.TOO_TIGHT) & ~trial.usable
-    cause = jnp.where(is_spoilt, trouble, cause)
+    cause = jnp.where(is_spoilt | (trouble == causes.WRONG_PATTERN), trouble, cause)
 
     status = jnp.where(progress.attempts + 1 >= problem.max_steps, causes.STEP_LIMIT, RUNNING)
     status = jnp.where(cause != causes.NONE, cause, status)
@@ -245,8 +254,9 @@ def _shortest_step(problem: Problem, position: Position) -> Array:
     time = jnp.abs(position.t.value)
     elapsed = problem.interval.distance(problem.interval.start, position.t)
     resolution = jnp.maximum(
-        float(jnp.finfo(time.dtype).eps) ** 2 * time, _DOUBLE_EPS * jnp.minimum(time, elapsed)
+        _VANISHING_ROUNDINGS * float(jnp.finfo(time.dtype).eps) ** 2 * time,
+        _VANISHING_SHARE * jnp.minimum(time, elapsed),
     )
     # Below this a step times a coefficient may be flushed to zero.
     limits = jnp.finfo(position.y.dtype)
-    return jnp.maximum(_VANISHING_ROUNDINGS * resolution, float(limits.tiny / limits.eps))
+    return jnp.maximum(resolution, float(limits.tiny / limits.eps))

@@ -38,4 +38,7 @@ def with_newton(
         or (_FIXED_ITERATIONS if is_fixed else _ADAPTIVE_ITERATIONS),
         is_persistent=is_fixed,
     )
-    return dataclasses.replace(system, newton=lax.stop_gradient(newton))
+    newton, parts = lax.stop_gradient(newton), system.parts
+    if parts is not None:
+        parts = parts._replace(implicit=dataclasses.replace(parts.implicit, newton=newton))
+    return dataclasses.replace(system, newton=newton, parts=parts)

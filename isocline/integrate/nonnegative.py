@@ -5,16 +5,19 @@ Comput. 170, 556-569: what a step takes below zero counts as its error, and is t
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import Traced
+from .._plumbing import Traced, all_finite, implicit_in
+from ..solvers.directional import linear_map
 from ..solvers.system import Parts, System
+from .time import Interval
 
 
 def as_mask(nonnegative: Any) -> PyTree | None:
@@ -27,50 +30,87 @@ def as_mask(nonnegative: Any) -> PyTree | None:
     return None if nonnegative is False else nonnegative
 
 
-def kept_nonnegative(system: System, mask: Array, t0: Array, y0: Array) -> System:
+def kept_nonnegative(
+    system: System, mask: Array, interval: Interval, y0: Array, is_stiff: bool
+) -> System:
     """The system, continued below zero so that no stage sees what its field would do there.
 
-    The continuation 2 f(y⁺) − f(|y|) is odd about zero. So a stiff rate stays as stiff, where
-    clipping would give it a kink, and sums that the field conserves stay conserved.
+    An explicit step gets f(y⁺). A stiff one gets 2 f(y⁺) − f(|y|), which is odd about zero, so that
+    a fast rate has no kink there. Sums that the field conserves stay conserved.
     """
-    if system.mass is not None:
-        raise ValueError(
-            "`nonnegative` cannot be combined with a `mass_matrix`: cutting a component off at "
-            "zero would break the other equations. Lower `atol` instead."
-        )
     if system.layout.complex_entries.size:
         raise ValueError("`nonnegative` needs a real state. Split complex leaves into their parts.")
+    if system.mass is not None:
+        return dataclasses.replace(system, nonnegative=mask)
+    t0, direction = interval.start.value, interval.direction.astype(y0.dtype)
 
-    def continued(field: Traced) -> Traced:
+    def clipped(field: Traced) -> Callable[[Array, Array], Array]:
+        return lambda t, y: _at_the_edge(field, t, jnp.where(mask & (y < 0), 0, y))
+
+    def odd(field: Traced) -> Callable[[Array, Array], Array]:
         def evaluate(t: Array, y: Array) -> Array:
-            at_zero, mirrored = (field(t, jnp.where(mask & (y < 0), x, y)) for x in (0, -y))
-            return jnp.where(jnp.any(mask & (y < 0)), 2 * at_zero - mirrored, at_zero)
+            is_below, at_zero = mask & (y < 0), clipped(field)(t, y)
+            mirrored = _at_the_edge(field, t, jnp.where(is_below, -y, y))
+            return jnp.where(jnp.any(is_below), 2 * at_zero - mirrored, at_zero)
+
+        return evaluate
+
+    def resting(field: Callable[[Array, Array], Array]) -> Traced:
+        def evaluate(t: Array, y: Array) -> Array:
+            slope = field(t, y)
+            is_held = mask & (y <= 0) & (direction * slope < 0) & jnp.isfinite(slope)
+            # It sinks by next to nothing, so that it is lifted, and its derivative with it.
+            return jnp.where(is_held, -direction * float(jnp.finfo(y.dtype).tiny) ** 0.5, slope)
 
         return Traced(evaluate, t0, y0)
 
-    def clipped(jacobian: Traced | None) -> Traced | None:
-        return jacobian and Traced(lambda t, y: jacobian(t, at_least_zero(y, mask)), t0, y0)
+    def with_field(system: System, field: Traced) -> System:
+        given = system.jacobian
+        jacobian = given and Traced(lambda t, y: given(t, at_least_zero(y, mask)), t0, y0)
+        return dataclasses.replace(system, field=field, jacobian=jacobian)
 
-    whole = continued(system.field)
-
-    def field(t: Array, y: Array) -> Array:
-        slope = whole(t, y)
-        return jnp.where(mask & (y <= 0) & (slope < 0) & jnp.isfinite(slope), 0, slope)
-
-    parts = system.parts
+    explicit = resting(clipped(system.field))
+    field, parts = resting(odd(system.field)) if is_stiff else explicit, system.parts
     if parts is not None:
-        stiff = continued(parts.implicit.field)
-        parts = Parts(
-            Traced(lambda t, y: field(t, y) - stiff(t, y), t0, y0),
-            System(stiff, clipped(parts.implicit.jacobian), system.layout),
-        )
+        stiff = Traced(odd(parts.implicit.field), t0, y0)
+        rest = Traced(lambda t, y: field(t, y) - stiff(t, y), t0, y0)
+        parts = Parts(rest, with_field(parts.implicit, stiff))
     return dataclasses.replace(
-        system,
-        field=Traced(field, t0, y0),
-        jacobian=clipped(system.jacobian),
-        parts=parts,
-        nonnegative=mask,
+        with_field(system, field), parts=parts, nonnegative=mask, for_explicit_steps=explicit
     )
+
+
+def _at_the_edge(field: Traced, t: Array, y: Array) -> Array:
+    """`field(t, y)`. If a root makes its derivative infinite at zero, zeros count as constants."""
+
+    def tangent(point: tuple, _: Array, change: tuple) -> Array:
+        (field, t, y), (d_field, d_t, d_y) = point, change
+        frozen, at, state = lax.stop_gradient(point)
+        probe = linear_map(lambda y: frozen(at, y), state)(jnp.ones_like(y))
+        is_rough = (y == 0) & ~all_finite(probe)
+        beside = jnp.where(is_rough, float(jnp.finfo(y.dtype).tiny) ** 0.5, y)
+        changes = d_field, d_t, jnp.where(is_rough, 0, d_y)
+        return jax.jvp(lambda field, t, y: field(t, y), (field, t, beside), changes)[1]
+
+    return implicit_in(tangent, (field, t, y), field(t, y))
+
+
+def lifted(system: System, t: Array, before: Array, y: Array) -> Array:
+    """The end `y` of a step from `before`, with nothing negative.
+
+    A change that would have left more of a component means that it runs out later. So its
+    derivative is not dropped, but goes where the component was draining to.
+    """
+
+    def tangent(point: tuple, cut: Array, change: tuple) -> Array:
+        (system, t, before, y), d_y = point, change[-1]
+        is_cut, deepest = cut > y, jnp.argmax(cut - y)
+        drain = system.field(t, jnp.where(is_cut, before, cut)) - system.field(t, cut)
+        drains = jnp.any(is_cut) & (drain[deepest] != 0) & all_finite(drain)
+        shares = lax.stop_gradient(jnp.where(drains, drain / drain[deepest], 0))
+        return jnp.where(is_cut, 0, d_y - shares * d_y[deepest])
+
+    return implicit_in(tangent, (system, t, before, y), at_least_zero(y, system.nonnegative))
 
 
 def at_least_zero(y: Array, mask: Array | None) -> Array:

@@ -69,7 +69,7 @@ class Plan(eqx.Module):
             status=jnp.where(self.fault.cause == causes.NONE, status, self.fault.cause),
             attempts=zero,
             accepted=zero,
-            work=Work(jnp.int32(1 + evaluations), zero, zero),
+            work=Work.none_like(zero)._replace(evaluations=jnp.int32(1 + evaluations)),
         )
         example = Step(self._tangent_line(slope), setting.interval.start)
         return progress, [recorder.empty(example) for recorder in problem.recorders]

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import all_finite, select, vary_like, when
+from .._plumbing import all_finite, irregular, select, vary_like, when
 from ..errors import causes
 from ..errors.diagnosis import Diagnosis, labels_of, result_of
+from ..solvers.jacobian import linearise, misfit_rows
+from ..solvers.system import Coloured
 from .faults import Fault, fault_where, first_fault
 from .loop import Problem, Progress, plan_step
 
@@ -86,6 +88,9 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
     culprit = _nonfinite_field(problem, t, h, y, slope)
     found = select((end.status == causes.NONFINITE_STEP) & (culprit.cause != 0), culprit, found)
 
+    if isinstance(problem.system.implicit.algebra, Coloured):
+        found = select(end.status == causes.WRONG_PATTERN, _misfit(problem, end, h, slope), found)
+
     at_limit = end.status == causes.STEP_LIMIT
     if not problem.control.adaptive:
         return found._replace(cause=jnp.where(at_limit, causes.STEP_LIMIT_FIXED, found.cause))
@@ -100,6 +105,9 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
         cause=jnp.where(at_limit & collapsing, causes.STEP_LIMIT_COLLAPSING, found.cause)
     )
 
+    own = problem.solver.cause_at_step_limit(end.position.stepper)
+    found = found._replace(cause=jnp.where(at_limit & (own != causes.STEP_LIMIT), own, found.cause))
+
     limit = problem.solver.stability_limit
     if limit is None:
         return found
@@ -111,6 +119,23 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
     return select(
         at_limit & stiff, Fault(jnp.asarray(causes.STEP_LIMIT_STIFF), component, rate), found
     )
+
+
+def _misfit(problem: Problem, end: Progress, h: Array, slope: Array) -> Fault:
+    """The first row that contradicts the pattern, at either end of the step's tangent."""
+    system, t, y = problem.system.implicit, end.position.t.value, end.position.y
+    whole = jnp.where(jnp.isfinite(problem.interval.length), problem.interval.length, 1)
+
+    def rows(share: Array) -> Array:
+        time, state = t + share * h, y + (share * h).astype(y.dtype) * slope
+        value = system.field(time, state)
+        # The step may have shrunk since, so take one over which any entry would matter.
+        jacobian = linearise(system, time, whole, state, jnp.zeros_like(value)).jacobian
+        return misfit_rows(system, time, whole, state, jnp.zeros_like(value), jacobian)
+
+    at_start, at_end = lax.map(rows, jnp.arange(2, dtype=t.dtype))
+    row = jnp.argmax(jnp.where(jnp.any(at_start), at_start, at_end)).astype(jnp.int32)
+    return Fault(end.status, row, y[row])
 
 
 def _nonfinite_field(problem: Problem, t: Array, h: Array, y: Array, slope: Array) -> Fault:
@@ -156,8 +181,7 @@ def _fastest_mode(
         # A mean over several turns, because a complex pair makes the growth oscillate.
         return image / growth, log_growth + jnp.where(i >= settled, jnp.log(growth), 0)
 
-    irregular = jnp.sin(jnp.arange(1, y.size + 1, dtype=y.dtype) ** 2)
-    start = vary_like((irregular, jnp.zeros((), y.dtype)), y)
+    start = vary_like((irregular(y), jnp.zeros((), y.dtype)), y)
     mode, log_growth = lax.fori_loop(0, _POWER_ITERATIONS, iterate, start)
     rate = jnp.exp(log_growth / (_POWER_ITERATIONS - settled))
     return rate, jnp.argmax(jnp.abs(mode)).astype(jnp.int32)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..solvers.base import AbstractSolver
+from ..solvers.system import Cascade
 from ..solvers.terms import MultiTerm, ODETerm
 from .controllers import AbstractStepSizeController
 from .nonnegative import as_mask
@@ -41,6 +42,7 @@ class Request(eqx.Module):
     max_steps: int | None = eqx.field(static=True)
     time_eps: float = eqx.field(static=True)
     throw: bool = eqx.field(static=True)
+    cascade: Cascade | None = None  # if it is the solve for a derivative of a large system
 
 
 def make_request(
@@ -57,7 +59,7 @@ def make_request(
     throw: bool,
     nonnegative: Any,
 ) -> Request:
-    _require_terms(term)
+    require_terms(term)
     require_instance(solver, "solver", AbstractSolver, "Tsit5()")
     require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
     example = "PIDController(rtol=..., atol=...)"
@@ -110,10 +112,10 @@ def require_instance(value: Any, name: str, kind: type, example: str) -> None:
     )
 
 
-def _require_terms(term: Any) -> None:
+def require_terms(term: Any) -> None:
     if isinstance(term, MultiTerm):
         for part in term.terms:
-            _require_terms(part)
+            require_terms(part)
     else:
         require_instance(term, "terms", ODETerm, "ODETerm(f)")
         _require_three_arguments(term.vector_field)

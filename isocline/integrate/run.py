@@ -33,6 +33,7 @@ def run(request: Request, adjoint: AbstractAdjoint) -> Solution:
             "num_field_evaluations": end.work.evaluations,
             "num_jacobians": end.work.jacobians,
             "num_factorisations": end.work.factorisations,
+            "num_linear_iterations": end.work.linear_iterations,
         },
         result=diagnosis.result,
         solver_state=None,

@@ -22,7 +22,8 @@ class Solution(eqx.Module):
         ys: The values saved, each leaf with a leading axis like `ts`. Unused slots hold `inf`.
         interpolation: The dense output, if `SaveAt(dense=True)` asked for it.
         stats: `num_steps`, `num_accepted_steps`, `num_rejected_steps`, `max_steps`,
-            `num_field_evaluations`, `num_jacobians` and `num_factorisations`.
+            `num_field_evaluations`, `num_jacobians`, `num_factorisations` and
+            `num_linear_iterations`.
         result: A member of `RESULTS`.
 
     `solver_state`, `controller_state`, `made_jump` and `event_mask` are Diffrax's fields, and None.

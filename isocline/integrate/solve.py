@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
-from ..solvers.layout import Layout
 from ..solvers.terms import AbstractTerm, ODETerm
 from .controllers import PIDController
 from .diffeqsolve import diffeqsolve
@@ -18,9 +17,11 @@ from .saveat import SaveAt
 from .solution import Solution
 from .time import as_time_array
 
-_RTOLS = {np.dtype(np.float64): 1e-6, np.dtype(np.float32): 1e-4}
-# Small, since a trace species can steer a whole reaction, and a larger one seldom saves much.
-_ATOL_SHARE = 1e-6
+_DOUBLE_RTOL, _SINGLE_RTOL = 1e-6, 1e-4
+# A trace species can steer a whole reaction. But a far smaller share would stall on a jump from
+# rest, or on a component that is zero but for rounding.
+_ATOL_SHARE = 1e-4
+_OF_TERM = ("mass_matrix", "jac", "jac_sparsity")
 _MAX_STEPS = 100_000
 
 
@@ -43,11 +44,12 @@ def solve(
         ts: The times, increasing or decreasing.
         args: Passed on to the vector field.
         rtol: The relative tolerance: by default 1e-6 in float64 and 1e-4 in float32.
-        atol: The absolute tolerance: by default a millionth of `rtol`.
+        atol: The absolute tolerance: by default 1e-4 of `rtol`.
         solver: The default switches between an explicit and a stiff method as needed.
-        **options: `mass_matrix` and `jac` go to `ODETerm`, and the others to `diffeqsolve`: `dt0`,
-            `adjoint`, `nonnegative`, `throw`, `max_steps` (here 100,000 by default), or a
-            `stepsize_controller` in place of the tolerances.
+        **options: `mass_matrix`, `jac` and `jac_sparsity` go to `ODETerm`, and the others to
+            `diffeqsolve`: `dt0`, `adjoint`, `nonnegative`, `throw`, `max_steps` (here 100,000 by
+            default), or a `stepsize_controller` in place of the tolerances. `dtmax` limits the
+            step, so that it cannot pass over a short pulse.
     """
     ts = as_time_array(ts, "ts")
     if not len(ts):
@@ -55,7 +57,7 @@ def solve(
     if taken := sorted(options.keys() & {"t0", "t1", "saveat"}):
         raise TypeError(f"`solve` takes its times from `ts`. For `{taken[0]}`, use `diffeqsolve`.")
 
-    of_term = {name: options.pop(name) for name in ("mass_matrix", "jac") if name in options}
+    of_term = {name: options.pop(name) for name in _OF_TERM if name in options}
     if isinstance(f, AbstractTerm) and of_term:
         raise TypeError(f"`f` is a term already, so give `{next(iter(of_term))}` to that.")
     if not callable(f) and not isinstance(f, AbstractTerm):
@@ -63,9 +65,10 @@ def solve(
     term = f if isinstance(f, AbstractTerm) else ODETerm(f, **of_term)
 
     if "stepsize_controller" not in options:
-        rtol = _RTOLS[Layout.of(as_state(y0, [ts])).dtype] if rtol is None else rtol
+        is_double = all(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(as_state(y0, [ts])))
+        rtol = (_DOUBLE_RTOL if is_double else _SINGLE_RTOL) if rtol is None else rtol
         atol = jax.tree.map(lambda x: _ATOL_SHARE * x, rtol) if atol is None else atol
-        options["stepsize_controller"] = PIDController(rtol, atol)
+        options["stepsize_controller"] = PIDController(rtol, atol, dtmax=options.pop("dtmax", None))
     elif rtol is not None or atol is not None:
         raise TypeError("Give either `rtol` and `atol`, or a `stepsize_controller` that has them.")
     dt0 = options.pop("dt0", None)

@@ -1,4 +1,4 @@
-"""Dense linear algebra that compiles, with its derivatives, for CPU, GPU and TPU.
+"""Linear algebra that compiles, with its derivatives, for CPU, GPU and TPU.
 
 Names, arguments and results are NumPy's, or SciPy's where NumPy has none. Every function takes
 leading batch axes, and two more options:
@@ -17,17 +17,20 @@ from .orthogonal.least_squares import lstsq
 from .orthogonal.polar import polar
 from .orthogonal.qr import qr
 from .orthogonal.svd import svd
+from .sparse.gmres import GMRES
 from .spectral.balancing import balance
 from .spectral.general import eig, eig_condition, eigvals
 from .spectral.hermitian import eigh
 from .spectral.hessenberg import hessenberg
 from .spectral.schur import schur
+from .systems.banded import solve_banded
 from .systems.definite import cho_factor, cho_solve, cholesky
 from .systems.determinant import det, slogdet
 from .systems.general import inv, lu_factor, lu_solve, solve
 from .systems.triangular import solve_triangular
 
 __all__ = [
+    "GMRES",
     "LinAlgError",
     "balance",
     "cho_factor",
@@ -49,6 +52,7 @@ __all__ = [
     "schur",
     "slogdet",
     "solve",
+    "solve_banded",
     "solve_triangular",
     "sqrtm",
     "svd",

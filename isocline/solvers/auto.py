@@ -4,16 +4,18 @@ Both compare ρ, the rate of the fastest mode, with the step and with the rate a
 itself turns. For the explicit estimate of ρ, Hairer & Wanner, Solving ODEs II, section IV.2.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from .._plumbing import reduce_last, select, this_member, when
+from .._plumbing import irregular, reduce_last, repeat, select, this_member, when
 from ..linalg.systems.stepping import times
 from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Forecast, Interior, Span, Work
+from .directional import linear_map
 from .explicit import AbstractExplicitRungeKutta, Tsit5
 from .jacobian import linearise
 from .rosenbrock import AbstractRosenbrock, Rodas5P
@@ -29,6 +31,9 @@ _MARGIN = 1.5
 _LEAST_LEAD, _MOST_LEAD = 3, 256
 _ENTRIES_PER_EXPLICIT_STEP = 1000  # of the Jacobian
 _SHORT_SPELL = 12  # stiff steps
+# An explicit step this many times its stability limit is taken by the stiff method instead. The
+# rate is measured again once steps have doubled, or after about twenty.
+_FAR_BEYOND, _TRUSTED_GROWTH, _TRUST_DECAY = 1.5, 2, 0.965
 _LARGEST_SWITCHED = 2000  # states; beyond it a dense Jacobian is out of the question
 
 
@@ -39,6 +44,8 @@ class _State(NamedTuple):
     patience: Array  # the lead that makes the solve stiff
     spell: Array  # attempts since the last switch
     mode: Array  # the fastest, as power iteration has it so far
+    rate: Array  # of that mode
+    trusted: Array  # the longest explicit step that may go by that rate
 
 
 class _Outcome(NamedTuple):
@@ -57,8 +64,8 @@ class _Outcome(NamedTuple):
 class Auto(AbstractAdaptiveSolver):
     """An explicit method while the problem allows it, and a stiff one while it does not.
 
-    With a mass matrix or fixed steps it is the stiff method throughout. Beyond 2,000 states it is
-    the explicit one.
+    With a mass matrix or fixed steps it is the stiff method throughout. Beyond 2,000 states with no
+    `jac_sparsity`, it is the explicit one.
 
     Args:
         explicit: `Tsit5()`, `Dopri5()`, `Dopri8()`, `Vern7()`, `Vern9()` or `Heun()`.
@@ -85,7 +92,7 @@ class Auto(AbstractAdaptiveSolver):
             )
 
     def fitted(self, system: System, is_adaptive: bool) -> AbstractSolver:
-        if system.mass is None and system.layout.size > _LARGEST_SWITCHED:
+        if system.mass is None and system.breadth > _LARGEST_SWITCHED:
             return self.explicit
         return self if is_adaptive and system.mass is None else self.stiff
 
@@ -100,8 +107,11 @@ class Auto(AbstractAdaptiveSolver):
         return max(self.explicit.interpolant_degree, self.stiff.interpolant_degree)
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
-        zero, patience = jnp.int32(0), jnp.int32(_first_patience(y))
-        return _State(slope, jnp.array(False), zero, patience, zero, _irregular(y))
+        zero, patience = jnp.int32(0), jnp.int32(_first_patience(system))
+        nothing = jnp.zeros((), y.dtype)
+        return _State(
+            slope, jnp.array(False), zero, patience, zero, jnp.zeros_like(y), nothing, nothing
+        )
 
     def shifted(self, system: System, t: Array, y: Array, shift: Array, state: _State) -> _State:
         return state._replace(slope=system.field(t, y))
@@ -109,10 +119,11 @@ class Auto(AbstractAdaptiveSolver):
     def attempt(self, system: System, span: Span, y: Array, state: _State) -> Attempt:
         assert system.newton is not None
         scale = system.newton.scale(lax.stop_gradient(jnp.abs(y)))
+        state = self._forewarned(system, span, y, state, scale)
         zeros, count = jnp.zeros_like(y), jnp.int32(0)
         bends = jnp.zeros((self.interpolant_degree - 1, y.size), y.dtype)
         outcome = _Outcome(
-            zeros, zeros, zeros, bends, Work(count, count, count), count, zeros[0], state.mode
+            zeros, zeros, zeros, bends, Work.none_like(count), count, zeros[0], state.mode
         )
         for method, chosen in ((self._explicit, ~state.is_stiff), (self._stiff, state.is_stiff)):
 
@@ -123,7 +134,9 @@ class Auto(AbstractAdaptiveSolver):
 
             outcome = when(chosen, step, outcome, y)
 
-        after = self._reviewed(*lax.stop_gradient((state, outcome, span.h.astype(y.dtype), scale)))
+        after = self._reviewed(
+            system, *lax.stop_gradient((state, outcome, span.h.astype(y.dtype), scale))
+        )
         orders = [method.error_order(None) for method in (self.explicit, self.stiff)]
         order = jnp.where(state.is_stiff, *orders[::-1]).astype(y.dtype)  # type: ignore
         return Attempt(
@@ -140,14 +153,37 @@ class Auto(AbstractAdaptiveSolver):
     def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
         return Interior(attempt.stages, evaluations=0)
 
+    def _forewarned(
+        self, system: System, span: Span, y: Array, state: _State, scale: Array
+    ) -> _State:
+        """The slopes show only modes that the state excites. Its derivatives excite the others."""
+        field, t, h, y = lax.stop_gradient(
+            (system.field, span.start, jnp.abs(span.h).astype(y.dtype), y)
+        )
+
+        def measured() -> tuple[Array, Array, Array]:
+            along = linear_map(lambda y: field(t, y), y)
+            mode, rate = repeat(0, 2, lambda _, both: _turned(along, both[0], scale), known[:2], y)
+            return mode, jnp.where(jnp.isfinite(rate), rate, 0), _TRUSTED_GROWTH * h
+
+        known = lax.stop_gradient((state.mode, state.rate, state.trusted))
+        mode, rate, trusted = when(~state.is_stiff & (h > state.trusted), measured, known, y)
+        leaps = ~state.is_stiff & (h * rate > _FAR_BEYOND * self.explicit.stability_limit)
+        lead, spell = (jnp.where(leaps, 0, count) for count in (state.lead, state.spell))
+        return _State(
+            state.slope, state.is_stiff | leaps, lead, state.patience, spell, mode, rate, trusted
+        )
+
     def _explicit(
         self, system: System, span: Span, y: Array, state: _State, scale: Array
     ) -> _Outcome:
+        system = dataclasses.replace(system, field=system.for_explicit_steps or system.field)
         attempt = self.explicit.attempt(system, span, y, state.slope)
         k, tableau = lax.stop_gradient(attempt.stages), self.explicit.tableau
         last = len(tableau.b) - 1
         apart = span.h.astype(y.dtype) * k.combine(tableau.b - tableau.a[last, : last + 1])
         rate = _ratio(k.vectors[last + 1] - k.vectors[last], apart, scale)
+        rate = jnp.maximum(rate, state.rate)
         return self._outcome(self.explicit, system, span, y, attempt, rate, state.mode)
 
     def _stiff(self, system: System, span: Span, y: Array, state: _State, scale: Array) -> _Outcome:
@@ -158,15 +194,8 @@ class Auto(AbstractAdaptiveSolver):
         )
         derivatives = linearise(system, span.start, span.h, y, slope)
         attempt = self.stiff.linearised_attempt(system, span, y, slope, derivatives)
-        # Two turns, so that an oscillating mode comes back to the components it started from.
-        jacobian, mode = lax.stop_gradient(derivatives.jacobian), state.mode
-        rates = []
-        for _ in range(2):
-            image = times(jacobian, mode * scale) / scale
-            rates.append(jnp.max(jnp.abs(image)))
-            mode = image / rates[-1]
-        rate = jnp.where(rates[0] == 0, 0, jnp.sqrt(rates[0]) * jnp.sqrt(rates[1]))
-        mode = jnp.where(jnp.isfinite(mode), mode + 1e-3 * _irregular(y), _irregular(y))
+        jacobian, mode = lax.stop_gradient((derivatives.jacobian, state.mode))
+        mode, rate = _turned(lambda vector: times(jacobian, vector), mode, scale)
         return self._outcome(self.stiff, system, span, y, attempt, rate, mode)
 
     def _outcome(
@@ -189,7 +218,9 @@ class Auto(AbstractAdaptiveSolver):
             attempt.increment, error, attempt.state_if_accepted, bends, work, trouble, rate, mode
         )
 
-    def _reviewed(self, state: _State, outcome: _Outcome, h: Array, scale: Array) -> _State:
+    def _reviewed(
+        self, system: System, state: _State, outcome: _Outcome, h: Array, scale: Array
+    ) -> _State:
         """The choice of method, after one more attempt."""
         turn = _ratio(outcome.end_slope - state.slope, state.slope, scale)
         limit = self.explicit.stability_limit
@@ -203,7 +234,7 @@ class Auto(AbstractAdaptiveSolver):
         switches = lead >= jnp.where(state.is_stiff, _LEAST_LEAD, state.patience)
 
         longer = jnp.minimum(2 * state.patience, _MOST_LEAD)
-        patience = jnp.where(state.spell < _SHORT_SPELL, longer, _first_patience(scale))
+        patience = jnp.where(state.spell < _SHORT_SPELL, longer, _first_patience(system))
         return _State(
             state.slope,
             state.is_stiff ^ switches,
@@ -211,15 +242,28 @@ class Auto(AbstractAdaptiveSolver):
             jnp.where(switches & state.is_stiff, patience, state.patience),
             jnp.where(switches, 0, state.spell + 1),
             outcome.mode,
+            jnp.where(state.is_stiff, outcome.rate, state.rate),
+            jnp.where(state.is_stiff, 0, _TRUST_DECAY * state.trusted),
         )
 
 
-def _first_patience(y: Array) -> int:
-    return min(_LEAST_LEAD + y.size**2 // _ENTRIES_PER_EXPLICIT_STEP, _MOST_LEAD)
+def _turned(along: Callable[[Array], Array], mode: Array, scale: Array) -> tuple[Array, Array]:
+    """The fastest mode and its rate, after two more turns of power iteration.
+
+    Two, so that an oscillating mode comes back to the components that it started from.
+    """
+    size = jnp.max(jnp.abs(mode) / scale)
+    mode = jnp.where(size > 0, mode / size, 0) + 1e-3 * irregular(scale) * scale
+    mode, rate = jnp.where(jnp.isfinite(mode), mode, scale), 1
+    for _ in range(2):
+        image = along(mode)
+        growth = _ratio(image, mode, scale)
+        mode, rate = image / jnp.where(growth > 0, growth, 1), rate * jnp.sqrt(growth)
+    return mode, jnp.asarray(rate)
 
 
-def _irregular(y: Array) -> Array:
-    return jnp.asarray(np.sin(np.arange(1, y.size + 1) ** 2), y.dtype)
+def _first_patience(system: System) -> int:
+    return min(_LEAST_LEAD + system.breadth**2 // _ENTRIES_PER_EXPLICIT_STEP, _MOST_LEAD)
 
 
 def _ratio(upper: Array, lower: Array, scale: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ..errors import causes
+from ..linalg.sparse.gmres import GMRES
 from .system import System
 
 
@@ -18,6 +19,11 @@ class Work(NamedTuple):
     evaluations: ArrayLike = 0
     jacobians: ArrayLike = 0
     factorisations: ArrayLike = 0
+    linear_iterations: ArrayLike = 0
+
+    @classmethod
+    def none_like(cls, count: Array) -> "Work":
+        return cls(*[jnp.zeros_like(count)] * len(cls._fields))
 
 
 class Span(NamedTuple):
@@ -77,6 +83,7 @@ class AbstractSolver(eqx.Module):
     stepped with `h = 0`, and the outcome is discarded.
     """
 
+    uses_jacobian: ClassVar[bool] = True
     takes_mass_matrix: ClassVar[bool] = False
     reads_tolerances: ClassVar[bool] = False  # from `System.newton`
     # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
@@ -122,6 +129,10 @@ class AbstractSolver(eqx.Module):
         """The next adaptive step: between the length `attempted` and the one `proposed`."""
         return proposed
 
+    def cause_at_step_limit(self, state: Any) -> ArrayLike:
+        """What kept the steps short, if the stepper knows."""
+        return causes.STEP_LIMIT
+
     def shifted(self, system: System, t: Array, y: Array, shift: Array, state: Any) -> Any:
         """The state after a step whose end was moved by a small `shift`, to `y`."""
         return self.start(system, t, y, system.field(t, y))
@@ -160,3 +171,21 @@ class AbstractTableauSolver(AbstractSolver):
 
 class AbstractAdaptiveSolver(AbstractSolver):
     """A solver with an error estimate, which a `PIDController` needs."""
+
+
+def direct_only(linear_solver: Any) -> None:
+    """The `linear_solver` of a method that needs a factorisation."""
+    if linear_solver is not None:
+        raise ValueError(
+            f"This solver factorises its matrix, so `linear_solver` must be None, not "
+            f"{linear_solver!r}. `BDF`, `TRBDF2`, `ImplicitEuler` and the Kvaerno and KenCarp "
+            "methods take GMRES. For a sparse factorisation, give `ODETerm` a `jac_sparsity`."
+        )
+
+
+def direct_or_gmres(linear_solver: Any) -> GMRES | None:
+    if linear_solver is not None and not isinstance(linear_solver, GMRES):
+        raise TypeError(
+            f"`linear_solver` must be None or `isocline.linalg.GMRES(...)`, not {linear_solver!r}."
+        )
+    return linear_solver

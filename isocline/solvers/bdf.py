@@ -20,8 +20,9 @@ from jax import Array, lax
 
 from .._plumbing import implicit_in, row, vary_like, when
 from ..errors import causes
-from ..linalg.systems.stepping import Divisor, divisor_of
-from .base import Attempt, Forecast, Interior, Span, unless_outside
+from ..linalg.sparse.gmres import GMRES
+from ..linalg.systems.stepping import Divisor, Matrix, divisor_of
+from .base import Attempt, Forecast, Interior, Span, direct_or_gmres, unless_outside
 from .differences import Past, running_product
 from .implicit import AbstractImplicitSolver, solve_step
 from .mass import noise_of
@@ -43,6 +44,9 @@ _AIM = 0.4
 # An accepted step is kept unless it should shrink below this share.
 _SHRINKS_BELOW = 0.85
 _FALL_OFF = 0.7
+# How much a longer step may magnify the last difference of each order. Steps that keep growing
+# faster are not zero-stable: Hairer, Nørsett & Wanner, Solving ODEs I, section III.5.
+_MOST_GROWTH = np.array([np.inf, 4, 2.5, 2, 1.7])
 _SAME_STEP = 1e-3
 
 
@@ -70,6 +74,7 @@ class BDF(AbstractImplicitSolver):
     max_order: int = eqx.field(default=5, static=True)
     root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
     root_find_max_steps: int | None = eqx.field(default=None, static=True)
+    linear_solver: GMRES | None = eqx.field(default=None, converter=direct_or_gmres, kw_only=True)
     takes_mass_matrix = True
 
     def __check_init__(self) -> None:
@@ -90,7 +95,7 @@ class BDF(AbstractImplicitSolver):
         return len(_ORDERS)
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
-        kept = Kept.nothing(y, functools.partial(_factorise, system))
+        kept = Kept.nothing(system, functools.partial(_factorise, system))
         return _State(Past.along(slope, len(_ORDERS)), jnp.int32(1), jnp.int32(-1), kept)
 
     def attempt(self, system: System, span: Span, y: Array, state: _State) -> Attempt:
@@ -98,12 +103,18 @@ class BDF(AbstractImplicitSolver):
         assert newton is not None
         past = state.past.stretched(jnp.where(state.alike < 0, h, 1))
         ratios = h / past.ages_after(h)
+        if newton.is_persistent:
+            order = _stable_order(past, h, order)
         terms = jnp.where((_ORDERS <= order)[:, None], past.terms_after(h), 0)
         # The prediction p(t) − y, and h p'(t).
         predicted = jnp.sum(terms, axis=0)
         rise = combined(combined(np.tri(len(_ORDERS)), ratios[:-1, None])[:, 0], terms)
 
         alpha = entry(_ALPHA, order - 1, y.dtype)
+        if newton.is_persistent:  # with no matrix to keep, α can follow the spacing
+            alpha *= jnp.sum(jnp.where(_ORDERS <= order, ratios[:-1], 0)) / entry(
+                _HARMONIC, order - 1, y.dtype
+            )
         offset = predicted - rise / alpha
         equation = Equation(system, span.end, span.h, y + offset, h / alpha)
         solved, kept = _solve(*lax.stop_gradient((equation, span, y, rise / h, state)))
@@ -112,8 +123,9 @@ class BDF(AbstractImplicitSolver):
         past = past.extended(h, increment)
 
         is_alike = jnp.abs(h - state.past.ages[0]) <= _SAME_STEP * jnp.abs(h)
+        is_alike |= newton.is_persistent  # steps that are given need never repeat
         alike = jnp.where(is_alike, jnp.maximum(state.alike, 0), 0) + 1
-        noise = noise_of(system.constraints(kept.h * kept.jacobian, kept.factors, y))
+        noise = noise_of(system.constraints(kept.h, kept.jacobian, kept.factors, y))
         errors = _Errors.of(*lax.stop_gradient((past, ratios, order)))
         magnitude = lax.stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(y + increment)))
         scale = newton.scale(magnitude) + (0 if noise is None or newton.is_persistent else noise)
@@ -125,15 +137,15 @@ class BDF(AbstractImplicitSolver):
         accepted = _State(
             past.shortened(),
             following,
-            jnp.where(following == order, alike, 0),
-            kept.after_step(solved.newton, stages=1),
+            jnp.where(following == state.order, alike, 0),
+            kept.after_step(system, solved.newton, stages=1),
         )
         return Attempt(
             increment,
             unless_outside(errors.own, value),
             _Stages(past.shortened(), order, alike > order),
             accepted,
-            state._replace(order=jnp.minimum(order, following), kept=kept),
+            state._replace(order=jnp.minimum(order, following), kept=kept.for_later(system)),
             solved.work._replace(
                 evaluations=solved.work.evaluations + is_checked.astype(jnp.int32)
             ),
@@ -149,9 +161,9 @@ class BDF(AbstractImplicitSolver):
         sizes = jnp.mean((errors.by_order / scale[None]) ** 2, axis=1)
         has_failed = ~(jnp.mean((errors.own / scale) ** 2) < 1)
         if newton.is_persistent:  # the step is fixed, so the least error wins
-            is_open, cost = is_settled, sizes
+            is_open, cost = is_settled | (_ORDERS < order), sizes
         else:
-            is_open = jnp.where(_ORDERS < order, is_settled | has_failed, is_settled & ~has_failed)
+            is_open = is_settled | (has_failed & (_ORDERS < order))
             cost = jnp.log(sizes / _AIM**2) / (_ORDERS + 1).astype(sizes.dtype)
         # Where the differences do not fall off, an order that is not A-stable is ringing.
         differences = sizes / jnp.asarray(_ERROR_CONSTANTS**2, sizes.dtype)
@@ -180,8 +192,7 @@ class BDF(AbstractImplicitSolver):
         return super().next_length(attempt, accepted, attempted, proposed)
 
     def shifted(self, system: System, t: Array, y: Array, shift: Array, state: _State) -> _State:
-        past = state.past._replace(differences=state.past.differences + shift[None])
-        return state._replace(past=past)
+        return state  # the past moves along
 
     def grid(self, state: _State) -> Array:
         return state.past.ages
@@ -208,8 +219,16 @@ class _Errors(NamedTuple):
         return cls(own, evened[:, None] * past.differences[1:])
 
 
-def _factorise(system: System, jacobian: Array, h_gamma: Array) -> Divisor:
-    return divisor_of(system.mass_matrix - h_gamma * jacobian)
+def _stable_order(past: Past, h: Array, order: Array) -> Array:
+    """No error test guards a step that is given, so a long one takes a lower order."""
+    growth = running_product(past.ages_after(h)[:-1] / past.ages)
+    return jnp.max(
+        jnp.where((_ORDERS <= order) & (growth <= _MOST_GROWTH.astype(h.dtype)), _ORDERS, 1)
+    )
+
+
+def _factorise(system: System, jacobian: Matrix, h_gamma: Array) -> Divisor:
+    return divisor_of(system.step_matrix(h_gamma, jacobian))
 
 
 def _solve(
@@ -219,9 +238,9 @@ def _solve(
     assert newton is not None
 
     def solve(kept: Kept, wanted: Array) -> Solved:
-        constraints = system.constraints(kept.h * kept.jacobian, kept.factors, y)
+        constraints = system.constraints(kept.h, kept.jacobian, kept.factors, y)
         slope, outcome = equation.solve(newton, kept.factors, guess, y, wanted, constraints)
-        return Solved(slope, outcome, work_of(newton, outcome.iterations))
+        return Solved(slope, outcome, work_of(newton, outcome))
 
     def field_value() -> tuple[Array, int]:
         return system.field(span.start, y), 1

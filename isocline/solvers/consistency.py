@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from .._plumbing import implicit_in
 from ..errors import causes
-from ..linalg.systems.stepping import divisor_of, factorise
+from ..linalg.systems.stepping import Matrix, Operator, divisor_of, factorise
 from .jacobian import linearise
 from .mass import reduce_rows
 from .newton import Correction, Newton
@@ -41,17 +41,27 @@ class Fibre(NamedTuple):
 
         def correct(y: Array) -> Correction:
             residual, value = frozen._residual(y)
-            change = -divisor_of(frozen._matrix(y, value)[0]).divide(residual)
-            return Correction(residual, change, change, y + change, y, lambda move: move)
+            divisor = divisor_of(frozen._matrix(y, value)[0])
+            change = -divisor.divide(residual)
+            return Correction(
+                residual, change, change, y + change, y, lambda move: move, divisor.failure
+            )
 
         rtol = jnp.asarray(jnp.finfo(start.dtype).eps ** 0.6, start.dtype)
-        newton = Newton(rtol, None, jnp.max(jnp.abs(start)), _MOST_ITERATIONS, is_persistent=True)
+        newton = Newton(
+            rtol, 0 * rtol, jnp.max(jnp.abs(start)), _MOST_ITERATIONS, is_persistent=True
+        )
         y, outcome = newton.solve(correct, start, start, jnp.array(True))
         y = jnp.where(outcome.converged, y, start)
 
         value = frozen.system.field(frozen.t, y)
-        is_singular = jnp.any(reduce_rows(frozen._matrix(y, value)[0])[1].is_algebraic)
         cause = jnp.where(outcome.converged, causes.NONE, causes.INCONSISTENT)
+        matrix = frozen._matrix(y, value)[0]
+        if isinstance(matrix, Operator):
+            is_singular = outcome.failure == causes.NONFINITE_STEP
+            cause = jnp.where(outcome.failure == causes.NONE, cause, outcome.failure)
+        else:
+            is_singular = jnp.any(reduce_rows(matrix)[1].is_algebraic)
         cause = jnp.where(is_singular, causes.HIGHER_INDEX, cause)
         # A field that is not finite at the start has a diagnosis of its own.
         is_finite = jnp.all(jnp.isfinite(value))
@@ -73,11 +83,11 @@ class Fibre(NamedTuple):
         value, moved = self.system.field(self.t, y), self.system.times_mass(y) - self.differential
         return jnp.where(self._is_algebraic, value, moved), value
 
-    def _matrix(self, y: Array, value: Array) -> tuple[Array, Array | None]:
+    def _matrix(self, y: Array, value: Array) -> tuple[Matrix, Array | None]:
         """G, and the field's derivative in time."""
         jacobian, time_derivative, _ = linearise(self.system, self.t, self.h, y, value)
-        matrix = jnp.where(self._is_algebraic[:, None], jacobian, self.system.mass_matrix)
-        return matrix, time_derivative
+        weights = -self._is_algebraic.astype(y.dtype)
+        return self.system.step_matrix(weights, jacobian), time_derivative
 
     def _tangent(self, y: Array, change: "Fibre") -> Array:
         _, moved, value = jax.jvp(lambda own: own._residual(y), (self,), (change,), has_aux=True)

@@ -14,7 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from .._plumbing import repeat, row, set_row, vary_like
-from ..linalg.systems.stepping import Divisor, divisor_of
+from ..linalg.sparse.gmres import GMRES
+from ..linalg.systems.stepping import Divisor, Matrix, divisor_of
+from .base import Work, direct_or_gmres
 from .implicit_runge_kutta import AbstractImplicitRungeKutta, Point
 from .implicit_tableau import ImplicitTableau, esdirk_tableau
 from .newton import Convergence
@@ -26,15 +28,16 @@ from .system import System
 
 
 class _DiagonallyImplicit(AbstractImplicitRungeKutta):
+    linear_solver: GMRES | None = eqx.field(default=None, converter=direct_or_gmres, kw_only=True)
     _method: ClassVar[str]
 
     @property
     def tableau(self) -> ImplicitTableau:
         return esdirk_tableau(self._method)
 
-    def _factorise(self, system: System, jacobian: Array, h: Array) -> tuple[Divisor, ...]:
+    def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[Divisor, ...]:
         return tuple(
-            divisor_of(system.mass_matrix - h * gamma * jacobian) for gamma in self._diagonals
+            divisor_of(system.step_matrix(h * gamma, jacobian)) for gamma in self._diagonals
         )
 
     @property
@@ -63,9 +66,7 @@ class _DiagonallyImplicit(AbstractImplicitRungeKutta):
         assert newton is not None
         which = np.array([0, *map(self._diagonals.index, np.diag(tableau.a)[1:])])
 
-        def stage(
-            i: Array, carry: tuple[Array, Convergence, Array]
-        ) -> tuple[Array, Convergence, Array]:
+        def stage(i: Array, carry: Solved) -> Solved:
             slopes, worst, total = carry
             divisor = jax.tree.map(
                 lambda *each: lax.select_n(entry(which, i, np.dtype(np.int32)), *each),
@@ -77,11 +78,11 @@ class _DiagonallyImplicit(AbstractImplicitRungeKutta):
             )
             slopes = self._completed(point, i, set_row(slopes, i, jnp.where(worst.converged, k, 0)))
             worst = Convergence(own.converged, *map(jnp.maximum, own[1:], worst[1:]))
-            return slopes, worst, total + own.iterations
+            return Solved(slopes, worst, jax.tree.map(jnp.add, total, work_of(newton, own)))
 
-        start = self._first_slopes(point), Convergence.untried(y.dtype), jnp.int32(0)
-        slopes, worst, total = repeat(1, len(tableau.c), stage, start, y)
-        return Solved(slopes, worst, work_of(newton, total))
+        none = Work.none_like(jnp.int32(0))
+        start = Solved(self._first_slopes(point), Convergence.untried(y.dtype), none)
+        return repeat(1, len(tableau.c), stage, start, y)
 
     def _stage_tangents(self, point: Point, slopes: Array, change: Point) -> Array:
         def stage(changes: Array, i: Array) -> tuple[Array, None]:

@@ -34,6 +34,7 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
         default=None, static=True
     )
     _method: ClassVar[str]
+    uses_jacobian = False
     # Its estimate carries the rounding of the increment only, and the state's is compensated.
     finest_tolerance = 1 / 16
 

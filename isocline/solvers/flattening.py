@@ -1,21 +1,18 @@
 """From a user's term and pytree state to a `System`."""
 
-import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import PyTree
 
 from .._plumbing import Traced, vary_like
 from ..linalg.core.scalars import cast
-from ..linalg.systems.stepping import times
 from .layout import Layout
-from .mass import reduce_rows
-from .system import Parts, System
+from .system import System
 from .terms import ODETerm
 
 
@@ -31,23 +28,14 @@ def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[Sys
     layout = Layout.of(y0)
     y = vary_like(layout.flatten(y0), t0)
     try:
-        system = _traced(term, layout, t0, y, args)
+        system = trace_term(term, layout, t0, y, args)
     except _ComplexField as found:
         dtypes = jax.tree.unflatten(layout.structure, found.promoted_dtypes)
         return flatten_system(term, t0, jax.tree.map(cast, y0, dtypes), args)
-    if term.mass_matrix is not None and layout.entries:
-        system = _with_mass(system, term.mass_matrix, t0, y)
     return system, y
 
 
-def with_parts(
-    system: System, explicit: ODETerm, implicit: ODETerm, t0: Array, y: Array, args: Any
-) -> System:
-    first, second = (_traced(term, system.layout, t0, y, args) for term in (explicit, implicit))
-    return dataclasses.replace(system, parts=Parts(first.field, second))
-
-
-def _traced(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) -> System:
+def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) -> System:
     def field(t: Array, y: Array) -> Array:
         slope = term.vf(layout.time(t), layout.unflatten(y), args)
         promoted = [
@@ -65,37 +53,9 @@ def _traced(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) -> Sy
         return System(traced_field, None, layout)
 
     def jacobian(t: Array, y: Array) -> Array:
-        return _real_form(
-            _as_matrix(jac(layout.time(t), layout.unflatten(y), args), layout), layout
-        )
+        return real_form(_as_matrix(jac(layout.time(t), layout.unflatten(y), args), layout), layout)
 
     return System(traced_field, Traced(jacobian, t0, y), layout)
-
-
-def _with_mass(system: System, given: Any, t0: Array, y: Array) -> System:
-    layout, matrix, jacobian = system.layout, jnp.asarray(given), system.jacobian
-    n = layout.entries
-    if matrix.shape in ((), (n,)):
-        matrix = jnp.diag(jnp.broadcast_to(matrix, n))
-    if matrix.shape != (n, n):
-        raise ValueError(
-            f"`mass_matrix` has shape {matrix.shape}, but the state has {n} entries. Give a matrix "
-            f"of shape {(n, n)} over the flattened leaves, or its diagonal."
-        )
-    if jnp.iscomplexobj(matrix) and layout.complex_entries.size < n:
-        raise ValueError("`mass_matrix` is complex, but `y0` is not. Make all of `y0` complex.")
-    rows, mass = reduce_rows(vary_like(_real_form(matrix, layout), y))
-
-    def reduced_jacobian(t: Array, y: Array) -> Array:
-        assert jacobian is not None
-        return jnp.matmul(rows, jacobian(t, y), precision=lax.Precision.HIGHEST)
-
-    return System(
-        Traced(lambda t, y: times(rows, system.field(t, y)), t0, y),
-        None if jacobian is None else Traced(reduced_jacobian, t0, y),
-        layout,
-        mass,
-    )
 
 
 def _as_matrix(jacobian: PyTree, layout: Layout) -> Array:
@@ -117,7 +77,7 @@ def _as_matrix(jacobian: PyTree, layout: Layout) -> Array:
     return jnp.block([[jnp.reshape(next(remaining), (r, c)) for c in sizes] for r in sizes])
 
 
-def _real_form(matrix: Array, layout: Layout) -> Array:
+def real_form(matrix: Array, layout: Layout) -> Array:
     """The matrix as it acts on real and imaginary parts."""
     pairs = layout.complex_entries
     real, imaginary = matrix.real.astype(layout.dtype), matrix.imag.astype(layout.dtype)

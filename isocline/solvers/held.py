@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..linalg.systems.stepping import times
+from ..linalg.systems.stepping import Matrix, magnitude_times, times
 from .system import System
 
 _RESPONSES_TOO_WEAK = (-0.25, 2 / 3)  # as shares of the residual
@@ -32,12 +32,13 @@ def held_error(
     y: Array,
     slope: Array,
     h_gamma: Array,
-    step_jacobian: Array,
+    jacobian: Matrix,
     stage: LastStage,
 ) -> tuple[Array, int]:
     """That error for a step that ends at `(t, y)`, and the field evaluations spent on it."""
     eps, size = jnp.finfo(y.dtype).eps, jnp.abs(stage.residual)
-    rounding = eps * (jnp.abs(y) + times(jnp.abs(step_jacobian), jnp.abs(y)))
+    terms = jnp.abs(h_gamma) * magnitude_times(jacobian, jnp.abs(y))
+    rounding = eps * (jnp.abs(y) + terms)
     response = system.times_mass(stage.correction) - stage.field_change
     removed, (least, most) = jnp.sign(stage.residual) * response, _RESPONSES_TOO_WEAK
     is_held = (removed > least * size) & (removed < most * size)
@@ -47,7 +48,7 @@ def held_error(
     is_probed = y.dtype == jnp.float32
     if is_probed:
         nudge = _NUDGE_ULPS * eps * jnp.sign(stage.residual) * jnp.abs(y)
-        predicted = jnp.abs(times(step_jacobian, nudge))
+        predicted = jnp.abs(h_gamma * times(jacobian, nudge))
         answer = jnp.abs(h_gamma * (system.field(t, y + nudge) - slope))
         is_real |= (predicted > _NUDGE_ULPS / 8 * rounding) & (answer < _SWITCHED_OFF * predicted)
     error = system.differential_rows(jnp.where(is_held & is_real, size - removed, 0))
@@ -55,7 +56,7 @@ def held_error(
         return error, int(is_probed)
 
     # An algebraic residual is not in the units of the state, so it scales up the correction.
-    is_real = size > _CONSTRAINT_ULPS * eps * times(jnp.abs(step_jacobian), jnp.abs(y))
+    is_real = size > _CONSTRAINT_ULPS * eps * terms
     shortfall = size / jnp.maximum(removed, eps * size)
     shortfall = jnp.max(jnp.where(system.mass.is_algebraic & is_held & is_real, shortfall, 0))
     return jnp.maximum(error, shortfall * jnp.abs(stage.correction)), int(is_probed)

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 from jax import Array
 
 from ..errors import causes
+from ..linalg.systems.stepping import Matrix
 from .base import AbstractAdaptiveSolver, Attempt, Span
 from .jacobian import linearise
 from .reuse import Factorise, Kept, Solved
 from .system import System
+
+_NEAR_CEILING = 4
 
 
 class AbstractImplicitSolver(AbstractAdaptiveSolver):
@@ -21,10 +25,12 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
         root_finder: A `VeryChord` or an Optimistix root finder, whose `rtol` and `atol` bind the
             Newton iteration where they are tighter than the controller's. The rest is unused.
         root_find_max_steps: The most iterations: by default 7, or 50 with fixed steps.
+        linear_solver: None to factorise the step's matrix, or `linalg.GMRES(...)` never to form it.
     """
 
     root_finder: eqx.AbstractVar[Any]
     root_find_max_steps: eqx.AbstractVar[int | None]
+    linear_solver: eqx.AbstractVar[Any]
     reads_tolerances = True
 
     def __check_init__(self) -> None:
@@ -40,6 +46,10 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
     ) -> Array:
         converged = attempt.trouble == causes.NONE
         return attempt.state_if_accepted.kept.next_length(attempted, proposed, converged)
+
+    def cause_at_step_limit(self, state: Any) -> Array:
+        is_held_back = state.kept.ceiling < _NEAR_CEILING * jnp.abs(state.kept.h)
+        return jnp.where(is_held_back, causes.STEP_LIMIT_GMRES, causes.STEP_LIMIT)
 
 
 def solve_step(
@@ -57,13 +67,13 @@ def solve_step(
 
     `field_value` gives the implicit part of the field there, and the evaluations that took.
     """
-    assert system.newton is not None
-    if system.newton.is_persistent:  # it forms its own matrices
-        return solve(kept, h != 0), kept
 
-    def linearised() -> tuple[Array, Array]:
+    def linearised() -> tuple[Matrix, Array]:
         value, evaluations = field_value()
         jacobian, _, quotients = linearise(system.implicit, span.start, span.h, y, value)
         return jacobian, evaluations + quotients
 
-    return kept.tried(solve, linearised, factorise, h, blank)
+    if system.keeps_jacobian:
+        return kept.tried(solve, linearised, factorise, h, blank)
+    # With fixed steps the iteration forms its own matrices, and these are compiled away.
+    return kept.tried_afresh(solve, linearised()[0], factorise, h)

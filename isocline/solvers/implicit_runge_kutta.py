@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._plumbing import implicit_in, vary_like
-from ..linalg.systems.stepping import Divisor
+from ..linalg.systems.stepping import Divisor, Matrix
 from .base import AbstractTableauSolver, Attempt, Interior, Span, unless_outside
 from .implicit import AbstractImplicitSolver, solve_step
 from .implicit_tableau import ImplicitTableau
@@ -48,7 +48,7 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
     def tableau(self) -> ImplicitTableau: ...
 
     @abc.abstractmethod
-    def _factorise(self, system: System, jacobian: Array, h: Array) -> tuple[Divisor, ...]:
+    def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[Divisor, ...]:
         """What the iteration divides by. The first is P − hγJ."""
 
     @abc.abstractmethod
@@ -65,7 +65,7 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> State:
         value = slope if system.mass is None else system.field(t, y)
         history = self._history(self._blank(y), jnp.ones((), y.dtype))
-        kept = Kept.nothing(y, functools.partial(self._factorise, system))
+        kept = Kept.nothing(system, functools.partial(self._factorise, system))
         return State(slope, lax.stop_gradient(value), history, kept)
 
     def shifted(self, system: System, t: Array, y: Array, shift: Array, state: State) -> State:
@@ -98,9 +98,9 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
                 k.vectors[-1],
                 end_value,
                 history,
-                kept.after_step(solved.newton, len(self.tableau.c) - 1),
+                kept.after_step(system, solved.newton, len(self.tableau.c) - 1),
             ),
-            state_if_rejected=state._replace(kept=kept),
+            state_if_rejected=state._replace(kept=kept.for_later(system)),
             work=solved.work._replace(evaluations=evaluations),
             trouble=solved.trouble,
             noise=noise_of(self._constraints(frozen, kept)),
@@ -114,8 +114,9 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
         return vary_like(jnp.zeros((len(self.tableau.b), y.size), y.dtype), y)
 
     def _constraints(self, point: Point, kept: Kept) -> Constraints | None:
-        step_jacobian = point.h * self.tableau.gamma * kept.jacobian
-        return point.system.constraints(step_jacobian, kept.factors[0], point.y)
+        return point.system.constraints(
+            point.h * self.tableau.gamma, kept.jacobian, kept.factors[0], point.y
+        )
 
     def _estimate(self, point: Point, slopes: Array, divisor: Divisor) -> tuple[Array, Array]:
         """The error of a step, and the field at its end.
@@ -132,6 +133,6 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
             for p, f in zip(tableau.probes, inside)
         ]
         embedded = system.times_mass(k.combine(tableau.e))
-        errors = (jnp.abs(divisor.divide(h * x)) for x in (embedded, *defects))
+        errors = (jnp.abs(divisor.divide_roughly(h * x)[0]) for x in (embedded, *defects))
         error = functools.reduce(jnp.maximum, errors)
         return lax.optimization_barrier(unless_outside(error, at_end)), at_end

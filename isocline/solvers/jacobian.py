@@ -5,16 +5,21 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import all_finite, any_member, equations, row, set_row, vary_like
-from .system import System
+from .._plumbing import all_finite, any_member, irregular, row, set_row, vary_like
+from ..linalg.sparse.matrix import Sparse, constant
+from ..linalg.systems.stepping import Matrix, magnitude_times, times
+from .directional import all_derivatives, if_possible, linear_map
+from .matrix_free import CascadeJacobian, KrylovJacobian
+from .system import Cascade, Coloured, MatrixFree, System
+
+_MISFIT_ULPS = 64
 
 
 class Linearisation(NamedTuple):
-    jacobian: Array
+    jacobian: Matrix
     time_derivative: Array | None  # None if the field does not read the time
     evaluations: Array  # of the field, spent on difference quotients
 
@@ -25,11 +30,76 @@ def linearise(system: System, t: Array, h: Array, y: Array, slope: Array) -> Lin
     Entries that automatic differentiation cannot give, such as those of a norm or a root at zero,
     are difference quotients.
     """
+    algebra = system.algebra
+    if isinstance(algebra, MatrixFree | Cascade):
+        return _unformed(system, algebra, t, h, y, slope)
     rows, broken = _rows((system, t, h, y, slope))
-    evaluations = jnp.where(broken, jnp.int32(len(rows)), jnp.int32(0))
-    return Linearisation(
-        rows[: y.size].T, rows[y.size] if len(rows) > y.size else None, evaluations
+    evaluations, count = jnp.where(broken, jnp.int32(len(rows)), jnp.int32(0)), _directions(system)
+    if algebra is None:
+        jacobian = rows[:count].T
+    else:
+        values = jnp.where(constant(algebra.structure.columns) < 0, 0, rows[:count])
+        jacobian = Sparse(values, algebra.structure)
+        is_misfit = ~broken & jnp.any(misfit_rows(system, t, h, y, slope, jacobian))
+        jacobian = Sparse(values, algebra.structure, is_misfit)
+    return Linearisation(jacobian, rows[count] if len(rows) > count else None, evaluations)
+
+
+def blank_jacobian(system: System) -> Matrix:
+    """Zeros in the form of a Jacobian that is kept."""
+    zeros = jnp.zeros((_directions(system), system.layout.size), system.layout.dtype)
+    if isinstance(system.algebra, Coloured):
+        return Sparse(zeros, system.algebra.structure, jnp.array(False))
+    return zeros
+
+
+def misfit_rows(
+    system: System, t: Array, h: Array, y: Array, slope: Array, jacobian: Matrix
+) -> Array:
+    """Where one more derivative, along all components at once, contradicts a sparse Jacobian.
+
+    An entry outside the pattern shows once it exceeds rounding and matters over the step.
+    """
+    system, t, h, y, slope, jacobian = lax.stop_gradient((system, t, h, y, slope, jacobian))
+    eps, h = float(jnp.finfo(y.dtype).eps), h.astype(y.dtype)
+    direction = _sizes(y, h * slope) * irregular(y)
+    gap = jnp.abs(
+        linear_map(lambda y: system.field(t, y), y)(direction) - times(jacobian, direction)
     )
+    exceeds_rounding = gap > _MISFIT_ULPS * eps * magnitude_times(jacobian, jnp.abs(direction))
+    return exceeds_rounding & (jnp.abs(h) * gap > eps**0.5 * jnp.abs(direction))
+
+
+def _unformed(
+    system: System, algebra: MatrixFree | Cascade, t: Array, h: Array, y: Array, slope: Array
+) -> Linearisation:
+    in_time = None if system.is_autonomous else _time_derivative(system, t, y)[0]
+    if isinstance(algebra, MatrixFree):
+        assert system.newton is not None
+        is_algebraic = system.mass and system.mass.is_algebraic
+        jacobian = KrylovJacobian(system.field, t, y, algebra, system.newton, is_algebraic)
+        return Linearisation(jacobian, in_time, jnp.int32(0))
+    outer = algebra.outer
+    state = y[: outer.layout.size] if algebra.state is None else algebra.state(t)
+    outer, at, state = lax.stop_gradient((outer, t, state.astype(outer.layout.dtype)))
+    block, _, evaluations = linearise(
+        outer, at, lax.stop_gradient(h), state, outer.field(at, state)
+    )
+    jacobian = CascadeJacobian(system.field, t, y, block, algebra.is_adjoint, outer.layout)
+    return Linearisation(jacobian, in_time, evaluations)
+
+
+def _directions(system: System) -> int:
+    """How many derivatives in the state make up the Jacobian."""
+    algebra = system.algebra
+    return algebra.structure.width if isinstance(algebra, Coloured) else system.layout.size
+
+
+def _colours(system: System) -> Array:
+    """The direction that each component belongs to."""
+    if isinstance(system.algebra, Coloured):
+        return constant(system.algebra.structure.colours)
+    return jnp.arange(system.layout.size, dtype=jnp.int32)
 
 
 @eqx.filter_custom_jvp
@@ -65,49 +135,30 @@ def _has_infinite_curvature(system: System, t: Array, y: Array) -> Array:
     def along_ones(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
         return lambda y: jax.jvp(function, (y,), (jnp.ones_like(y),))[1]
 
-    curvature = _if_possible(along_ones(along_ones(lambda y: system.field(t, y))), y)
+    curvature = if_possible(along_ones(along_ones(lambda y: system.field(t, y))), y)
     return jnp.array(False) if curvature is None else ~jnp.all(jnp.isfinite(curvature))
 
 
 def _automatic_rows(system: System, t: Array, y: Array) -> Array:
-    """The transposed Jacobian, then any time derivative; NaN where there is no rule."""
-    if system.jacobian is None:
-        rows = _derivative(lambda y: system.field(t, y), y, y)
-    else:
+    """The derivative in each direction, then any in time; NaN where there is no rule."""
+    if system.jacobian is not None:
         rows = system.jacobian(t, y).T
-    if system.is_autonomous:
-        return rows
-    return jnp.concatenate([rows, _derivative(lambda t: system.field(t[0], y), t[None], y)])
+    elif system.algebra is None:
+        rows = all_derivatives(lambda y: system.field(t, y), y, y)
+    else:
+        seeds = _colours(system)[None] == jnp.arange(_directions(system), dtype=jnp.int32)[:, None]
+        rows = jax.vmap(linear_map(lambda y: system.field(t, y), y))(seeds.astype(y.dtype))
+    return rows if system.is_autonomous else jnp.concatenate([rows, _time_derivative(system, t, y)])
 
 
-def _derivative(function: Callable[[Array], Array], x: Array, y: Array) -> Array:
-    """Row `i` is the derivative of `function`, which is shaped like `y`, in `x[i]`."""
-
-    def forward(x: Array) -> Array:
-        directions = vary_like(jnp.eye(x.size, dtype=x.dtype), x)
-        return jax.vmap(lambda v: jax.jvp(function, (x,), (v,))[1])(directions)
-
-    def reverse(x: Array) -> Array:
-        value, pullback = jax.vjp(function, x)
-        directions = vary_like(jnp.eye(y.size, dtype=y.dtype), value)
-        return jax.vmap(pullback)(directions)[0].T.astype(y.dtype)
-
-    for mode in (forward, reverse):
-        if (rows := _if_possible(mode, x)) is not None:
-            return rows
-    return jnp.full((x.size, y.size), jnp.nan, y.dtype)
+def _time_derivative(system: System, t: Array, y: Array) -> Array:
+    return all_derivatives(lambda t: system.field(t[0], y), t[None], y)
 
 
-def _if_possible(derivative: Callable[[Array], Array], x: Array) -> Array | None:
-    """A `custom_vjp` has no forward mode, a `while_loop` no reverse mode, a callback neither."""
-    try:
-        traced = jax.make_jaxpr(derivative)(x)
-    except (TypeError, ValueError, NotImplementedError):
-        return None
-    # The forward mode of a `custom_vjp` traces, and fails only when it is compiled.
-    if any(equation.primitive.name == "custom_lin" for equation in equations(traced.jaxpr)):
-        return None
-    return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, x)[0]
+def _sizes(y: Array, motion: Array) -> Array:
+    """A positive size for each component."""
+    size = jnp.maximum(jnp.abs(y), jnp.abs(motion))
+    return jnp.where(size > 0, size, jnp.where(jnp.any(size > 0), jnp.max(size), 1))
 
 
 def _repair(
@@ -119,14 +170,17 @@ def _repair(
     def mend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         i, rows = carry
         motion = h.astype(y.dtype) * slope
-        size = jnp.maximum(jnp.abs(y), jnp.abs(motion))
-        size = jnp.where(size > 0, size, jnp.where(jnp.any(size > 0), jnp.max(size), 1))
+        size = _sizes(y, motion)
         # Probe the side that the solution is heading for: the other may be outside the domain.
         nudge = root_eps * jnp.where(motion < 0, -size, size)
-        y_probe = jnp.where(jnp.arange(y.size, dtype=i.dtype) == i, y + nudge, y)
+        y_probe = jnp.where(_colours(system) == i, y + nudge, y)
         t_nudge = jnp.maximum(root_eps * jnp.abs(h), 2 * jnp.finfo(t.dtype).eps * jnp.abs(t))
-        t_probe = jnp.where(i == y.size, t + jnp.sign(h) * t_nudge, t)
-        distance = jnp.sum(y_probe - y) + (t_probe - t).astype(y.dtype)
+        t_probe = jnp.where(i == _directions(system), t + jnp.sign(h) * t_nudge, t)
+        moved = jnp.sum(y_probe - y)
+        if isinstance(system.algebra, Coloured):  # each row sees one of the nudges
+            columns = row(constant(system.algebra.structure.columns), i)
+            moved = jnp.where(columns < 0, jnp.sum(jnp.abs(y_probe - y)), (y_probe - y)[columns])
+        distance = moved + (t_probe - t).astype(y.dtype)
         quotient = (system.field(t_probe, y_probe) - slope) / distance
         return i + 1, set_row(
             rows, i, jnp.where(jnp.isfinite(row(rows, i)), row(rows, i), quotient)

@@ -51,6 +51,11 @@ class Layout:
         return np.flatnonzero(np.repeat(np.array(self._is_complex, bool), self._sizes))
 
     @property
+    def owners(self) -> np.ndarray:
+        """Which entry each position of the vector belongs to."""
+        return np.concatenate([np.arange(self.entries), self.complex_entries])
+
+    @property
     def _sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes]
 
@@ -100,5 +105,4 @@ class Layout:
         """The entry that a position in the vector belongs to."""
         if not self.complex_entries.size:
             return position
-        owners = np.concatenate([np.arange(self.entries), self.complex_entries])
-        return jnp.asarray(owners, position.dtype)[position]
+        return jnp.asarray(self.owners, position.dtype)[position]

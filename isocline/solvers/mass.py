@@ -11,51 +11,64 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._plumbing import repeat, row
-from ..linalg.systems.stepping import Divisor, exchange_rows, times
+from ..linalg.core.matrices import product
+from ..linalg.systems.stepping import Divisor, Matrix, exchange_rows, magnitude_times, times
 
 # An entry is zero if it is within this many roundings, for each row, of what cancelled to form it.
-_CANCELLED_ULPS = 4
+CANCELLED_ULPS = 4
 _NOISE_ULPS = 2
+_RATE_RANGE = 1e-18
 
 
 class Constraints(NamedTuple):
     """What rounding does to the algebraic equations in one step."""
 
-    rows: Array
-    steepness: Array  # |hγJ|, in those rows only
+    mass: "Mass"
+    h_gamma: Array
+    jacobian: Matrix
     noise: Array  # how far it can move each component
+
+    def response(self, sizes: Array) -> Array:
+        """How much changes of these sizes can move them, times hγ."""
+        moved, mixing = magnitude_times(self.jacobian, sizes), self.mass.mixing
+        moved = moved if mixing is None else moved + times(mixing, moved)
+        return jnp.where(self.mass.is_algebraic, jnp.abs(self.h_gamma) * moved, 0)
 
 
 class Mass(NamedTuple):
-    projector: Array  # P
-    is_algebraic: Array
+    projector: Matrix  # P
+    is_algebraic: Array  # by row
+    is_slaved: Array  # the components that can change while P y does not
+    mixing: Array | None = None  # how much of each differential row cancelled in each row
 
-    def algebraic_part(self, change: Array) -> Array:
-        """What of a change of state leaves P y as it is."""
-        return change - times(self.projector, change)
-
-    def constraints(self, step_jacobian: Array, divisor: Divisor, y: Array) -> Constraints:
-        """`divisor` is P − `step_jacobian`."""
-        steepness = jnp.where(self.is_algebraic[:, None], jnp.abs(step_jacobian), 0)
-        rounding = _NOISE_ULPS * jnp.finfo(y.dtype).eps * times(steepness, jnp.abs(y))
+    def constraints(
+        self, h_gamma: Array, jacobian: Matrix, divisor: Divisor, y: Array
+    ) -> Constraints:
+        """`divisor` is P − hγJ."""
+        own, y, divisor = lax.stop_gradient((Constraints(self, h_gamma, jacobian, y), y, divisor))
+        rounding = _NOISE_ULPS * jnp.finfo(y.dtype).eps * own.response(jnp.abs(y))
         # With one choice of signs, the roundings of two equations could cancel.
         alternating = jnp.where(jnp.cumsum(self.is_algebraic) % 2 == 0, rounding, -rounding)
         noise = jnp.maximum(*(jnp.abs(divisor.divide(x)) for x in (rounding, alternating)))
-        return lax.stop_gradient(Constraints(self.is_algebraic, steepness, noise))
+        return own._replace(noise=noise)
 
 
 def noise_of(constraints: Constraints | None) -> Array | None:
     return None if constraints is None else constraints.noise
 
 
-def reduce_rows(matrix: Array) -> tuple[Array, Mass]:
+def reduce_rows(
+    matrix: Array, stiffness: Array | None = None, eps: float = 0
+) -> tuple[Array, Mass]:
     """L and P, by Gauss-Jordan elimination with complete pivoting. Derivatives keep the rank.
 
-    The rank does not depend on units: a picofarad beside a henry is not taken for zero.
+    The rank does not depend on units: a picofarad beside a henry is not taken for zero. Of
+    equivalent rows the one whose field has the least `stiffness` stays differential, since adding
+    P to a stiff row would round it away. `eps` is that of the matrix, if it was given coarser.
     """
     n = len(matrix)
     places = jnp.arange(n, dtype=jnp.int32)
-    negligible = _CANCELLED_ULPS * n * jnp.finfo(matrix.dtype).eps
+    negligible = CANCELLED_ULPS * n * max(eps, float(jnp.finfo(matrix.dtype).eps))
 
     def eliminate(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         tableau, cancelled, is_free = carry
@@ -79,10 +92,20 @@ def reduce_rows(matrix: Array) -> tuple[Array, Mass]:
         return tuple(jnp.where(found, new, old) for new, old in zip(after, carry))  # type: ignore
 
     largest = lax.stop_gradient(jnp.max(jnp.abs(matrix), axis=1, keepdims=True))
+    if stiffness is not None:
+        # As rates, within a range that leaves room for the entries.
+        rates = jnp.nan_to_num(lax.stop_gradient(stiffness)[:, None] / largest, nan=0, posinf=0)
+        largest *= jnp.nan_to_num(jnp.maximum(rates / jnp.max(rates), _RATE_RANGE), nan=1)
     tableau = jnp.hstack([matrix, jnp.eye(n, dtype=matrix.dtype)])
     tableau /= jnp.where(largest > 0, largest, 1)
     start = tableau, lax.stop_gradient(jnp.abs(tableau[:, :n])), jnp.ones(n, bool)
     tableau, _, is_algebraic = repeat(0, n, eliminate, start, matrix)
     # A matrix that is not finite must stay so, to be reported.
     projector = jnp.where(is_algebraic[:, None], 0, tableau[:, :n]) + 0 * matrix
-    return tableau[:, n:], Mass(projector, is_algebraic)
+    is_slaved = jnp.any(is_algebraic[None] & (projector != 0), axis=1) | is_algebraic
+    # An algebraic row keeps the scale of its own equation, whatever its rate was.
+    rows = tableau[:, n:]
+    peaks = lax.stop_gradient(jnp.max(jnp.abs(rows), axis=1, keepdims=True))
+    rows /= jnp.where(is_algebraic[:, None], peaks, 1)
+    mixing = lax.stop_gradient(product(jnp.abs(rows), jnp.abs(matrix)))
+    return rows, Mass(projector, is_algebraic, is_slaved, jnp.where(is_algebraic[None], 0, mixing))

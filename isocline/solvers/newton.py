@@ -10,15 +10,17 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from .._plumbing import any_member, select, standard_promotion, this_member, vary_like
-from ..linalg.systems.stepping import times
+from ..errors import causes
 from .mass import Constraints
 
 # The iteration aims at this share of the tolerance, or at its root if that is less.
 _LOOSEST_AIM = 0.03
 _ROUNDING_ULPS = 3
-_FIELD_ULPS = 100
+_FIELD_ULPS = 30
+_PROGRESS = 0.9  # a residual that falls below this share is still being removed
 # If an iteration leaves a share of a residual that lies between these, it is not removing it.
 _HELD_SHARES = 1 / 3, 1.25
 # Without an `atol`, a component counts as small below this share of the largest.
@@ -35,16 +37,21 @@ class Correction(NamedTuple):
     stages: Array  # Y, after it
     known: Array  # the part of Y that does not depend on k, which may be far larger
     for_move: Callable[[Array], Array]  # the change of k that gives a move of Y
+    failure: ArrayLike  # the divisor's
+    linear_iterations: ArrayLike = 0
 
 
 class Convergence(NamedTuple):
     converged: Array
     iterations: Array
     rate: Array  # the last ratio of two corrections; 0 if there was only one
+    failure: Array  # why a finite residual gave no correction, if one did not
+    linear_iterations: Array
 
     @classmethod
     def untried(cls, dtype: np.dtype) -> "Convergence":
-        return cls(jnp.array(True), jnp.int32(0), jnp.zeros((), dtype))
+        zero = jnp.int32(0)
+        return cls(jnp.array(True), zero, jnp.zeros((), dtype), jnp.asarray(causes.NONE), zero)
 
 
 class _Iterate(NamedTuple):
@@ -67,6 +74,12 @@ class Newton(eqx.Module):
     # A fixed step cannot shrink, so it renews the Jacobian in each iteration and never gives up.
     is_persistent: bool = eqx.field(static=True)
 
+    @property
+    def aim(self) -> Array:
+        """The share of the tolerance that may be left."""
+        least = jnp.finfo(self.rtol.dtype).eps ** 0.5
+        return jnp.clip(jnp.sqrt(jnp.max(self.rtol)), least, _LOOSEST_AIM)
+
     def scale(self, magnitude: Array) -> Array:
         """The tolerance of components of this size."""
         atol = self.rtol * _SMALL_SHARE * jnp.max(magnitude) if self.atol is None else self.atol
@@ -81,8 +94,7 @@ class Newton(eqx.Module):
         constraints: Constraints | None = None,
     ) -> tuple[Array, Convergence]:
         """The slopes of the stages from `y`, if `wanted`."""
-        limits = jnp.finfo(y.dtype)
-        aim = jnp.clip(jnp.sqrt(jnp.max(self.rtol)), limits.eps**0.5, _LOOSEST_AIM)
+        limits, aim = jnp.finfo(y.dtype), self.aim
 
         def iterate(last: _Iterate) -> _Iterate:
             step, count = correct(last.slopes), last.outcome.iterations + 1
@@ -94,7 +106,7 @@ class Newton(eqx.Module):
             bearable, is_algebraic = scale, jnp.array(False)
             if constraints is not None:
                 scale, rounding = scale + constraints.noise, rounding + constraints.noise / 4
-                is_algebraic = constraints.rows
+                is_algebraic = constraints.mass.is_algebraic
                 own = _bearable_residual(constraints, last, step, aim * scale, rounding)
                 bearable = jnp.where(is_algebraic, own, bearable)
             size = _rms(jnp.maximum(jnp.abs(step.move) - 2 * rounding, 0) / scale)
@@ -103,6 +115,8 @@ class Newton(eqx.Module):
             is_near &= size < 1  # after one wild correction any rate looks good
             is_near |= (_rms(step.residual / bearable) < aim) & (size < aim)
 
+            has_failed = ~jnp.isfinite(size) & jnp.all(jnp.isfinite(step.residual))
+            failure = jnp.where(has_failed, step.failure, causes.NONE)
             new = _Iterate(
                 last.slopes + step.change,
                 step.change,
@@ -110,10 +124,16 @@ class Newton(eqx.Module):
                 size,
                 last.is_suspect,
                 count < self.most_iterations,
-                Convergence(is_near, count, rate),
+                Convergence(
+                    is_near,
+                    count,
+                    rate,
+                    failure,
+                    last.outcome.linear_iterations + step.linear_iterations,
+                ),
             )
             if self.is_persistent:
-                new = _damped(last, new, step, jnp.max(magnitude), self.typical)
+                new = _damped(last, new, step, magnitude, self.typical)
             else:
                 is_hopeful = rate ** (self.most_iterations - count + 1) * size < aim * (1 - rate)
                 new = new._replace(is_going=new.is_going & (is_near | is_hopeful))
@@ -122,7 +142,7 @@ class Newton(eqx.Module):
             return select(this_member(last.is_going), new, last)
 
         zero, zeros = jnp.zeros((), y.dtype), jnp.zeros_like(guess)
-        outcome = Convergence(jnp.array(False), jnp.int32(0), zero)
+        outcome = Convergence.untried(y.dtype)._replace(converged=jnp.array(False))
         start = vary_like(_Iterate(guess, zeros, zeros, zero, zeros == 0, wanted, outcome), y)
         with standard_promotion():  # several stages share one `y`
             end = lax.while_loop(lambda iterate: any_member(iterate.is_going), iterate, start)
@@ -140,7 +160,7 @@ def _bearable_residual(
     limits = jnp.finfo(aim.dtype)
     removed = jnp.maximum(jnp.abs(1 - step.residual / last.residual), limits.eps)
     is_near = (last.outcome.iterations > 1) & (_rms(step.move / aim) < removed)
-    noise = times(constraints.steepness, jnp.atleast_2d(rounding).max(axis=0))
+    noise = constraints.response(jnp.atleast_2d(rounding).max(axis=0))
     return jnp.where(is_near, jnp.inf, _CONSTRAINT_ROUNDINGS * noise + limits.tiny)
 
 
@@ -175,17 +195,24 @@ def _unless_held(
 
 
 def _damped(
-    last: _Iterate, new: _Iterate, step: Correction, largest: Array, typical: Array
+    last: _Iterate, new: _Iterate, step: Correction, magnitude: Array, typical: Array
 ) -> _Iterate:
     """Takes back half of the last change if it made the residual larger, or not finite."""
-    eps, count = jnp.finfo(largest.dtype).eps, new.outcome.iterations
-    # Full Newton steps that are this small and no longer shrink are the field's own rounding.
-    noise = jnp.maximum(eps**0.5 * largest, _FIELD_ULPS * eps * typical)
-    has_stalled = (new.outcome.rate > 0.5) & jnp.all(jnp.abs(step.move) < noise)
+    eps, count = jnp.finfo(magnitude.dtype).eps, new.outcome.iterations
+    # Once full Newton steps are this small and no longer help, they are the field's own rounding.
+    noise = jnp.maximum(
+        eps**0.5 * magnitude, _FIELD_ULPS * eps * jnp.maximum(typical, jnp.max(magnitude))
+    )
+    is_small = jnp.all(jnp.abs(step.move) < noise)
+    is_falling = (count == 1) | (jnp.abs(step.residual) < _PROGRESS * jnp.abs(last.residual))
+    new = new._replace(is_suspect=~is_small | (last.is_suspect & is_falling))
+    has_stalled = ~jnp.any(new.is_suspect)
     outcome = new.outcome._replace(converged=new.outcome.converged | has_stalled)
 
     before, now = (jnp.max(jnp.abs(iterate.residual)) for iterate in (last, new))
-    is_worse = (count > 1) & ~(now <= before) & ~jnp.all(jnp.abs(step.move) < noise)
+    is_worse = (
+        (count > 1) & (outcome.failure != causes.WRONG_PATTERN) & ~(now <= before) & ~is_small
+    )
     back = last._replace(slopes=last.slopes - last.change / 2, change=last.change / 2)
     new = select(is_worse & ~outcome.converged, back._replace(is_going=new.is_going), new)
     return new._replace(is_going=new.is_going & jnp.all(jnp.isfinite(new.slopes)), outcome=outcome)

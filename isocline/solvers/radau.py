@@ -1,6 +1,5 @@
 """Radau IIA of order 5. Hairer & Wanner, Solving ODEs II, section IV.8."""
 
-import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -9,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..linalg.systems.stepping import Divisor, divisor_of, factorise
-from .base import Work
+from ..linalg.systems.stepping import Divisor, Matrix, divisor_of, factorise
+from .base import Work, direct_only
+from .collocation import Coupled, coupled_matrix, divide_by_modes, mode_divisors
 from .implicit_runge_kutta import AbstractImplicitRungeKutta, Point, State
 from .implicit_tableau import ImplicitTableau, lagrange_basis, radau_tableau
 from .jacobian import linearise
@@ -21,28 +21,10 @@ from .stages import combined, slopes_at
 from .system import System
 
 
-class _Modes(NamedTuple):
-    """The basis in which the three stages decouple, into one real system and one complex."""
-
-    basis: np.ndarray
-    inverse: np.ndarray
-    value: complex  # the eigenvalue of the complex one
-
-
 class _AtStages(NamedTuple):
     t: Array
     y: Array
     field: Array
-
-
-@functools.cache
-def _modes() -> _Modes:
-    values, vectors = np.linalg.eig(radau_tableau().a[1:, 1:])
-    real, pair = np.argmin(np.abs(np.imag(values))), np.argmax(np.imag(values))
-    basis = np.stack(
-        [np.real(vectors[:, real]), np.real(vectors[:, pair]), -np.imag(vectors[:, pair])], axis=1
-    )
-    return _Modes(basis, np.linalg.inv(basis), complex(values[pair]))
 
 
 class Radau5(AbstractImplicitRungeKutta):
@@ -50,16 +32,15 @@ class Radau5(AbstractImplicitRungeKutta):
 
     root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
     root_find_max_steps: int | None = eqx.field(default=None, static=True)
+    linear_solver: None = eqx.field(default=None, converter=direct_only, kw_only=True)
     takes_mass_matrix = True
 
     @property
     def tableau(self) -> ImplicitTableau:
         return radau_tableau()
 
-    def _factorise(self, system: System, jacobian: Array, h: Array) -> tuple[Divisor, Divisor]:
-        mass, step, value = system.mass_matrix, h * jacobian, _modes().value
-        paired = lax.complex(mass - value.real * step, -value.imag * step)
-        return divisor_of(mass - self.tableau.gamma * step), divisor_of(paired)
+    def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[Divisor, Divisor]:
+        return mode_divisors(system.mass and system.mass.projector, jacobian, h)
 
     def _history(self, slopes: Array, h: Array) -> tuple[Array, Array]:
         return slopes[1:], h
@@ -72,19 +53,18 @@ class Radau5(AbstractImplicitRungeKutta):
     def _solve_stages(self, point: Point, history: tuple, kept: Kept, wanted: Array) -> Solved:
         newton, a, h = point.system.newton, self.tableau.a[1:, 1:], point.h
         assert newton is not None
-        factors = kept.factors
 
         def correct(k: Array) -> Correction:
             residuals, at_stages = self._evaluated(point, k)
             if newton.is_persistent:
-                matrix = self._coupled_matrix(point, at_stages)
-                change = divisor_of(matrix).divide(residuals.ravel()).reshape(k.shape)
-            else:
-                real, *parts = combined(_modes().inverse, residuals)
-                pair = factors[1].divide(lax.complex(*parts))
-                change = combined(
-                    _modes().basis, jnp.stack([factors[0].divide(real), pair.real, pair.imag])
+                divisor = divisor_of(self._coupled_matrix(point, at_stages))
+                change, failure = (
+                    divisor.divide(residuals.ravel()).reshape(k.shape),
+                    divisor.failure,
                 )
+            else:
+                change = divide_by_modes(kept.factors, residuals)
+                failure = jnp.maximum(*(divisor.failure for divisor in kept.factors))
             move = h * combined(a, change)
             return Correction(
                 h * residuals,
@@ -93,6 +73,7 @@ class Radau5(AbstractImplicitRungeKutta):
                 at_stages.y + move,
                 point.y,
                 lambda move: combined(np.linalg.inv(a), move) / h,
+                failure,
             )
 
         # Over a fixed step, which may be far too long for it, extrapolation could land anywhere.
@@ -104,7 +85,7 @@ class Radau5(AbstractImplicitRungeKutta):
         constraints = None if newton.is_persistent else self._constraints(point, kept)
         k, outcome = newton.solve(correct, guess, point.y, wanted, constraints)
         renewals = outcome.iterations * int(newton.is_persistent)
-        work = Work(3 * outcome.iterations, 3 * renewals, renewals)
+        work = Work(3 * outcome.iterations, 3 * renewals, renewals, outcome.linear_iterations)
         return Solved(jnp.concatenate([point.slope[None], k]), outcome, work)
 
     def _stage_tangents(self, point: Point, slopes: Array, change: Point) -> Array:
@@ -123,16 +104,18 @@ class Radau5(AbstractImplicitRungeKutta):
             jnp.stack(ts), stages, values
         )
 
-    def _coupled_matrix(self, point: Point, stages: _AtStages) -> Array:
-        """δ_ij P − h a_ij J_i, with the Jacobian at each stage."""
+    def _coupled_matrix(self, point: Point, stages: _AtStages) -> Matrix:
+        system, mass = point.system, point.system.mass and point.system.mass.projector
 
-        def jacobian(at: _AtStages) -> Array:
-            return linearise(point.system, at.t, point.span.h, at.y, at.field).jacobian
+        def jacobian(at: _AtStages) -> Matrix:
+            return linearise(system, at.t, point.span.h, at.y, at.field).jacobian
 
-        a, size = jnp.asarray(self.tableau.a[1:, 1:], point.y.dtype), stages.y.size
-        blocks = a[:, None, :, None] * lax.map(jacobian, stages)[:, :, None, :]
-        mass = jnp.kron(jnp.eye(3, dtype=a.dtype), point.system.mass_matrix)
-        return mass - point.h * blocks.reshape(size, size)
+        if system.algebra is None:
+            return coupled_matrix(mass, lax.map(jacobian, stages), point.h)
+        assert system.newton is not None
+        jacobians = [jacobian(_AtStages(*at)) for at in zip(*stages)]
+        is_algebraic = system.mass and system.mass.is_algebraic
+        return Coupled(mass, jacobians, point.h, stages.y, system.newton, is_algebraic)
 
     def _extrapolated(self, slopes: Array, last_h: Array, h: Array) -> Array:
         """The slopes of the last step's collocation polynomial at this step's nodes."""

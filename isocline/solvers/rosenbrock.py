@@ -5,12 +5,13 @@ Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.7.
 
 from typing import ClassVar, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ..errors import causes
-from ..linalg.systems.stepping import factorise
+from ..linalg.systems.stepping import Factorisation, factorise
 from .base import (
     AbstractAdaptiveSolver,
     AbstractTableauSolver,
@@ -18,6 +19,7 @@ from .base import (
     Interior,
     Span,
     Work,
+    direct_only,
     unless_outside,
 )
 from .held import LastStage, held_error
@@ -48,6 +50,7 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
     That is the textbook's equation times hγ, so that nothing is divided by the step.
     """
 
+    linear_solver: None = eqx.field(default=None, converter=direct_only, kw_only=True)
     _method: ClassVar[str]
     takes_mass_matrix = True
 
@@ -70,8 +73,7 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         dt = span.h.astype(y.dtype)
         h_gamma = dt * tableau.gamma
         jacobian, time_derivative, quotients = derivatives
-        step_jacobian = h_gamma * jacobian
-        matrix = factorise(system.mass_matrix - step_jacobian)
+        matrix = factorise(system.step_matrix(h_gamma, jacobian))
 
         def solve_stage(i: Index, right: Array) -> Array:
             if time_derivative is not None:
@@ -107,18 +109,25 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         )
         held, probes = held_error(
             *lax.stop_gradient((system, span.end, y + increment, end_slope)),
-            *lax.stop_gradient((h_gamma, step_jacobian, last_stage)),
+            *lax.stop_gradient((h_gamma, jacobian, last_stage)),
         )
         error = jnp.maximum(error, held)
         work = Work(seen.evaluations + probes, jacobians=1, factorisations=1)
-        trouble = jnp.where(_is_singular(system, matrix.pivots), causes.SINGULAR, causes.NONE)
+        trouble = _trouble(system, matrix)
         # The barrier keeps XLA from compiling all of that again into each use of the error.
         error = lax.optimization_barrier(unless_outside(error, end_slope))
-        noise = noise_of(system.constraints(step_jacobian, matrix.divisor, y))
+        noise = noise_of(system.constraints(h_gamma, jacobian, matrix.divisor, y))
         return Attempt(increment, error, u, end_slope, state, work, trouble, noise=noise)
 
     def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
         return Interior(attempt.stages.combine_each(self.tableau.bend_weights), evaluations=0)
+
+
+def _trouble(system: System, matrix: Factorisation) -> Array:
+    if matrix.pivots is not None:
+        return jnp.where(_is_singular(system, matrix.pivots), causes.SINGULAR, causes.NONE)
+    failure = matrix.divisor.failure  # a sparse one knows before it is used
+    return jnp.where(failure == causes.NONFINITE_STEP, causes.NONE, failure)
 
 
 def _is_singular(system: System, pivots: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from ..linalg.systems.stepping import Divisor, divisor_of, factorise
+from ..linalg.systems.stepping import Divisor, Matrix, divisor_of, factorise
 from .base import Work
 from .jacobian import linearise
 from .mass import Constraints
@@ -39,7 +39,7 @@ class Equation(NamedTuple):
         def correct(k: Array) -> Correction:
             residual, value = self._residual(k)
             matrix = divisor_of(self._matrix(k, value)) if newton.is_persistent else divisor
-            change = matrix.divide(residual)
+            change, iterations = matrix.divide_roughly(residual, self.h_gamma)
             return Correction(
                 self.h.astype(y.dtype) * residual,
                 change,
@@ -47,6 +47,8 @@ class Equation(NamedTuple):
                 self.stage(k + change),
                 self.known,
                 lambda move: move / self.h_gamma,
+                matrix.failure,
+                iterations,
             )
 
         # A stiff slope over a long fixed step would carry a guess far off, so that starts at y.
@@ -63,11 +65,11 @@ class Equation(NamedTuple):
         value = self.system.field(self.t, self.stage(k))
         return value - self.system.times_mass(k), value
 
-    def _matrix(self, k: Array, value: Array) -> Array:
+    def _matrix(self, k: Array, value: Array) -> Matrix:
         jacobian = linearise(self.system, self.t, self.h, self.stage(k), value).jacobian
-        return self.system.mass_matrix - self.h_gamma * jacobian
+        return self.system.step_matrix(self.h_gamma, jacobian)
 
 
-def work_of(newton: Newton, iterations: Array) -> Work:
-    renewals = iterations * int(newton.is_persistent)
-    return Work(iterations, renewals, renewals)
+def work_of(newton: Newton, outcome: Convergence) -> Work:
+    renewals = outcome.iterations * int(newton.is_persistent)
+    return Work(outcome.iterations, renewals, renewals, outcome.linear_iterations)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._plumbing import Traced, equations
-from ..linalg.systems.stepping import Divisor, times
+from ..linalg.sparse.structure import Structure
+from ..linalg.systems.stepping import Divisor, Matrix, step_matrix, times
 from .layout import Layout
 from .mass import Constraints, Mass
 from .newton import Newton
@@ -22,6 +23,35 @@ class Parts(NamedTuple):
     implicit: "System"
 
 
+class Coloured(eqx.Module):
+    """The Jacobian is sparse."""
+
+    structure: Structure = eqx.field(static=True)
+
+
+class MatrixFree(eqx.Module):
+    """The Jacobian is known by its products, and GMRES solves with it."""
+
+    preconditioner: Traced | None  # of the flat `(v, t, y, h_gamma)`
+    restart: int = eqx.field(static=True)
+    most_iterations: int = eqx.field(static=True)
+
+
+class Cascade(eqx.Module):
+    """The system is that for a derivative of `outer`, so its Jacobian is block triangular.
+
+    The first diagonal blocks are the Jacobian J of `outer`, or −Jᵀ where `is_adjoint`. The others
+    are zero.
+    """
+
+    outer: "System"
+    state: Traced | None  # of `outer` at a given time, unless that is the first block
+    is_adjoint: tuple[bool, ...] = eqx.field(static=True)
+
+
+Algebra = Coloured | MatrixFree | Cascade
+
+
 class System(eqx.Module):
     """`P y' = field(t, y)`, where `P` is the identity unless there is a `mass`."""
 
@@ -29,8 +59,10 @@ class System(eqx.Module):
     jacobian: Traced | None  # the user's
     layout: Layout = eqx.field(static=True)
     mass: Mass | None = None
+    algebra: Algebra | None = None  # None for a dense Jacobian
     parts: Parts | None = None
     nonnegative: Array | None = None  # which components must stay so
+    for_explicit_steps: Traced | None = None  # the field, if those continue it otherwise below zero
     newton: Newton | None = None  # for the solvers that read the tolerances
 
     @property
@@ -49,11 +81,25 @@ class System(eqx.Module):
         return self if self.parts is None else self.parts.implicit
 
     @property
-    def mass_matrix(self) -> Array:
-        """`P`."""
-        if self.mass is None:
-            return jnp.eye(self.layout.size, dtype=self.layout.dtype)
-        return self.mass.projector
+    def keeps_jacobian(self) -> bool:
+        """Whether a Jacobian is numbers that are worth keeping from step to step."""
+        is_persistent = self.newton is not None and self.newton.is_persistent
+        return not is_persistent and not isinstance(self.implicit.algebra, MatrixFree | Cascade)
+
+    @property
+    def breadth(self) -> int:
+        """The size of a dense system whose Jacobian would cost as much, over an evaluation."""
+        algebra = self.implicit.algebra
+        if isinstance(algebra, Cascade):
+            return algebra.outer.breadth
+        if isinstance(algebra, Coloured):
+            band = algebra.structure.band
+            return max(algebra.structure.width, (band.lower + band.upper) // 4)
+        return self.layout.size
+
+    def step_matrix(self, weight: Array, jacobian: Matrix) -> Matrix:
+        """P − w J."""
+        return step_matrix(self.mass and self.mass.projector, weight, jacobian)
 
     def times_mass(self, vector: Array) -> Array:
         return vector if self.mass is None else times(self.mass.projector, vector)
@@ -62,5 +108,7 @@ class System(eqx.Module):
         """A value of the field, with zero for the algebraic equations."""
         return vector if self.mass is None else jnp.where(self.mass.is_algebraic, 0, vector)
 
-    def constraints(self, step_jacobian: Array, divisor: Divisor, y: Array) -> Constraints | None:
-        return None if self.mass is None else self.mass.constraints(step_jacobian, divisor, y)
+    def constraints(
+        self, h_gamma: Array, jacobian: Matrix, divisor: Divisor, y: Array
+    ) -> Constraints | None:
+        return None if self.mass is None else self.mass.constraints(h_gamma, jacobian, divisor, y)

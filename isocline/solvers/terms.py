@@ -2,17 +2,21 @@
 
 import abc
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from .._plumbing import standard_promotion
+from ..linalg.sparse.structure import Banded, Constant
 
 
 class AbstractTerm(eqx.Module):
@@ -39,18 +43,44 @@ class AbstractTerm(eqx.Module):
         return False
 
 
-def _as_mass_matrix(given: Any) -> Any:
-    if given is None or isinstance(given, jax.Array):
+def _as_mass_matrix(given: Any, must_be_sparse: bool) -> Any:
+    if given is None or isinstance(given, Constant):
         return given
-    is_traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
-    matrix = jnp.asarray(given) if is_traced else np.asarray(given)
-    if matrix.dtype.kind not in "biufc":
+    if scipy.sparse.issparse(given):
+        return Constant(given)
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
+    matrix = jnp.asarray(given) if on_device else np.asarray(given)
+    if not jnp.issubdtype(matrix.dtype, jnp.number) and matrix.dtype != bool:
         raise TypeError(
-            f"`mass_matrix` must be a constant, dense array of numbers, not {given!r}. If it "
+            f"`mass_matrix` must be a constant array or SciPy sparse matrix, not {given!r}. If it "
             "depends on the time or the state, add `v = y'` to the state, with the algebraic "
             "equation `0 = f - M v`."
         )
-    return matrix
+    if not must_be_sparse or matrix.ndim != 2:
+        return matrix
+    if isinstance(matrix, jax.core.Tracer):
+        raise TypeError(
+            "With `jac_sparsity`, a `mass_matrix` that is traced must be given as its diagonal. "
+            "Pass any other as a NumPy array or a SciPy sparse matrix."
+        )
+    return Constant(np.asarray(matrix))
+
+
+def _as_pattern(given: Any) -> Banded | Constant | None:
+    if given is None or isinstance(given, Banded | Constant):
+        return given
+    if isinstance(given, jax.core.Tracer):
+        raise TypeError(
+            "`jac_sparsity` must be known while tracing. Make it with NumPy or SciPy, and do not "
+            "pass it as an argument of a jitted function."
+        )
+    matrix = given if scipy.sparse.issparse(given) else np.asarray(given)
+    if len(matrix.shape) != 2 or matrix.dtype.kind not in "biufc":
+        raise TypeError(
+            "`jac_sparsity` must be a boolean matrix, a SciPy sparse matrix or "
+            f"`Banded(lower, upper)`, not {given!r}."
+        )
+    return Constant(scipy.sparse.csr_array(matrix) != 0)
 
 
 class ODETerm(AbstractTerm):
@@ -59,18 +89,37 @@ class ODETerm(AbstractTerm):
     Args:
         vector_field: Returns a pytree with the structure of `y`. Its leaves are broadcast to the
             shapes of `y`.
-        mass_matrix: The constant `M`, as an `(n, n)` matrix over the flattened leaves or as its
-            diagonal. If it is singular, the equation must have index 1, and `y0` is moved onto
-            the constraints with `M y0` held fixed.
+        mass_matrix: The constant `M`, as an `(n, n)` matrix over the flattened leaves, dense or
+            SciPy sparse, or as its diagonal. If it is singular, the equation must have index 1,
+            and `y0` is moved onto the constraints with `M y0` held fixed.
         jac: `jac(t, y, args)` replaces the automatic Jacobian in the stiff solvers. It returns
             what `jax.jacfwd(vector_field, 1)` would, or an `(n, n)` matrix over the flattened
             leaves. For a complex state it is the derivative of a holomorphic field. It must be
             exact: a Rosenbrock method loses its order with an approximation.
+        jac_sparsity: Where the Jacobian can have entries, over the flattened leaves: a boolean
+            matrix, a SciPy sparse matrix or `Banded(lower, upper)`. The stiff solvers then form and
+            factorise only those. An entry that turns up elsewhere ends the solve with a failure.
     """
 
     vector_field: Callable[[Any, Any, Any], PyTree]
-    mass_matrix: Any = eqx.field(default=None, kw_only=True, converter=_as_mass_matrix)
-    jac: Callable[[Any, Any, Any], PyTree] | None = eqx.field(default=None, kw_only=True)
+    mass_matrix: Any
+    jac: Callable[[Any, Any, Any], PyTree] | None
+    jac_sparsity: Banded | Constant | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        vector_field: Callable[[Any, Any, Any], PyTree],
+        *,
+        mass_matrix: Any = None,
+        jac: Callable[[Any, Any, Any], PyTree] | None = None,
+        jac_sparsity: Any = None,
+    ):
+        self.vector_field, self.jac, self.jac_sparsity = (
+            vector_field,
+            jac,
+            _as_pattern(jac_sparsity),
+        )
+        self.mass_matrix = _as_mass_matrix(mass_matrix, must_be_sparse=jac_sparsity is not None)
 
     def __check_init__(self) -> None:
         if not callable(self.vector_field):
@@ -83,6 +132,24 @@ class ODETerm(AbstractTerm):
                 "`jac` must be a function `jac(t, y, args)`. For a constant matrix `A`, pass "
                 "`jac=lambda t, y, args: A`."
             )
+        if self.jac is not None and self.jac_sparsity is not None:
+            raise ValueError(
+                "`jac` returns a dense matrix, so it cannot be combined with `jac_sparsity`. Leave "
+                "`jac` out: the entries of a pattern are found by differentiation."
+            )
+
+    def pattern(self, entries: int) -> scipy.sparse.csr_array | None:
+        """`jac_sparsity` as a matrix, for a state of that many `entries`."""
+        given = self.jac_sparsity
+        if given is None or not entries:
+            return None
+        pattern = given.pattern(entries) if isinstance(given, Banded) else given.matrix
+        if pattern.shape != (entries, entries):
+            raise ValueError(
+                f"`jac_sparsity` has shape {pattern.shape}, but the state has {entries} entries. "
+                f"Give a pattern of shape {(entries, entries)} over the flattened leaves."
+            )
+        return pattern
 
     def vf(self, t: ArrayLike, y: PyTree, args: Any) -> PyTree:
         slope = self.vector_field(t, y, args)
@@ -133,13 +200,19 @@ class MultiTerm(AbstractTerm):
         return _total([term.prod(*pair) for term, *pair in zip(self.terms, vf, control)])
 
 
-def summed(term: AbstractTerm) -> ODETerm:
-    """One term with the same field."""
+def summed(term: AbstractTerm, entries: int) -> ODETerm:
+    """One term with the same field, for a state of that many `entries`."""
     if isinstance(term, ODETerm):
         return term
     assert isinstance(term, MultiTerm)
-    parts = list(map(summed, term.terms))
-    return ODETerm(lambda t, y, args: _total([part.vf(t, y, args) for part in parts]))
+    parts = [summed(part, entries) for part in term.terms]
+    patterns = [part.pattern(entries) for part in parts]
+    return ODETerm(
+        lambda t, y, args: _total([part.vf(t, y, args) for part in parts]),
+        jac_sparsity=None
+        if any(p is None for p in patterns)
+        else functools.reduce(operator.add, patterns),
+    )
 
 
 def _total(trees: list[PyTree]) -> PyTree:

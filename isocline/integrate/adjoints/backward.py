@@ -32,6 +32,7 @@ from .base import PlanOf
 from .continuous import (
     DRIFTED,
     Method,
+    cascade_of,
     last_time,
     outputs_from,
     save_times,
@@ -125,7 +126,7 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         # A member whose gradient is not needed has nowhere to go.
         stops = stops._replace(t=select(needed, stops.t, end.position.t))
         system = plan.setting.system
-        constants = [*system.field.constants, *(system.mass or ())]
+        constants = [*system.field.constants, *jax.tree.leaves(system.mass)]
         in_field = tuple(i for i, p in enumerate(parameters) if any(p is c for c in constants))
 
         def field_of(chosen: Leaves, t: Array, y: Array, differential: Array) -> Array:
@@ -225,11 +226,19 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
             by_parameters, by_state = pullback(vary_like(-costate, slope))
             return slope[: y.size], by_state, list(map(jnp.multiply, by_parameters, units))
 
+        if self._retraces:
+            cascade = cascade_of(plan, (False, True))
+        else:
+            recalled = Traced(
+                lambda t: self._recall(plan, tape.own, t, stops.y[0]), interval.start.value
+            )
+            cascade = cascade_of(plan, (True,), recalled)
+
         def to_stop(carry: tuple, stop: _Stops) -> tuple[tuple, None]:
             t, state, status = carry
             aim, marks = select(status == causes.NONE, stop.t, t), trail.ahead_of(t, interval)
             _, (y, costate, gradients), outcome = method.solve(
-                field, state, t, aim, [], interval.eps, marks
+                field, state, t, aim, [], interval.eps, marks, cascade=cascade
             )
             if most_drift is not None:
                 is_lost = jnp.any(jnp.abs(y - stop.y) > most_drift)

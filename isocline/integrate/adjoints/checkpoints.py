@@ -34,7 +34,7 @@ class Checkpoint(NamedTuple):
 
     def resumed(self) -> Progress:
         zero, status = jnp.zeros_like(self.number), jnp.full_like(self.number, RUNNING)
-        work = Work(zero, zero, zero)
+        work = Work.none_like(zero)
         return Progress(
             self.position, self.length, self.controller, status, zero, self.number, work
         )

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import select, vary_like
+from ..._plumbing import Traced, select, vary_like
 from ...errors import causes
 from ...errors.raising import guard
 from ...solvers.base import AbstractSolver
+from ...solvers.system import Cascade
 from ...solvers.terms import ODETerm
 from ..controllers import AbstractStepSizeController, PIDController
 from ..controllers.tolerance import rms_norm
@@ -80,6 +81,7 @@ class Method(NamedTuple):
         eps: float,
         marks: Array | None = None,
         mass_matrix: Array | None = None,
+        cascade: Cascade | None = None,
     ) -> tuple[list[tuple], tuple, Array]:
         """The states at each of `times`, the last state, and the status. See `Guided` for marks."""
         subs = [eqx.tree_at(lambda sub: sub.ts, SubSaveAt(ts=[0.0]), ts) for ts in times]
@@ -101,6 +103,7 @@ class Method(NamedTuple):
             max_steps=self.max_steps,
             time_eps=eps,
             throw=False,
+            cascade=cascade,
         )
         plan = make_plan(request)
         if marks is not None and plan.problem.control.adaptive:
@@ -116,6 +119,14 @@ class Method(NamedTuple):
 def _worst_part(parts: tuple) -> Array:
     """So that a part with many entries cannot dilute the error of one with few."""
     return jnp.max(jnp.stack([rms_norm(part).astype(parts[0].dtype) for part in parts]))
+
+
+def cascade_of(
+    plan: Plan, is_adjoint: tuple[bool, ...], state: Traced | None = None
+) -> Cascade | None:
+    """How the solve for a derivative uses the structure of the plan's Jacobian, if it has one."""
+    system = lax.stop_gradient(plan.setting.system)
+    return None if system.algebra is None else Cascade(system, state, is_adjoint)
 
 
 def typical_size(parameter: Array) -> Array:

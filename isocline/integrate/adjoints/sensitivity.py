@@ -19,6 +19,7 @@ from ..plan import Outputs, Plan
 from .base import AbstractAdjoint, PlanOf
 from .continuous import (
     Method,
+    cascade_of,
     last_time,
     outputs_from,
     save_times,
@@ -37,6 +38,11 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` takes its own steps, so it cannot "
                 "differentiate `steps` or `dense` output. Save at `ts`, or use the default adjoint."
+            )
+        if plan.setting.system.mass is not None and plan.setting.system.algebra is not None:
+            raise ValueError(
+                f"`adjoint={type(self).__name__}()` takes a `mass_matrix` only with a dense "
+                "Jacobian. With `jac_sparsity` or GMRES, use the default adjoint."
             )
         if plan.setting.system.nonnegative is not None:
             raise ValueError(
@@ -67,7 +73,7 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
         method, mass = Method.like(plan), None
         if (given := plan.setting.system.mass) is not None:  # P s' + dP y' = f_y s + f_p dp
             own, moved = jax.jvp(
-                lambda p: plan_of(p).setting.system.mass_matrix, (parameters,), (change,)
+                lambda p: plan_of(p).setting.system.mass.projector, (parameters,), (change,)
             )
             moved = jnp.where(given.is_algebraic[:, None], 0, moved)  # the rank stays
             mass = jnp.block([[own, jnp.zeros_like(own)], [moved, own]])
@@ -84,7 +90,15 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
             moved = plan_of(parameters)
             t1, times = last_time(moved, end), times_reached(moved, end, counts)
             saved, last, status = method.solve(
-                field, start, interval.start, t1, times, interval.eps, mass_matrix=mass
+                field,
+                start,
+                interval.start,
+                t1,
+                times,
+                interval.eps,
+                None,
+                mass,
+                cascade_of(plan, (False, False)),
             )
             last = unless_failed(last, status, throw=False)
             *states, last = (y + amount * s for y, s in (*saved, last))

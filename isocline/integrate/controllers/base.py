@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ...linalg.systems.stepping import Matrix
 from ...solvers.base import AbstractSolver, Forecast
 from ...solvers.system import System
 from ..faults import Fault
@@ -27,6 +28,14 @@ class Setting(NamedTuple):
     dt0: Array | None
 
 
+class Noise(NamedTuple):
+    """The errors of a DAE that rounding causes, and no shorter step removes."""
+
+    state: Array
+    differential: Array  # of P y, which the algebraic equations do not move
+    projector: Matrix
+
+
 class Trial(NamedTuple):
     """An attempted step, as a controller sees it."""
 
@@ -36,7 +45,7 @@ class Trial(NamedTuple):
     error: Array | None
     usable: Array  # false if anything in it was non-finite
     forecast: Forecast | None
-    noise: Array | None  # an error that rounding causes, and no shorter step removes
+    noise: Noise | None
 
 
 class Verdict(NamedTuple):

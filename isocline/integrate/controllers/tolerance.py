@@ -12,8 +12,10 @@ from jaxtyping import PyTree
 
 from ..._plumbing import Traced
 from ...errors import causes
+from ...linalg.systems.stepping import times
 from ...solvers.layout import Layout
 from ..faults import Fault, fault_where
+from .base import Noise
 from .rough import at_least
 
 
@@ -58,9 +60,15 @@ class Tolerance(eqx.Module):
         size = at_least(self.layout.magnitude(y0), self.layout.magnitude(y1))
         return jnp.maximum(self.atol, jnp.finfo(y0.dtype).tiny) + self.rtol * size
 
-    def squared_ratio(self, error: Array, y0: Array, y1: Array, noise: Array | None) -> Array:
+    def squared_ratio(self, error: Array, y0: Array, y1: Array, noise: Noise | None) -> Array:
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
-        scaled = error / (self.scale(y0, y1) if noise is None else self.scale(y0, y1) + noise)
+        scale = self.scale(y0, y1)
+        if noise is None:
+            return self._squared_norm(error / scale)
+        differential = times(noise.projector, error) / (scale + noise.differential)
+        return jnp.maximum(*map(self._squared_norm, (error / (scale + noise.state), differential)))
+
+    def _squared_norm(self, scaled: Array) -> Array:
         return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
 
     def is_below(self, finest: float, y: Array) -> Array:

@@ -41,7 +41,7 @@ def as_square(name: str, value: Any) -> Array:
     return array
 
 
-def as_right_side(value: Any, matrix: Array) -> Array:
+def as_right_side(value: Any, matrix: Array | jax.ShapeDtypeStruct) -> Array:
     """`b` as in NumPy 2: one vector if it has one axis, and otherwise a batch of matrices."""
     b, rows = as_array("b", value), matrix.shape[-2]
     if b.ndim == 0 or b.shape[-min(b.ndim, 2)] != rows:

@@ -4,15 +4,19 @@ For Gauss-Jordan elimination, Higham, Accuracy and Stability of Numerical Algori
 """
 
 import abc
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from ..._plumbing import row, vary_like
+from ..._plumbing import irregular, linear_solve, row, vary_like
+from ...errors import causes
 from ..core.matrices import identity
-from ..core.scalars import divide
+from ..core.scalars import by_parts, cast, divide
 from .elimination import LU, eliminate, pivot_row
 
 # Up to this size a system is inverted in plain XLA operations, which a CPU fuses with the loop
@@ -28,6 +32,43 @@ class Divisor(eqx.Module):
     @abc.abstractmethod
     def divide(self, right: Array, transposed: bool = False) -> Array:
         """The vector `x` with `matrix @ x = right`, as a constant of the matrix."""
+
+    def divide_roughly(self, right: Array, unit: ArrayLike = 1) -> tuple[Array, ArrayLike]:
+        """An `x` whose error, times `unit`, is well within the tolerance; and any iterations."""
+        return self.divide(right), 0
+
+    @property
+    def failure(self) -> ArrayLike:
+        """The cause, if a finite `right` gives a non-finite result."""
+        return causes.NONFINITE_STEP
+
+
+class Operator(eqx.Module):
+    """A square matrix that is not stored whole. The functions here take one like an array."""
+
+    @abc.abstractmethod
+    def times(self, vector: Array) -> Array: ...
+
+    def linear_map(self, is_repaired: bool = False) -> Callable[[Array], Array]:
+        """`times`, for many products. If it `is_repaired`, it may be only nearly linear."""
+        return self.times
+
+    def magnitude_times(self, vector: Array) -> Array:
+        """|A| v for v ≥ 0; unless the entries are known, a rough value from below."""
+        signs = jnp.sign(irregular(vector))
+        probes = jnp.stack([vector, signs * vector, jnp.roll(signs, 1) * vector])
+        return jnp.max(jnp.abs(jax.vmap(self.times)(probes)), axis=0)
+
+    def subtracted_from(self, mass: Any, weight: Array) -> "Operator":
+        """For a Jacobian: see `step_matrix`."""
+        raise NotImplementedError
+
+    def divisor(self) -> Divisor:
+        """For a step's matrix."""
+        raise NotImplementedError
+
+
+Matrix = Array | Operator
 
 
 class _Inverse(Divisor):
@@ -47,9 +88,9 @@ class _Triangles(Divisor):
 class Factorisation(eqx.Module):
     """A real square matrix, ready to solve with."""
 
-    matrix: Array
+    matrix: Matrix
     divisor: Divisor
-    pivots: Array
+    pivots: Array | None
 
     def solve(self, right: Array) -> Array:
         """The vector `x` with `matrix @ x = right`, differentiated through that equation."""
@@ -58,30 +99,50 @@ class Factorisation(eqx.Module):
 
 @jax.jit
 def _solve(factors: Factorisation, right: Array) -> Array:
-    return lax.custom_linear_solve(
+    return linear_solve(
         lambda x: times(factors.matrix, x),
         vary_like(right, factors),
-        solve=lambda _, right: factors.divisor.divide(right),
-        transpose_solve=lambda _, right: factors.divisor.divide(right, transposed=True),
+        factors.divisor.divide,
+        lambda right: factors.divisor.divide(right, transposed=True),
     )
 
 
-def times(matrix: Array, vector: Array) -> Array:
+def times(matrix: Matrix, vector: Array) -> Array:
+    if isinstance(matrix, Operator):
+        return matrix.times(vector)
     if len(vector) <= _LARGEST_FUSED_PRODUCT:
         return jnp.sum(matrix * vector[None], axis=1)
     return jnp.matmul(matrix, vector, precision=lax.Precision.HIGHEST)
 
 
-def factorise(matrix: Array) -> Factorisation:
+def magnitude_times(matrix: Matrix, vector: Array) -> Array:
+    if isinstance(matrix, Operator):
+        return matrix.magnitude_times(vector)
+    return times(jnp.abs(matrix), vector)
+
+
+def step_matrix(mass: Matrix | None, weight: Array, jacobian: Matrix) -> Matrix:
+    """P − w J, for a real or complex `weight`, or one for each row. No `mass` is the identity."""
+    if isinstance(jacobian, Operator):
+        return jacobian.subtracted_from(mass, weight)
+    assert not isinstance(mass, Operator)
+    mass = jnp.eye(len(jacobian), dtype=jacobian.dtype) if mass is None else mass
+    scaled = by_parts(lambda w: (w[:, None] if w.ndim else w) * jacobian, weight)
+    return cast(mass, scaled.dtype) - scaled
+
+
+def factorise(matrix: Matrix) -> Factorisation:
     values = lax.stop_gradient(matrix)
-    if len(matrix) <= LARGEST_INVERTED:
+    if isinstance(values, Operator):
+        return Factorisation(matrix, values.divisor(), None)
+    if len(values) <= LARGEST_INVERTED:
         inverse, pivots = gauss_jordan(values)
         return Factorisation(matrix, _Inverse(inverse), pivots)
     lu = eliminate(values, "auto")
     return Factorisation(matrix, _Triangles(lu), lu.pivots)
 
 
-def divisor_of(matrix: Array) -> Divisor:
+def divisor_of(matrix: Matrix) -> Divisor:
     return factorise(matrix).divisor
 
 

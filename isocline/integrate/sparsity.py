@@ -1,0 +1,119 @@
+"""Finds where the Jacobian of a field has entries, by probing it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jaxtyping import PyTree
+
+from ..linalg.sparse.structure import colours_of
+from ..solvers.directional import linear_map
+from ..solvers.flattening import flatten_system
+from ..solvers.layout import Layout
+from ..solvers.terms import AbstractTerm, ODETerm, summed
+from .request import as_state, require_terms
+
+_SPREAD = 0.1  # of the samples around the given state, as a share of its size
+
+
+def find_sparsity(
+    f: Callable[[Any, Any, Any], PyTree] | AbstractTerm,
+    t: Any,
+    y: PyTree,
+    args: Any = None,
+    *,
+    samples: int = 3,
+    seed: int = 0,
+) -> scipy.sparse.csr_array:
+    """The pattern of the Jacobian over the flattened leaves of `y`, for `jac_sparsity`.
+
+    It differentiates `f(t, y, args)` at `y` and at random states near it, so it **misses** an entry
+    that is zero at all of those: one behind a branch, a `maximum` or a switch in time that is not
+    taken there, or one with a factor in `args` that is zero now. Call it where each branch is
+    taken, and add the results up. A solve notices a missing entry, and fails.
+
+    Call it once, outside `jit`. For n entries and local coupling it takes a few times √n
+    derivatives.
+
+    Args:
+        f: The vector field, or a term.
+        t: A time, or several.
+        y: A typical state.
+        args: Passed on to the vector field.
+        samples: How many random states to take at each time.
+        seed: For those.
+    """
+    term = f if isinstance(f, AbstractTerm) else ODETerm(f)
+    require_terms(term)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((t, y, args))):
+        raise TypeError("`find_sparsity` needs concrete values. Call it once, outside `jit`.")
+    if not isinstance(samples, int) or samples < 0:
+        raise ValueError(f"`samples` must be a non-negative integer, not {samples!r}.")
+    y = jax.tree.map(jnp.asarray, as_state(y, []))
+    layout = Layout.of(y)
+    if not layout.entries:
+        return scipy.sparse.csr_array((0, 0), dtype=bool)
+    ts = jnp.atleast_1d(jnp.asarray(t, layout.dtype))
+    system, flat = flatten_system(summed(term, layout.entries), ts[0], y, args)
+
+    rng, sizes = np.random.default_rng(seed), np.abs(flat)
+    # Zeros move upwards, since a field's domain most often ends there.
+    typical = np.mean(sizes) or 1
+    shares = _SPREAD * rng.uniform(-1, 1, (samples, flat.size))
+    states = np.vstack([flat, np.where(sizes > 0, flat * (1 + shares), typical * abs(shares))])
+    points = jnp.repeat(ts, len(states)), jnp.asarray(np.tile(states, (len(ts), 1)), flat.dtype)
+    weights = jnp.asarray(rng.uniform(1, 2, points[1].shape), flat.dtype)
+
+    @jax.jit
+    def reached(is_moved: Array) -> tuple[Array, Array]:
+        """The rows that those columns reach, and those whose derivatives are never finite."""
+
+        def at(t: Array, y: Array, weights: Array) -> Array:
+            return linear_map(lambda y: system.field(t, y), y)(jnp.where(is_moved, weights, 0))
+
+        images = jax.lax.map(lambda point: at(*point), (*points, weights))
+        is_finite = jnp.isfinite(images)
+        return jnp.any(is_finite & (images != 0), axis=0), ~jnp.any(is_finite, axis=0)
+
+    def rows_of(is_moved: np.ndarray) -> np.ndarray:
+        rows, unknown = map(np.asarray, reached(is_moved))
+        if unknown.any():
+            raise ValueError(
+                f"The field has no finite derivative near `y`, in row {np.argmax(unknown)}. Pass a "
+                "state inside its domain, and a field that JAX can differentiate."
+            )
+        return np.flatnonzero(rows)
+
+    rows, columns = _entries(rows_of, flat.size)
+    owners, n = system.layout.owners, layout.entries
+    return scipy.sparse.csr_array(
+        (np.ones(len(rows), bool), (owners[rows], owners[columns])), (n, n)
+    )
+
+
+def _entries(rows_of: Callable[[np.ndarray], np.ndarray], n: int) -> tuple[np.ndarray, np.ndarray]:
+    """First by blocks of √n columns; then a column at a time, of all blocks that share no row."""
+    length = math.isqrt(n - 1) + 1
+    blocks, places = np.divmod(np.arange(n), length)
+    reach = [rows_of(blocks == block) for block in range(blocks[-1] + 1)]
+    starts = np.cumsum([0, *map(len, reach)])
+    coarse = (np.ones(starts[-1], bool), np.concatenate(reach), starts)
+    colours = colours_of(scipy.sparse.csc_array(coarse, (n, len(reach))).tocsr())
+
+    rows, columns = [], []
+    for colour in range(colours.max() + 1):
+        first_column = np.full(n, -1)  # of the one block of this colour that reaches each row
+        for block in np.flatnonzero(colours == colour):
+            first_column[reach[block]] = block * length
+        for place in range(length):
+            found = rows_of((colours[blocks] == colour) & (places == place))
+            found = found[first_column[found] >= 0]
+            rows.append(found)
+            columns.append(first_column[found] + place)
+    return np.concatenate(rows), np.concatenate(columns)

@@ -1,0 +1,78 @@
+"""A wide band as a block-tridiagonal matrix, so that its elimination is made of dense products.
+
+Rows are exchanged within a block only. Only the inverse of each pivot block is kept, and the blocks
+beside it stay sparse. Golub & Van Loan, Matrix Computations, section 4.5.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._plumbing import vary_like
+from ..core.matrices import identity, indices, product
+from ..core.scalars import where
+from ..systems.elimination import eliminate
+
+
+class _Rows(NamedTuple):
+    """The rows of one block, by colour. A column counts from the start of that block."""
+
+    values: Array
+    columns: Array
+
+    def dense(self, shift: int) -> Array:
+        """The block that lies `shift` blocks beside the diagonal."""
+        size = self.values.shape[1]
+        is_there = self.columns[:, :, None] == (indices(size) + shift * size)[None, None]
+        return jnp.sum(where(is_there, self.values[:, :, None], 0), axis=0)
+
+    def times(self, shift: int, vector: Array) -> Array:
+        """That block, times a vector."""
+        places = self.columns - shift * len(vector)
+        is_there = (places >= 0) & (places < len(vector))
+        picked = vector.at[jnp.where(is_there, places, 0)].get(mode="promise_in_bounds")
+        return jnp.sum(where(is_there, self.values * picked, 0), axis=0)
+
+
+class BlockLU(NamedTuple):
+    rows: _Rows
+    inverses: Array
+
+    def divide(self, right: Array) -> Array:
+        def forward(before: Array, block: tuple[_Rows, Array, Array]) -> tuple[Array, Array]:
+            rows, inverse, right = block
+            halfway = product(inverse, right - rows.times(-1, before))
+            return halfway, halfway
+
+        def backward(after: Array, block: tuple[_Rows, Array, Array]) -> tuple[Array, Array]:
+            rows, inverse, halfway = block
+            x = halfway - product(inverse, rows.times(1, after))
+            return x, x
+
+        count, size, _ = self.inverses.shape
+        blocks = jnp.pad(right, (0, count * size - len(right))).reshape(count, size)
+        start = vary_like(jnp.zeros_like(blocks[0]), (self, right))
+        halfway = lax.scan(forward, start, (*self, blocks))[1]
+        return lax.scan(backward, start, (*self, halfway), reverse=True)[1].ravel()[: len(right)]
+
+
+def eliminate_blocks(values: Array, offsets: Array, size: int) -> BlockLU:
+    """Row `i` has `values[c, i]` in column `i + offsets[c, i]`, within `size` of the diagonal."""
+    width, n = values.shape
+    spare = -n % size
+    filler = where(indices(width)[:, None] == 0, jnp.ones((width, spare), values.dtype), 0)
+    values, offsets = (
+        jnp.moveaxis(x.reshape(width, -1, size), 1, 0)
+        for x in (jnp.hstack([values, filler]), jnp.pad(offsets, ((0, 0), (0, spare))))
+    )
+    rows = _Rows(values, offsets + indices(size)[None, None])
+
+    def step(reach: Array, rows: _Rows) -> tuple[Array, Array]:
+        """`reach` is the last pivot block's inverse times the block on its right."""
+        pivot = rows.dense(0) - product(rows.dense(-1), reach)
+        inverse = eliminate(pivot, "auto").divide(identity(size, size, pivot), False, "auto")
+        return product(inverse, rows.dense(1)), inverse
+
+    start = vary_like(jnp.zeros((size, size), values.dtype), values)
+    return BlockLU(rows, lax.scan(step, start, rows)[1])

@@ -1,0 +1,76 @@
+"""GMRES as the divisor of a step's matrix, in units that make its residual mean something.
+
+Brown, Hindmarsh & Petzold (1994), SIAM J. Sci. Comput. 15, 1467-1488.
+"""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._plumbing import transpose_of, vary_like
+from ..errors import causes
+from ..linalg.sparse.gmres import gmres, norm
+from ..linalg.systems.stepping import Divisor, Operator
+from .newton import Newton
+
+# For Newton's iteration, the residual is this share of what that aims at.
+_SHARE_OF_AIM = 0.1
+# Otherwise it is this share of `rtol`, relative to the right-hand side, and may take longer.
+_SHARE_OF_RTOL, _LEAST_ULPS, _PATIENCE = 1e-4, 8, 10
+_LEAST_SIZE_SHARE = 1e-2
+
+
+class Iterative(Divisor):
+    matrix: Operator
+    preconditioner: Operator | None
+    y: Array  # gives each unknown its size
+    newton: Newton
+    restart: int = eqx.field(static=True)
+    most_iterations: int = eqx.field(static=True)
+    is_algebraic: Array | None = None
+    cause: ArrayLike = causes.GMRES_STALLED
+
+    @property
+    def failure(self) -> ArrayLike:
+        return self.cause
+
+    def divide(self, right: Array, transposed: bool = False) -> Array:
+        size = jnp.abs(self.y)
+        size += jnp.where(jnp.any(size > 0), _LEAST_SIZE_SHARE * jnp.max(size), 1)
+        apply, (units, precondition) = self.matrix.linear_map(), self._scaling(size)
+        right = vary_like(right, self)
+        if transposed:
+            forward, row_units = precondition, units
+            apply, inverse = (
+                transpose_of(each, right) for each in (apply, lambda v: forward(v / row_units))
+            )
+            units, precondition = 1 / size, lambda u: inverse(u / size)
+        aim, most = self._accuracy * norm(right / units), _PATIENCE * self.most_iterations
+        return gmres(
+            lambda x: apply(x) / units, precondition, right / units, aim, self.restart, most
+        )[0]
+
+    def divide_roughly(self, right: Array, unit: ArrayLike = 1) -> tuple[Array, Array]:
+        apply, right = self.matrix.linear_map(is_repaired=True), vary_like(right, self)
+        units, precondition = self._scaling(self.newton.scale(jnp.abs(self.y)))
+        aim = _SHARE_OF_AIM * self.newton.aim * right.size**0.5 / jnp.abs(unit)
+        if self.is_algebraic is not None:  # there a small residual need not mean a small error
+            aim = jnp.where(jnp.any(self.is_algebraic), self._accuracy * norm(right / units), aim)
+        limits = self.restart, self.most_iterations
+        return gmres(lambda x: apply(x) / units, precondition, right / units, aim, *limits)
+
+    @property
+    def _accuracy(self) -> Array:
+        least = _LEAST_ULPS * jnp.finfo(self.y.dtype).eps
+        return jnp.maximum(_SHARE_OF_RTOL * jnp.max(self.newton.rtol), least)
+
+    def _scaling(self, size: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """The unit of each row, and the preconditioner for a residual in those units."""
+        units, inverse = size, self.preconditioner
+        if self.is_algebraic is not None:
+            own = self.matrix.magnitude_times(size)
+            units = jnp.where(self.is_algebraic & (own > 0), own, size)
+        return units, lambda u: size * u if inverse is None else inverse.times(units * u)

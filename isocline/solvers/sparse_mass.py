@@ -1,0 +1,59 @@
+"""The row operations of `mass.py` for a SciPy matrix, worked out on the host and kept sparse."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from scipy.sparse.csgraph import connected_components
+
+from ..linalg.sparse.matrix import Sparse
+from ..linalg.sparse.structure import Structure
+from .mass import CANCELLED_ULPS, Mass
+
+# Dependent rows are looked for in connected blocks up to this size. They would fill a larger one.
+_LARGEST_BLOCK = 64
+
+
+class Reduced(NamedTuple):
+    rows: scipy.sparse.csr_array  # L
+    projector: scipy.sparse.csr_array  # L M, whose rows are zero or have a largest entry of 1
+    is_algebraic: np.ndarray
+    is_slaved: np.ndarray
+
+    def mass(self, structure: Structure, dtype: np.dtype) -> Mass:
+        projector = Sparse.of(self.projector, structure, dtype)
+        return Mass(projector, jnp.asarray(self.is_algebraic), jnp.asarray(self.is_slaved))
+
+
+def reduce_sparse_rows(matrix: scipy.sparse.csr_array, combines: bool) -> Reduced:
+    """Unless it `combines` rows, L is diagonal."""
+    if not np.all(np.isfinite(matrix.data)):
+        raise ValueError("`mass_matrix` is non-finite. Give one with no NaN or infinity.")
+    matrix = matrix.astype(float)
+    matrix.eliminate_zeros()
+    largest = abs(matrix).max(axis=1).toarray().ravel()
+    is_algebraic, is_slaved = largest == 0, abs(matrix).sum(axis=0) == 0
+    scales = _diagonal(1 / np.where(is_algebraic, 1, largest))
+    scaled, combinations = scales @ matrix, _diagonal(np.ones(len(largest))).tolil()
+
+    labels = connected_components(matrix, directed=False)[1]
+    blocks = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+    for block in (b for b in blocks if combines and 1 < len(b) <= _LARGEST_BLOCK):
+        triangle, order = scipy.linalg.qr(
+            scaled[block][:, block].toarray().T, mode="r", pivoting=True
+        )
+        negligible = CANCELLED_ULPS * len(block) * np.finfo(float).eps * abs(triangle[0, 0])
+        rank = np.sum(np.abs(np.diag(triangle)) > negligible)
+        kept, dependent = block[order[:rank]], block[order[rank:]]
+        weights = scipy.linalg.solve_triangular(triangle[:rank, :rank], triangle[:rank, rank:])
+        combinations[np.ix_(dependent, kept)] = -weights.T
+        is_algebraic[dependent], is_slaved[block] = True, rank < len(block)
+    projector = _diagonal(~is_algebraic) @ scaled
+    projector.eliminate_zeros()
+    return Reduced(combinations.tocsr() @ scales, projector, is_algebraic, is_slaved)
+
+
+def _diagonal(entries: np.ndarray) -> scipy.sparse.csr_array:
+    return scipy.sparse.dia_array((entries[None].astype(float), [0]), (len(entries),) * 2).tocsr()

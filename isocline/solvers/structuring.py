@@ -1,0 +1,185 @@
+"""Gives a system its mass matrix, and the form of Jacobian that the term and the solver ask for."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+
+from .._plumbing import Traced, irregular, vary_like
+from ..linalg.sparse.gmres import GMRES
+from ..linalg.sparse.matrix import Sparse, stored_entries
+from ..linalg.sparse.structure import Banded, Constant, structure_of
+from ..linalg.systems.stepping import times
+from .directional import linear_map
+from .flattening import real_form
+from .layout import Layout
+from .mass import Mass, reduce_rows
+from .sparse_mass import reduce_sparse_rows
+from .system import Coloured, MatrixFree, System
+from .terms import ODETerm
+
+# A step holds several matrices of this size at once, and a gradient some more.
+_MOST_BYTES = 2**30
+_SINGLE_EPS = float(np.finfo(np.float32).eps)
+_OPTIONS = (
+    "Give `ODETerm` a `jac_sparsity` (a pattern, which `find_sparsity` can find, or `Banded`), or "
+    "use `BDF(linear_solver=isocline.linalg.GMRES())`, which forms no matrix."
+)
+
+
+def structured(
+    system: System, term: ODETerm, gmres: GMRES | None, t0: Array, y: Array, args: Any
+) -> System:
+    layout, given = system.layout, term.mass_matrix
+    if not layout.entries:
+        return system
+    if gmres is not None and term.jac is not None:
+        raise ValueError("GMRES does not use `jac`. Leave one of the two out.")
+    pattern = term.pattern(layout.entries)
+    if pattern is not None and layout.complex_entries.size:
+        pattern = pattern[layout.owners][:, layout.owners]  # either part may depend on either
+    if given is not None:
+        _require_fitting_mass(given, layout, is_dense=gmres is None and pattern is None)
+
+    if gmres is not None:
+        scales = jnp.ones_like(y)
+        if given is not None:
+            scales, mass = _scaled_mass(given, layout, y)
+            system = _with_mass(system, lambda x: scales * x, mass, t0, y)
+        own = _preconditioner(gmres.preconditioner, layout, scales, t0, y, args)
+        return dataclasses.replace(
+            system, algebra=MatrixFree(own, gmres.restart, gmres.max_iterations)
+        )
+    if pattern is not None:
+        return _coloured(system, pattern, given, t0, y)
+    if given is None:
+        return system
+    require_room(system)
+    matrix, stiffness = _dense(given, layout), _row_sizes(*lax.stop_gradient((system, t0, y)))
+    eps = float(jnp.finfo(matrix.dtype).eps) if jnp.issubdtype(matrix.dtype, jnp.inexact) else 0
+    rows, mass = reduce_rows(
+        vary_like(real_form(matrix, layout), y), stiffness, min(eps, _SINGLE_EPS)
+    )
+    system, jacobian = _with_mass(system, lambda x: times(rows, x), mass, t0, y), system.jacobian
+
+    def reduced_jacobian(t: Array, y: Array) -> Array:
+        assert jacobian is not None
+        return jnp.matmul(rows, jacobian(t, y), precision=lax.Precision.HIGHEST)
+
+    return dataclasses.replace(system, jacobian=jacobian and Traced(reduced_jacobian, t0, y))
+
+
+def require_room(system: System) -> None:
+    """Refuses a Jacobian, or its factors, that would not fit in memory."""
+    n, itemsize, algebra = system.layout.size, system.layout.dtype.itemsize, system.algebra
+    if algebra is None and n * n * itemsize > _MOST_BYTES:
+        raise ValueError(
+            f"A dense Jacobian of {n} unknowns takes {n * n * itemsize / 2**30:.1f} GiB, and the "
+            f"limit is 1 GiB, or {int((_MOST_BYTES / itemsize) ** 0.5)} unknowns. {_OPTIONS}"
+        )
+    if isinstance(algebra, Coloured) and stored_entries(algebra.structure) * itemsize > _MOST_BYTES:
+        band = algebra.structure.band
+        raise ValueError(
+            f"Even reordered, `jac_sparsity` has {band.lower} diagonals below the main one and "
+            f"{band.upper} above, so its factors would pass the limit of 1 GiB. Use "
+            "`BDF(linear_solver=isocline.linalg.GMRES())`, which forms no matrix."
+        )
+
+
+def _row_sizes(system: System, t: Array, y: Array) -> Array:
+    """Roughly, those of the Jacobian."""
+    probes = jnp.stack([irregular(y), jnp.abs(irregular(y))])
+    return jnp.sum(jnp.abs(jax.vmap(linear_map(lambda y: system.field(t, y), y))(probes)), axis=0)
+
+
+def _with_mass(system: System, combine: Callable, mass: Mass, t0: Array, y: Array) -> System:
+    field = Traced(lambda t, y: combine(system.field(t, y)), t0, y)
+    return dataclasses.replace(system, field=field, mass=vary_like(mass, y))
+
+
+def _coloured(
+    system: System, pattern: scipy.sparse.csr_array, given: Any, t0: Array, y: Array
+) -> System:
+    if isinstance(given, Constant):
+        reduced = reduce_sparse_rows(_by_parts(given.matrix, system.layout), combines=True)
+        structure = structure_of(abs(reduced.rows) @ pattern + abs(reduced.projector))
+        rows = Sparse.of(reduced.rows, structure_of(reduced.rows), y.dtype)
+        system = _with_mass(system, rows.times, reduced.mass(structure, y.dtype), t0, y)
+    else:
+        structure = structure_of(pattern)
+        if given is not None:
+            scales, mass = _scaled_mass(given, system.layout, y)
+            assert isinstance(mass.projector, Sparse)
+            mass = mass._replace(projector=Sparse.diagonal(mass.projector.values[0], structure))
+            system = _with_mass(system, lambda x: scales * x, mass, t0, y)
+    return dataclasses.replace(system, algebra=Coloured(structure))
+
+
+def _scaled_mass(given: Any, layout: Layout, y: Array) -> tuple[Array, Mass]:
+    """For L that only scales each row. The algebraic equations are then M's own zero rows."""
+    if isinstance(given, Constant):
+        reduced = reduce_sparse_rows(_by_parts(given.matrix, layout), combines=False)
+        mass = reduced.mass(structure_of(reduced.projector), y.dtype)
+        return jnp.asarray(reduced.rows.diagonal(), y.dtype), mass
+    if np.ndim(given) == 2:
+        matrix = real_form(jnp.asarray(given), layout)
+        largest = lax.stop_gradient(jnp.max(jnp.abs(matrix), axis=1))
+        scales = 1 / jnp.where(largest == 0, 1, largest)
+        return scales, Mass(scales[:, None] * matrix, largest == 0, jnp.all(matrix == 0, axis=0))
+    diagonal = jnp.broadcast_to(jnp.asarray(given).astype(y.dtype), layout.entries)
+    diagonal = jnp.concatenate([diagonal, diagonal[layout.complex_entries]])
+    is_zero, structure = diagonal == 0, structure_of(Banded(0, 0).pattern(layout.size))
+    # A matrix that is not finite must stay so, to be reported.
+    projector = Sparse.diagonal(jnp.where(is_zero, 0, 1 + 0 * diagonal), structure)
+    return 1 / jnp.where(is_zero, 1, diagonal), Mass(projector, is_zero, is_zero)
+
+
+def _require_fitting_mass(given: Any, layout: Layout, is_dense: bool) -> None:
+    n, matrix = layout.entries, given.matrix if isinstance(given, Constant) else given
+    if matrix.shape not in ((), (n,), (n, n)):
+        raise ValueError(
+            f"`mass_matrix` has shape {matrix.shape}, but the state has {n} entries. Give a matrix "
+            f"of shape {(n, n)} over the flattened leaves, or its diagonal."
+        )
+    if matrix.dtype.kind == "c" and not is_dense:
+        raise ValueError("With `jac_sparsity` or GMRES, `mass_matrix` must be real.")
+    if matrix.dtype.kind == "c" and layout.complex_entries.size < n:
+        raise ValueError("`mass_matrix` is complex, but `y0` is not. Make all of `y0` complex.")
+
+
+def _dense(given: Any, layout: Layout) -> Array:
+    matrix = jnp.asarray(given.matrix.toarray() if isinstance(given, Constant) else given)
+    return matrix if matrix.ndim == 2 else jnp.diag(jnp.broadcast_to(matrix, layout.entries))
+
+
+def _by_parts(matrix: scipy.sparse.csr_array, layout: Layout) -> scipy.sparse.csr_array:
+    """A real matrix, as it acts on real and imaginary parts."""
+    pairs = layout.complex_entries
+    return scipy.sparse.csr_array(scipy.sparse.block_diag([matrix, matrix[pairs][:, pairs]]))
+
+
+def _preconditioner(
+    given: Callable | None, layout: Layout, scales: Array, t0: Array, y: Array, args: Any
+) -> Traced | None:
+    if given is None:
+        return None
+
+    def flat(v: Array, t: Array, y: Array, h_gamma: Array) -> Array:
+        vector = layout.unflatten(v / scales)
+        x = given(vector, layout.time(t), layout.unflatten(y), args, h_gamma)
+        wanted, found = (
+            jax.tree.map(lambda a: (np.shape(a), jnp.iscomplexobj(a)), z) for z in (vector, x)
+        )
+        if wanted != found:
+            raise ValueError(
+                "`preconditioner` must return a pytree like its first argument, with the same "
+                f"shapes, and real where that is. It returned {jax.tree.map(jax.typeof, x)}."
+            )
+        return layout.flatten(x)
+
+    return Traced(flat, y, t0, y, y[0])
