@@ -41,6 +41,25 @@ def test_the_gradient_passes_through_the_switches():
     close(gradient[:, 3], 30 * np.cos(30), 1e-5)
 
 
+@pytest.mark.thorough
+def test_a_fast_mode_that_only_the_derivative_excites():
+    def end(p, k):
+        def field(t, y, _):
+            return jnp.stack([-y[0], k * (p * y[0] - y[1])])
+
+        return iso.solve(field, np.array([1.0, 0]), [0, 5]).ys[1, 1]
+
+    rates = np.array([30, 1e3, 1e6])
+    close(jax.vmap(jax.grad(end), (None, 0))(0.0, rates), rates / (rates - 1) * np.exp(-5), 1e-4)
+
+
+@sliced("dtype", ["float64", "float32"], thorough=["float64"])
+def test_solve_crosses_a_late_jump_from_rest(dtype):
+    with jax.enable_x64(dtype == "float64"):
+        solution = iso.solve(lambda t, y, _: 20.0 * (t > 3600) - y / 3600, 0.0, [0, 7200.0])
+    close(solution.ys[1], 72_000 * (1 - 1 / np.e), 1e-3)
+
+
 @pytest.mark.exhaustive
 def test_another_pair_of_methods():
     solution = passage(CASES[1], iso.Auto(iso.Vern7(), iso.Rodas3P()))

@@ -77,3 +77,21 @@ def test_a_gradient_through_replays_that_take_other_steps():
 def test_an_order_that_does_not_exist():
     with pytest.raises(ValueError, match="`max_order` must be 1, 2, 3, 4 or 5, not 6"):
         iso.BDF(6)
+
+
+@pytest.mark.thorough
+def test_uneven_given_steps_stay_stable():
+    def error(pattern):
+        ts = np.cumsum([0, *np.ones(40), *np.resize(pattern, 360)])
+        options = dict(solver=iso.BDF(), stepsize_controller=iso.StepTo(10 * ts / ts[-1]))
+        return abs(solve(lambda t, y, _: jnp.cos(t), 0.0, 0.0, 10.0, **options).ys[0] - np.sin(10))
+
+    assert max(error([1, 1, 1, 1, 3]), error([1, 0.02, 0.02])) < 0.05
+    assert error(np.random.default_rng(0).uniform(0.8, 1.2, 360)) < 1e-3
+
+
+@pytest.mark.thorough
+def test_the_order_rises_from_steps_that_dtmin_forces():
+    options = dict(solver=iso.BDF(), stepsize_controller=iso.PIDController(1e-8, 1e-8, dtmin=1e-3))
+    solution = solve(linear, 1 + 0j, 0.0, 10.0, args=1j, **options)
+    close(solution.ys[0], np.exp(10j), 1e-5)

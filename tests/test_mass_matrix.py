@@ -24,7 +24,7 @@ def test_the_rank_is_found_whatever_the_units(dtype):
     for rank in list(range(n + 1)) * 8:
         matrix = rng.normal(size=(n, rank)) @ rng.normal(size=(rank, n))
         matrix = (10 ** rng.uniform(-9, 3, (n, 1)) * matrix).astype(dtype)
-        rows, (projector, is_algebraic, _) = reduced(matrix)
+        rows, (projector, is_algebraic, *_) = reduced(matrix)
         assert is_algebraic.sum() == n - rank
         close(np.diag(projector), ~is_algebraic)
         assert np.all(
@@ -158,6 +158,31 @@ def test_a_square_wave_and_an_ideal_diode(method):
         close(solution.ys[0], np.array(expected), atol=50 * tol)
 
 
+@pytest.mark.thorough
+def test_a_high_pass_behind_a_stiff_source_in_float32():
+    """Its first row is far stiffer than its second, so that must be the one to stay differential."""
+
+    def field(t, y, source_resistance):
+        return jnp.stack([(5 - y[0]) / source_resistance, -y[1] / 1e6])
+
+    term = iso.ODETerm(field, mass_matrix=np.array([[1e-9, -1e-9], [-1e-9, 1e-9]]))
+    for resistance in np.float32([[1], [1e-2]]):
+        options = dict(args=resistance.reshape(()), solver=iso.Rodas5P(), tol=1e-4)
+        close(solve(term, np.zeros(2, np.float32), 0.0, 1e-3, **options).ys[0, 1], 5 / np.e, 1e-3)
+
+
+@sliced("method", METHODS, thorough=["Rodas5P"])
+def test_a_titration_beside_a_large_component(method):
+    """Its start lies far below the other component, and its equation has a negative root too."""
+
+    def field(t, y, args):
+        return jnp.stack([0 * y[0], y[1] - 1e-14 / y[1] - (1e-6 - 1e-3 * t)])
+
+    options = dict(rtol=1e-6, atol=1e-18, solver=named(method), nonnegative=True)
+    ys = iso.solve(field, np.array([300, 1e-9]), [0, 1], mass_matrix=[1, 0], **options).ys
+    close(ys[:, 1], np.array([np.roots([1, -c, -1e-14]).max() for c in (1e-6, 1e-6 - 1e-3)]), 1e-5)
+
+
 def test_mistakes_are_named():
     def attempt(mass_matrix, solver=iso.Rodas5P(), **options):
         solve(iso.ODETerm(decay, mass_matrix=mass_matrix), np.ones(2), solver=solver, **options)
@@ -171,7 +196,7 @@ def test_mistakes_are_named():
         attempt(lambda t: np.eye(2))
     with pytest.raises(ValueError, match="`mass_matrix` is complex, but `y0` is not"):
         attempt(1j)
-    with pytest.raises(ValueError, match="`nonnegative` cannot be combined with a `mass_matrix`"):
-        attempt(1.0, nonnegative=True)
+    with pytest.raises(ValueError, match="`nonnegative` works by shortening steps"):
+        attempt(1.0, nonnegative=True, dt0=0.1, stepsize_controller=iso.ConstantStepSize())
     with pytest.raises(ValueError, match="`BacksolveAdjoint` cannot take a `mass_matrix`"):
         attempt(1.0, adjoint=iso.BacksolveAdjoint())

@@ -71,6 +71,30 @@ def test_a_mask_and_the_gradient():
     close((value, gradient), (-2 + 0 + 0.5, np.array([-1, 0, -1])))
 
 
+def test_in_reverse_time():
+    options = dict(nonnegative=True, saveat=iso.SaveAt(ts=[-0.5, -2]))
+    solution = solve(lambda t, y, _: np.array([-1, 1]), np.array([0.0, 1]), 0.0, -2.0, **options)
+    close(solution.ys, np.array([[0.5, 0.5], [2, 0]]))
+
+
+@sliced("method", ["Rodas5P", "Radau5", "Auto"], thorough=["Rodas5P"])
+def test_the_gradient_follows_what_drains(method):
+    def field(t, y, rate):
+        uptake, outflow = rate * y[0] / (1e-12 + y[0]), rate * jnp.sqrt(y[2])
+        return jnp.stack([-uptake, uptake - y[1], -2 * outflow, y[2]])
+
+    def ends(rate):
+        options = dict(args=rate, solver=named(method), tol=1e-7, nonnegative=True)
+        ys = solve(field, np.array([1.0, 0, 1, 0]), 0.0, 2.0, **options).ys[0]
+        return ys[1] + ys[3]
+
+    close(
+        jax.grad(ends)(1.3),
+        jax.grad(lambda k: k * jnp.expm1(1 / k) / np.e**2 + 1 / (3 * k))(1.3),
+        1e-4,
+    )
+
+
 @pytest.mark.exhaustive
 def test_with_two_terms():
     terms = iso.MultiTerm(iso.ODETerm(lambda t, y, _: -1.0), iso.ODETerm(decay))

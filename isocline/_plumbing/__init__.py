@@ -13,7 +13,7 @@ from .implicit import (
 )
 from .lanes import in_lanes
 from .sharding import vary, vary_like, varying_axes
-from .tracing import Traced, equations, full_precision
+from .tracing import Traced, equations, full_precision, require_arguments
 
 __all__ = [
     "Traced",
@@ -30,6 +30,7 @@ __all__ = [
     "linear_solve",
     "reduce_last",
     "repeat",
+    "require_arguments",
     "row",
     "select",
     "set_row",

@@ -1,6 +1,5 @@
 """The arguments of `diffeqsolve`, checked and put into one form before anything is traced."""
 
-import inspect
 import operator
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from .._plumbing import require_arguments
 from ..solvers.base import AbstractSolver
 from ..solvers.system import Cascade
 from ..solvers.terms import MultiTerm, ODETerm
@@ -118,21 +118,7 @@ def require_terms(term: Any) -> None:
             require_terms(part)
     else:
         require_instance(term, "terms", ODETerm, "ODETerm(f)")
-        _require_three_arguments(term.vector_field)
-
-
-def _require_three_arguments(field: Any) -> None:
-    try:
-        signature = inspect.signature(field, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return  # some callables do not say
-    try:
-        signature.bind("t", "y", "args")
-    except TypeError:
-        raise TypeError(
-            f"`vector_field` has the signature {signature}, but is called with `(t, y, args)`. "
-            "Give it those three arguments, even if it ignores some."
-        ) from None
+        require_arguments(term.vector_field, "vector_field", "t", "y", "args")
 
 
 def step_limit(max_steps: Any, saves_each_step: bool) -> int | None:

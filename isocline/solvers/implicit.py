@@ -74,6 +74,6 @@ def solve_step(
         return jacobian, evaluations + quotients
 
     if system.keeps_jacobian:
-        return kept.tried(solve, linearised, factorise, h, blank)
+        return kept.tried(system, solve, linearised, factorise, h, blank)
     # With fixed steps the iteration forms its own matrices, and these are compiled away.
     return kept.tried_afresh(solve, linearised()[0], factorise, h)

@@ -25,6 +25,8 @@ _QUICK_ITERATIONS, _QUICK_RATE = 2, 1e-3
 _RENEWAL_COST = 2, 0.5
 # A step that could grow by less than this stays as it is, and with it the factorisation.
 _LEAST_GROWTH = 1.2
+# Where a factorisation costs many iterations, it also serves steps that differ by this share.
+_CHEAP_BREADTH, _SLACK = 32, 0.35
 _AFTER_FAILURE = 0.5
 # A failure of GMRES is dear, so the step only creeps back, by this factor in each.
 _RECOVERY = 1.03
@@ -85,6 +87,7 @@ class Kept(NamedTuple):
 
     def tried(
         self,
+        system: System,
         solve: Callable[["Kept", Array], Solved],
         linearise: Linearise,
         factorise: Factorise,
@@ -95,11 +98,12 @@ class Kept(NamedTuple):
 
         `blank` has the shape of its slopes.
         """
+        slack = _SLACK if system.breadth > _CHEAP_BREADTH else 0
 
         def try_once(carry: tuple[Solved, Kept, Array]) -> tuple[Solved, Kept, Array]:
             before, kept, wanted = carry
             wanted = this_member(wanted)
-            kept, preparation = kept._prepared(linearise, factorise, h, blank)
+            kept, preparation = kept._prepared(linearise, factorise, h, slack, blank)
             solved = solve(kept, wanted)
             work = jax.tree.map(lambda *counts: sum(counts), before.work, preparation, solved.work)
             kept = kept._replace(is_worn=~solved.newton.converged & ~kept.is_current)
@@ -110,13 +114,13 @@ class Kept(NamedTuple):
         return lax.while_loop(lambda carry: any_member(carry[2]), try_once, start)[:2]
 
     def _prepared(
-        self, linearise: Linearise, factorise: Factorise, h: Array, model: Array
+        self, linearise: Linearise, factorise: Factorise, h: Array, slack: float, model: Array
     ) -> tuple["Kept", Work]:
         renews = self.is_worn & (h != 0)
-        refactorises = renews | ((h != self.h) & (h != 0))
+        refactorises = renews | (~(jnp.abs(h - self.h) <= slack * jnp.abs(self.h)) & (h != 0))
         jacobian, evaluations = when(renews, linearise, (self.jacobian, jnp.int32(0)), (model, h))
         factors = when(refactorises, lambda: factorise(jacobian, h), self.factors, (model, h))
-        wasted = jnp.where(renews, 0, self.wasted)
+        wasted, h = jnp.where(renews, 0, self.wasted), jnp.where(refactorises, h, self.h)
         kept = Kept(
             jacobian, factors, h, self.is_current | renews, jnp.array(False), wasted, self.ceiling
         )

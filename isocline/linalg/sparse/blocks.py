@@ -1,6 +1,6 @@
 """A wide band as a block-tridiagonal matrix, so that its elimination is made of dense products.
 
-Rows are exchanged within a block only. Only the inverse of each pivot block is kept, and the blocks
+Rows are exchanged within a block of at most 64 only. Only the inverse of each pivot block is kept, and the blocks
 beside it stay sparse. Golub & Van Loan, Matrix Computations, section 4.5.
 """
 
@@ -11,8 +11,11 @@ from jax import Array, lax
 
 from ..._plumbing import vary_like
 from ..core.matrices import identity, indices, product
-from ..core.scalars import where
+from ..core.scalars import by_parts, where
 from ..systems.elimination import eliminate
+
+# Products run several times as fast as triangular solves, so a larger block is halved.
+_LARGEST_PIVOTED = 64
 
 
 class _Rows(NamedTuple):
@@ -24,8 +27,15 @@ class _Rows(NamedTuple):
     def dense(self, shift: int) -> Array:
         """The block that lies `shift` blocks beside the diagonal."""
         size = self.values.shape[1]
-        is_there = self.columns[:, :, None] == (indices(size) + shift * size)[None, None]
-        return jnp.sum(where(is_there, self.values[:, :, None], 0), axis=0)
+        places = self.columns - shift * size
+        places = jnp.where(places < 0, size, places)
+        rows = jnp.broadcast_to(indices(size), places.shape)
+        return by_parts(
+            lambda part: (
+                jnp.zeros((size, size), part.dtype).at[rows, places].add(part, mode="drop")
+            ),
+            self.values,
+        )
 
     def times(self, shift: int, vector: Array) -> Array:
         """That block, times a vector."""
@@ -70,9 +80,19 @@ def eliminate_blocks(values: Array, offsets: Array, size: int) -> BlockLU:
 
     def step(reach: Array, rows: _Rows) -> tuple[Array, Array]:
         """`reach` is the last pivot block's inverse times the block on its right."""
-        pivot = rows.dense(0) - product(rows.dense(-1), reach)
-        inverse = eliminate(pivot, "auto").divide(identity(size, size, pivot), False, "auto")
+        inverse = _inverse(rows.dense(0) - product(rows.dense(-1), reach))
         return product(inverse, rows.dense(1)), inverse
 
     start = vary_like(jnp.zeros((size, size), values.dtype), values)
     return BlockLU(rows, lax.scan(step, start, rows)[1])
+
+
+def _inverse(matrix: Array) -> Array:
+    n, half = len(matrix), len(matrix) // 2
+    if n <= _LARGEST_PIVOTED:
+        return eliminate(matrix, "auto").divide(identity(n, n, matrix), False, "auto")
+    first = _inverse(matrix[:half, :half])
+    right, below = product(first, matrix[:half, half:]), product(matrix[half:, :half], first)
+    last = _inverse(matrix[half:, half:] - product(matrix[half:, :half], right))
+    corner = -product(right, last)
+    return jnp.block([[first - product(corner, below), corner], [-product(last, below), last]])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import any_member, row, select, set_row, this_member, vary_like
+from ..._plumbing import any_member, require_arguments, row, select, set_row, this_member, vary_like
 from ..core.matrices import indices, product, unit_of
 from ..systems.substitution import substitute
 
@@ -37,6 +37,10 @@ class GMRES(eqx.Module):
             raise TypeError(
                 "`preconditioner` must be a function `preconditioner(v, t, y, args, h_gamma)`, not "
                 f"{self.preconditioner!r}."
+            )
+        if self.preconditioner is not None:
+            require_arguments(
+                self.preconditioner, "preconditioner", "v", "t", "y", "args", "h_gamma"
             )
         for name in ("restart", "max_iterations"):
             count = getattr(self, name)

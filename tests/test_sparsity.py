@@ -1,0 +1,42 @@
+"""`find_sparsity`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import isocline as iso
+from benchmarks.problems.large import resized
+from benchmarks.problems.network import make_network
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_pattern_of_a_network_that_starts_empty(seed):
+    network = make_network(37, 40, seed)
+    expected = jax.jacfwd(network.f, 1)(0, network.y0, network.rates) != 0
+    found = iso.find_sparsity(network.f, 0, np.zeros(37), network.rates)
+    np.testing.assert_array_equal(found.toarray(), expected)
+
+
+def test_a_large_grid():
+    problem = resized("brusselator_2d", 64)
+    found = iso.find_sparsity(problem.f, 0, problem.y0, problem.args, samples=1)
+    assert found.shape == (8192, 8192) and set(found.sum(axis=1)) == {6}
+
+
+def test_what_it_misses_and_how_to_see_it():
+    def field(t, y, args):
+        return {
+            "a": jnp.where(t > 1, y["b"], 0) + jnp.sqrt(y["a"]),
+            "b": jnp.maximum(y["a"] - 5, 0),
+        }
+
+    def found(t, a):
+        return iso.find_sparsity(field, t, {"a": a, "b": 1.0}).toarray().tolist()
+
+    assert found(0, 0.0) == [[True, False], [False, False]]
+    assert found([0, 2], 9.0) == [[True, True], [True, False]]
+    with pytest.raises(ValueError, match="no finite derivative near `y`, in row 0"):
+        found(0, -1.0)
+    with pytest.raises(TypeError, match="needs concrete values"):
+        jax.jit(found)(0, 1.0)
