@@ -8,7 +8,16 @@ from pathlib import Path
 
 import jax
 
-from . import compile_time, gradients, linear_algebra, mid_sized, report, work_precision
+from . import (
+    compile_time,
+    gradients,
+    large,
+    linear_algebra,
+    mid_sized,
+    report,
+    scaling,
+    work_precision,
+)
 from .settings import PROBLEM_NAMES, Settings
 from .solvers import LIBRARY_NAMES
 
@@ -17,6 +26,8 @@ from .solvers import LIBRARY_NAMES
 SUITES = {
     "work-precision": work_precision,
     "mid-sized": mid_sized,
+    "large": large,
+    "scaling": scaling,
     "compile": compile_time,
     "gradients": gradients,
     "linalg": linear_algebra,

@@ -24,6 +24,9 @@ _METHOD_STYLES = {
     "Isocline Auto": ("#000000", ".:"),
     "Isocline Tsit5": ("#777777", ".-"),
     "Isocline Vern9": ("#777777", ".--"),
+    "Isocline BDF+GMRES": ("#CC79A7", ".--"),
+    "SciPy BDF": ("#777777", ".-"),
+    "pydiffsol BDF": ("#009E73", ".-"),
     "Diffrax Kvaerno5": ("#D55E00", ".-"),
     "Diffrax Kvaerno5+PI": ("#D55E00", ".--"),
 }

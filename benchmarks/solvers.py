@@ -195,30 +195,45 @@ def _scipy_runner(method: str, problem: Problem) -> Runner:
 
 
 def _pydiffsol_runner(method: str, problem: Problem) -> Runner:
+    # At these sizes faer's dense and sparse LU take up to three times as long.
+    source, order = symbolic.diffsl_source(problem), np.arange(problem.y0.size)
+    return pydiffsol_runner(source, method, "nalgebra_dense", problem, problem.args, order)
+
+
+def pydiffsol_runner(
+    source: str,
+    method: str,
+    matrix_type: str,
+    problem: Problem,
+    inputs: np.ndarray,
+    order: np.ndarray,
+) -> Runner:
+    """The state of the DiffSL `source` is the problem's, taken in that `order`."""
     import pydiffsol
 
-    ts = _save_times(problem)
+    ts, back = _save_times(problem), np.argsort(order)
     model = pydiffsol.Ode(
-        symbolic.diffsl_source(problem),
+        source,
         jit_backend=pydiffsol.llvm,
-        # At these sizes faer's dense and sparse LU take up to three times as long.
-        matrix_type=pydiffsol.nalgebra_dense,
+        matrix_type=getattr(pydiffsol, matrix_type),
         ode_solver=getattr(pydiffsol, method.lower()),
     )
     model.t0 = problem.t0
     # Like the JAX solvers, it may take steps as small as it needs.
     model.options.min_timestep = 1e-30
-    symbolic.check_translation(functools.partial(model.rhs, problem.args), problem.f, problem)
+    symbolic.check_translation(
+        lambda t, y: model.rhs(inputs, t, y[order])[back], problem.f, problem
+    )
 
     def at_tolerance(rtol: float) -> Run:
         def call() -> Any:
             # All tolerances share one compiled model. Setting them costs next to nothing.
             model.rtol, model.atol = rtol, problem.atol_scale * rtol
-            return model.solve_dense(problem.args, ts)
+            return model.solve_dense(inputs, ts)
 
         def states() -> np.ndarray | None:
             try:
-                return call().ys.T
+                return call().ys.T[:, back]
             except RuntimeError:
                 return None
 

@@ -1,4 +1,4 @@
-"""Time against achieved error, and the time to an error of 1e-6."""
+"""Time against achieved error, and the time to a given error."""
 
 import math
 import time
@@ -37,17 +37,17 @@ class Point:
     seconds: float
 
 
-def race(entrants: Sequence[Entrant], settings: Settings) -> Results:
+def race(entrants: Sequence[Entrant], settings: Settings, target: float = TARGET_ERROR) -> Results:
     """Sweep each solver's tolerance to learn the errors, then time the sweeps together."""
     sweeps = {}
-    smallest_error = 1e-9 if settings.whole_curves else TARGET_ERROR / 10**FIT_DECADES
+    smallest_error = target / 1000 if settings.whole_curves else target / 10**FIT_DECADES
     for name, label, prepare, error in entrants:
         log(f"sweeping {name} with {label}")
-        sweeps[name, label] = _sweep(prepare(), error, smallest_error)
+        sweeps[name, label] = _sweep(prepare(), error, target, smallest_error)
 
     thorough, others = [], []
     for sweep in sweeps.values():
-        near = _near_target([point for point, _ in sweep])
+        near = _near_target([point for point, _ in sweep], target)
         for point, run in sweep:
             cheap = settings.whole_curves and point.seconds < CHEAP_SECONDS
             (thorough if point in near or cheap else others).append((point, run))
@@ -63,16 +63,16 @@ def race(entrants: Sequence[Entrant], settings: Settings) -> Results:
     results: Results = {}
     for (name, label), sweep in sweeps.items():
         points = [point for point, _ in sweep]
-        timed = points if other_rounds else _near_target(points)
+        timed = points if other_rounds else _near_target(points, target)
         results.setdefault(name, {})[label] = {
-            "seconds": time_to_target(points),
+            "seconds": time_to_target(points, target),
             "points": [asdict(point) for point in points if point in timed],
         }
     return results
 
 
-def time_to_target(points: Sequence[Point]) -> float | None:
-    """The time to reach `TARGET_ERROR`, or None if no run reached it.
+def time_to_target(points: Sequence[Point], target: float) -> float | None:
+    """The time to reach `target`, or None if no run reached it.
 
     Error is not monotone in tolerance, so no single run decides. A line of log time against log
     error goes through the runs within a factor of ten of the target (the five nearest, if those
@@ -80,10 +80,10 @@ def time_to_target(points: Sequence[Point]) -> float | None:
     height the median over runs (Theil-Sen), so a lucky or disturbed run hardly moves it. The
     line is never read beyond the errors that it was fitted to.
     """
-    if not any(point.error <= TARGET_ERROR for point in points):
+    if not any(point.error <= target for point in points):
         return None
-    near = _near_target(points)
-    decades = np.log10([point.error / TARGET_ERROR for point in near])
+    near = _near_target(points, target)
+    decades = np.log10([point.error / target for point in near])
     log_times = np.log10([point.seconds for point in near])
     rise, run = log_times[:, None] - log_times, decades[:, None] - decades
     slope = np.median(rise[run > 0] / run[run > 0]) if np.any(run > 0) else 0.0
@@ -91,20 +91,20 @@ def time_to_target(points: Sequence[Point]) -> float | None:
     return float(10 ** (height + slope * np.clip(0.0, decades.min(), decades.max())))
 
 
-def _near_target(points: Sequence[Point]) -> list[Point]:
+def _near_target(points: Sequence[Point], target: float) -> list[Point]:
     def distance(point: Point) -> float:
-        return abs(math.log10(point.error / TARGET_ERROR))
+        return abs(math.log10(point.error / target))
 
     within = sum(distance(point) <= FIT_DECADES for point in points)
     ranked = sorted(points, key=distance)
     near = ranked[: max(within, MIN_FIT_POINTS)]
     # Where the error jumps over the target, the fit needs a run from the far side too.
-    sides = {point.error <= TARGET_ERROR for point in near}
-    return near + [point for point in ranked if (point.error <= TARGET_ERROR) not in sides][:1]
+    sides = {point.error <= target for point in near}
+    return near + [point for point in ranked if (point.error <= target) not in sides][:1]
 
 
 def _sweep(
-    runner: Runner, error_of: Callable[[np.ndarray], float], smallest_error: float
+    runner: Runner, error_of: Callable[[np.ndarray], float], target: float, smallest_error: float
 ) -> list[tuple[Point, Run]]:
     """The successful runs, tightening the tolerance until two in a row beat `smallest_error`."""
     sweep: list[tuple[Point, Run]] = []
@@ -121,14 +121,14 @@ def _sweep(
         ys = run.states()
         seconds = time.perf_counter() - start
         if ys is None:
-            failures += rtol < TARGET_ERROR
+            failures += rtol < target
             # A failure can use up the whole step limit, so move on by a decade.
             resume_below = rtol / 9 if seconds > SLOWEST_SECONDS else math.inf
             continue
         if not 0 < (error := float(error_of(ys))) < 1:
             continue
         sweep.append((Point(rtol, error, seconds), run))
-        enough = TARGET_ERROR / 10**FIT_DECADES if seconds > SLOWEST_SECONDS else smallest_error
+        enough = target / 10**FIT_DECADES if seconds > SLOWEST_SECONDS else smallest_error
         if len(sweep) >= MIN_FIT_POINTS and all(point.error < enough for point, _ in sweep[-2:]):
             break
     return sweep

@@ -72,3 +72,13 @@ def test_the_amplifier_meets_its_published_output():
     output = run(ROOT / "examples" / "transistor.py")
     found, published = map(float, re.search(r"output: (\S+) V, published: (\S+)", output).groups())
     assert abs(found - published) < 1e-5
+
+
+@pytest.mark.thorough
+def test_the_feed_of_the_reaction_diffusion_system_is_fitted(tmp_path):
+    picture = tmp_path / "spots.png"
+    output = run(
+        ROOT / "examples" / "reaction_diffusion.py", "--points", "12", "--picture", picture
+    )
+    assert abs(float(re.search(r"Fitted feed: (\S+),", output)[1]) - 0.9) < 0.01
+    assert picture.stat().st_size > 10_000

@@ -160,7 +160,7 @@ def test_a_square_wave_and_an_ideal_diode(method):
 
 @pytest.mark.thorough
 def test_a_high_pass_behind_a_stiff_source_in_float32():
-    """Its first row is far stiffer than its second, so that must be the one to stay differential."""
+    """Its first row is far stiffer than its second, which must therefore stay differential."""
 
     def field(t, y, source_resistance):
         return jnp.stack([(5 - y[0]) / source_resistance, -y[1] / 1e6])

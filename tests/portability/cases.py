@@ -6,6 +6,7 @@ be lowered for an absent GPU, which a host callback cannot be.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import isocline as iso
@@ -21,6 +22,11 @@ def field(t, y, args):
 
 SPLIT = iso.MultiTerm(iso.ODETerm(lambda t, y, args: y[::-1]), iso.ODETerm(field))
 SINGULAR = iso.ODETerm(field, mass_matrix=[[1, 1], [1, 1]])
+
+
+BANDED = iso.ODETerm(field, jac_sparsity=iso.Banded(1, 1), mass_matrix=[1, 0, 1])
+IN_BLOCKS = iso.ODETerm(field, jac_sparsity=sum(np.roll(np.eye(140), k, 0) for k in (1, 33, 70)))
+GMRES = iso.linalg.GMRES(lambda v, t, y, args, h_gamma: v / (1 + h_gamma))
 
 
 def as_complex64(y):
@@ -109,6 +115,9 @@ CASES = {
     "BDF gradient, DAE": (gradient(solving(iso.BDF(), term=SINGULAR)), 2),
     "IMEX gradient": (gradient(solving(iso.Sil3(), term=SPLIT)), 2),
     "Auto gradient, nonnegative": (gradient(solving(iso.Auto(), nonnegative=True)), 2),
+    "banded gradient": (gradient(solving(iso.Rodas3P(), term=BANDED)), 3),
+    "blocks": (solving(iso.BDF(), term=IN_BLOCKS), 140),
+    "GMRES gradient": (gradient(solving(iso.BDF(linear_solver=GMRES))), 3),
     "ForwardSensitivity": (gradient(solving(iso.Heun(), adjoint=iso.ForwardSensitivity())), 2),
     "InterpolatingAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.InterpolatingAdjoint())), 2),
     "BacksolveAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.BacksolveAdjoint())), 2),
@@ -134,6 +143,9 @@ VARIANTS = {
     },
     "Rodas gradient, DAE": (gradient(solving(iso.Rodas5P(), term=SINGULAR)), 2),
     "Radau gradient, DAE": (gradient(solving(iso.Radau5(), term=SINGULAR)), 2),
+    "blocks gradient": (gradient(solving(iso.BDF(), term=IN_BLOCKS)), 140),
+    "banded Radau gradient": (gradient(solving(iso.Radau5(), term=BANDED)), 3),
+    "GMRES ESDIRK gradient": (gradient(solving(iso.TRBDF2(linear_solver=GMRES))), 3),
     "large BDF gradient": (gradient(solving(iso.BDF())), 40),
     "large Radau gradient": (gradient(solving(iso.Radau5())), 40),
 }

@@ -21,6 +21,9 @@ CALLS = {
     "lu_factor": linalg.lu_factor,
     "lu_solve": lambda a, **options: linalg.lu_solve((a, _pivots(a)), a.mT, **options),
     "solve_triangular": lambda a, **options: linalg.solve_triangular(a, a.mT, **options),
+    "solve_banded": lambda a, **options: linalg.solve_banded(
+        (1, a.shape[-2] - 2), a, a.mT, **options
+    ),
     "cholesky": linalg.cholesky,
     "cho_factor": lambda a, **options: linalg.cho_factor(a, **options)[0],
     "cho_solve": lambda a, **options: linalg.cho_solve((a, True), a.mT, **options),

@@ -1,7 +1,7 @@
 """A wide band as a block-tridiagonal matrix, so that its elimination is made of dense products.
 
-Rows are exchanged within a block of at most 64 only. Only the inverse of each pivot block is kept, and the blocks
-beside it stay sparse. Golub & Van Loan, Matrix Computations, section 4.5.
+Rows are exchanged within a block of at most 64 only. The inverse of each pivot block is kept, and
+the blocks beside it stay sparse. Golub & Van Loan, Matrix Computations, section 4.5.
 """
 
 from typing import NamedTuple
