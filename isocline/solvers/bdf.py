@@ -167,7 +167,7 @@ class BDF(AbstractImplicitSolver):
             cost = jnp.log(sizes / _AIM**2) / (_ORDERS + 1).astype(sizes.dtype)
         # Where the differences do not fall off, an order that is not A-stable is ringing.
         differences = sizes / jnp.asarray(_ERROR_CONSTANTS**2, sizes.dtype)
-        rings = (_ORDERS > 2) & (differences > _FALL_OFF**2 * jnp.roll(differences, 1))
+        rings = (differences > _FALL_OFF**2 * jnp.roll(differences, 1)) & (_ORDERS > 2)
         is_open &= (jnp.abs(_ORDERS - order) == 1) & (_ORDERS <= self.max_order)
         is_better = is_open & jnp.where(
             row(rings, order - 1),

@@ -40,7 +40,7 @@ class Radau5(AbstractImplicitRungeKutta):
         return radau_tableau()
 
     def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[Divisor, Divisor]:
-        return mode_divisors(system.mass and system.mass.projector, jacobian, h)
+        return mode_divisors(system.projector, jacobian, h)
 
     def _history(self, slopes: Array, h: Array) -> tuple[Array, Array]:
         return slopes[1:], h
@@ -105,7 +105,7 @@ class Radau5(AbstractImplicitRungeKutta):
         )
 
     def _coupled_matrix(self, point: Point, stages: _AtStages) -> Matrix:
-        system, mass = point.system, point.system.mass and point.system.mass.projector
+        system, mass = point.system, point.system.projector
 
         def jacobian(at: _AtStages) -> Matrix:
             return linearise(system, at.t, point.span.h, at.y, at.field).jacobian

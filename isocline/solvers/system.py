@@ -97,9 +97,14 @@ class System(eqx.Module):
             return max(algebra.structure.width, (band.lower + band.upper) // 4)
         return self.layout.size
 
+    @property
+    def projector(self) -> Matrix | None:
+        """`P`, or None for the identity."""
+        return None if self.mass is None else self.mass.projector
+
     def step_matrix(self, weight: Array, jacobian: Matrix) -> Matrix:
         """P − w J."""
-        return step_matrix(self.mass and self.mass.projector, weight, jacobian)
+        return step_matrix(self.projector, weight, jacobian)
 
     def times_mass(self, vector: Array) -> Array:
         return vector if self.mass is None else times(self.mass.projector, vector)

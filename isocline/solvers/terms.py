@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -206,12 +205,10 @@ def summed(term: AbstractTerm, entries: int) -> ODETerm:
         return term
     assert isinstance(term, MultiTerm)
     parts = [summed(part, entries) for part in term.terms]
-    patterns = [part.pattern(entries) for part in parts]
+    patterns = [pattern for part in parts if (pattern := part.pattern(entries)) is not None]
     return ODETerm(
         lambda t, y, args: _total([part.vf(t, y, args) for part in parts]),
-        jac_sparsity=None
-        if any(p is None for p in patterns)
-        else functools.reduce(operator.add, patterns),
+        jac_sparsity=sum(patterns[1:], patterns[0]) if len(patterns) == len(parts) else None,
     )
 
 

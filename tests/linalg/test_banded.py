@@ -26,7 +26,7 @@ def test_solve_banded_agrees_with_scipy(lower, upper, n, dtype):
     if lower and upper and n > 1:
         ab[0, upper, ::3] = 0  # it cannot go without pivoting
     ab, b = ab.astype(dtype), rng.normal(size=(n, 2)).astype(dtype)
-    expected = np.array([scipy.linalg.solve_banded((lower, upper), a + 0j, b) for a in ab])
+    expected = np.array([scipy.linalg.solve_banded((lower, upper), a + 0j, b + 0j) for a in ab])
     found = linalg.solve_banded((lower, upper), ab, b)
     assert found.dtype == dtype
     close(found, expected, 0, 1e4 * np.finfo(dtype).eps * np.abs(expected).max())

@@ -73,7 +73,7 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
         method, mass = Method.like(plan), None
         if (given := plan.setting.system.mass) is not None:  # P s' + dP y' = f_y s + f_p dp
             own, moved = jax.jvp(
-                lambda p: plan_of(p).setting.system.mass.projector, (parameters,), (change,)
+                lambda p: plan_of(p).setting.system.projector, (parameters,), (change,)
             )
             moved = jnp.where(given.is_algebraic[:, None], 0, moved)  # the rank stays
             mass = jnp.block([[own, jnp.zeros_like(own)], [moved, own]])

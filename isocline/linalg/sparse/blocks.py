@@ -63,8 +63,10 @@ class BlockLU(NamedTuple):
         count, size, _ = self.inverses.shape
         blocks = jnp.pad(right, (0, count * size - len(right))).reshape(count, size)
         start = vary_like(jnp.zeros_like(blocks[0]), (self, right))
-        halfway = lax.scan(forward, start, (*self, blocks))[1]
-        return lax.scan(backward, start, (*self, halfway), reverse=True)[1].ravel()[: len(right)]
+        halfway = lax.scan(forward, start, (self.rows, self.inverses, blocks))[1]
+        return lax.scan(backward, start, (self.rows, self.inverses, halfway), reverse=True)[
+            1
+        ].ravel()[: len(right)]
 
 
 def eliminate_blocks(values: Array, offsets: Array, size: int) -> BlockLU:

@@ -54,7 +54,7 @@ class _Krylov(NamedTuple):
     basis: Array
     rotation: Array  # Qᵀ
     triangle: Array  # Rᵀ, continued by the identity
-    count: Array
+    filled: Array  # vectors of the basis that are in use
     residual: Array  # its norm
 
 
@@ -71,13 +71,13 @@ def gmres(
         x, residual, _, iterations = carry
         wanted, length = this_member(is_going(carry)), norm(residual)
         space = _extended(lambda v: apply(precondition(v)), residual, length, aim, restart, wanted)
-        projected = jnp.where(indices(restart) < space.count, length * space.rotation[:-1, 0], 0)
+        projected = jnp.where(indices(restart) < space.filled, length * space.rotation[:-1, 0], 0)
         weights = substitute(space.triangle, projected, "portable", lower=True, transposed=True)
         x += precondition(product(weights, space.basis[:-1]))
         left, residual = space.residual, right - apply(x)
         # Rounding may keep the true residual above the aim. A breakdown leaves it far above.
         left = jnp.where(norm(residual) <= jnp.maximum(length / 2, aim), left, norm(residual))
-        return select(wanted, (x, residual, left, iterations + jnp.maximum(space.count, 1)), carry)
+        return select(wanted, (x, residual, left, iterations + jnp.maximum(space.filled, 1)), carry)
 
     def is_going(carry: tuple[Array, Array, Array, Array]) -> Array:
         return (carry[2] > aim) & (carry[3] < most)
@@ -99,7 +99,7 @@ def _extended(
     places = indices(size + 1)
 
     def is_going(space: _Krylov) -> Array:
-        return wanted & (space.count < size) & (space.residual > aim)
+        return wanted & (space.filled < size) & (space.residual > aim)
 
     def extend(space: _Krylov) -> _Krylov:
         basis, rotation, triangle, j, _ = space

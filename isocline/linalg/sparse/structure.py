@@ -55,7 +55,7 @@ def colours_of(pattern: scipy.sparse.csr_array) -> np.ndarray:
     """For each column in turn, the first colour that none of its rows has yet."""
     by_column = pattern.tocsc()
     starts, rows = by_column.indptr.tolist(), by_column.indices.tolist()
-    taken, colours = [0] * by_column.shape[0], []  # sets of colours, as bits
+    taken, colours = [0] * (len(pattern.indptr) - 1), []  # sets of colours, as bits
     for start, stop in zip(starts, starts[1:]):
         own, forbidden = rows[start:stop], 0
         for row in own:
