@@ -218,24 +218,59 @@ def test_a_root_at_zero_and_a_field_with_no_forward_mode(route):
 )
 def test_a_wrong_pattern_is_named(method):
     term = iso.ODETerm(ring, jac_sparsity=iso.Banded(1, 1))  # it lacks the corners
-    with pytest.raises(iso.SolverError, match=r"outside `jac_sparsity`.*row of y\[0\]") as caught:
+    with pytest.raises(
+        iso.SolverError, match=r"outside `jac_sparsity`.*row of y\[[06]\]"
+    ) as caught:
         solve(term, RING[0], args=RING[1] * [100, 1], solver=named(method))
     assert caught.value.result == iso.RESULTS.wrong_sparsity
     assert caught.value.solution.stats["num_steps"] < (200 if method == "Auto" else 2)
 
 
 @pytest.mark.thorough
+def test_a_right_pattern_is_not_refused_for_rounding():
+    def field(t, y, _):
+        uptake = y / (1e-3 + y)  # its derivative is a difference of nearly equal terms
+        return jnp.pad(uptake[:-1], (1, 0)) - uptake + 30 * (jnp.pad(y[:-1], (1, 0)) - y)
+
+    y0 = np.float32(np.arange(200) < 9)  # and the front underflows
+    term, options = (
+        iso.ODETerm(field, jac_sparsity=iso.Banded(1, 0)),
+        dict(solver=iso.Rodas5P(), tol=1e-5),
+    )
+    close(solve(term, y0, **options).ys.sum(), 9, 1e-4)
+
+
+@pytest.mark.thorough
+def test_gmres_resolves_the_derivative_of_a_trace_species():
+    stiffness = 21 * stiffness_and_mass(20)[0]
+
+    def end(rate):
+        def field(t, y, _):
+            return {"main": -y["main"] * rate, "trace": rate * stiffness @ y["trace"]}
+
+        options = dict(
+            solver=iso.BDF(linear_solver=GMRES()), rtol=1e-7, atol={"main": 1e-7, "trace": 1e-22}
+        )
+        ys = iso.solve(field, {"main": 1.0, "trace": np.full(20, 1e-15)}, [0, 0.1], **options).ys
+        return 1e15 * ys["trace"][1]
+
+    close(jax.jacfwd(end)(1.0), 0.1 * stiffness @ expm(0.1 * stiffness).sum(axis=1), 1e-4)
+
+
+@pytest.mark.thorough
 def test_a_weak_entry_that_appears_later_spoils_no_gradient_silently():
-    def end(coupling):
+    def end(coupling, throw=False):
         def field(t, y, _):
             return -y + jnp.where(t > 0.5, coupling, 0) * y[::-1]
 
         term = iso.ODETerm(field, jac_sparsity=iso.Banded(0, 0))
-        return solve(term, np.array([1.0, 2]), solver=iso.BDF(), throw=False).ys[0, 0]
+        return solve(term, np.array([1.0, 2]), solver=iso.BDF(), throw=throw).ys[0, 0]
 
     value, gradient = jax.value_and_grad(end)(1e-3)
     close(value, (np.cosh(5e-4) + 2 * np.sinh(5e-4)) / np.e, 1e-5)
     assert np.isnan(gradient)
+    with pytest.raises(Exception, match="derivative is NaN.*lack an entry"):
+        jax.jvp(lambda coupling: end(coupling, throw=True), (1e-3,), (1.0,))[1].block_until_ready()
 
 
 @pytest.mark.thorough

@@ -117,9 +117,8 @@ NEWTON_FAILED = _cause(
     "Shorten fixed steps, or let a `PIDController` choose them. If one did, lower any `dtmin`, and "
     "look for a blow-up or a jump in the field at this time.",
 )
-WRONG_PATTERN = _cause(
-    RESULTS.wrong_sparsity, "It showed near t = {time}, in the row of y{component}."
-)
+WRONG_PATTERN = _cause(RESULTS.wrong_sparsity, "It showed near t = {time}.")
+WRONG_ROW = _cause(RESULTS.wrong_sparsity, "It showed near t = {time}, in the row of y{component}.")
 NEEDS_PIVOTING = _cause(
     RESULTS.singular,
     "The step began at t = {time} and had size {step}.",

@@ -14,7 +14,9 @@ from jax import Array, lax
 from .._plumbing import all_finite, irregular, select, vary_like, when
 from ..errors import causes
 from ..errors.diagnosis import Diagnosis, labels_of, result_of
-from ..solvers.jacobian import linearise, misfit_rows
+from ..linalg.sparse.matrix import Sparse
+from ..solvers.jacobian import linearise
+from ..solvers.pattern_check import missed_row
 from ..solvers.system import Coloured
 from .faults import Fault, fault_where, first_fault
 from .loop import Problem, Progress, plan_step
@@ -122,20 +124,21 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
 
 
 def _misfit(problem: Problem, end: Progress, h: Array, slope: Array) -> Fault:
-    """The first row that contradicts the pattern, at either end of the step's tangent."""
+    """A row that contradicts the pattern, at either end of the step's tangent."""
     system, t, y = problem.system.implicit, end.position.t.value, end.position.y
     whole = jnp.where(jnp.isfinite(problem.interval.length), problem.interval.length, 1)
 
-    def rows(share: Array) -> Array:
+    def missed(share: Array) -> Array:
         time, state = t + share * h, y + (share * h).astype(y.dtype) * slope
-        value = system.field(time, state)
         # The step may have shrunk since, so take one over which any entry would matter.
-        jacobian = linearise(system, time, whole, state, jnp.zeros_like(value)).jacobian
-        return misfit_rows(system, time, whole, state, jnp.zeros_like(value), jacobian)
+        point = system, time, whole, state, jnp.zeros_like(y)
+        jacobian = linearise(*point).jacobian
+        assert isinstance(jacobian, Sparse)
+        return missed_row(*point, jacobian)
 
-    at_start, at_end = lax.map(rows, jnp.arange(2, dtype=t.dtype))
-    row = jnp.argmax(jnp.where(jnp.any(at_start), at_start, at_end)).astype(jnp.int32)
-    return Fault(end.status, row, y[row])
+    at_start, at_end = lax.map(missed, jnp.arange(2, dtype=t.dtype))
+    row = jnp.where(at_start >= 0, at_start, at_end)
+    return Fault(jnp.where(row >= 0, causes.WRONG_ROW, end.status), row, y[row])
 
 
 def _nonfinite_field(problem: Problem, t: Array, h: Array, y: Array, slope: Array) -> Fault:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -87,8 +88,10 @@ class Coupled(Operator):
         cause = jnp.where(
             divisors[0].failure == causes.NONFINITE_STEP, causes.NEWTON_FAILED, divisors[0].failure
         )
-        y = self.stages.ravel()
-        return Iterative(self, _ByModes(divisors), y, self.newton, _RESTART, _RESTART, rows, cause)
+        scale = jax.vmap(self.newton.scale)(jnp.abs(self.stages)).ravel()
+        return Iterative(
+            self, _ByModes(divisors), scale, self.newton, _RESTART, _RESTART, rows, cause
+        )
 
 
 class _ByModes(Operator):

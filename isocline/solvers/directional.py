@@ -63,3 +63,9 @@ def if_possible(derivative: Function, x: Array) -> Array | None:
     if any(equation.primitive.name == "custom_lin" for equation in equations(traced.jaxpr)):
         return None
     return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, x)[0]
+
+
+def sizes_of(y: Array, motion: Array) -> Array:
+    """A positive size for each component."""
+    size = jnp.maximum(jnp.abs(y), jnp.abs(motion))
+    return jnp.where(size > 0, size, jnp.where(jnp.any(size > 0), jnp.max(size), 1))

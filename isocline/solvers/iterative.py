@@ -16,17 +16,16 @@ from ..linalg.sparse.gmres import gmres, norm
 from ..linalg.systems.stepping import Divisor, Operator
 from .newton import Newton
 
-# For Newton's iteration, the residual is this share of what that aims at.
-_SHARE_OF_AIM = 0.1
+# For Newton's iteration, the residual is this share of what that aims at; in a DAE, far less.
+_SHARE_OF_AIM, _WITH_CONSTRAINTS = 0.1, 1e-3
 # Otherwise it is this share of `rtol`, relative to the right-hand side, and may take longer.
-_SHARE_OF_RTOL, _LEAST_ULPS, _PATIENCE = 1e-4, 8, 10
-_LEAST_SIZE_SHARE = 1e-2
+_SHARE_OF_RTOL, _LEAST_ULPS, _PATIENCE = 1e-4, 64, 50
 
 
 class Iterative(Divisor):
     matrix: Operator
     preconditioner: Operator | None
-    y: Array  # gives each unknown its size
+    scale: Array  # the tolerance of each unknown
     newton: Newton
     restart: int = eqx.field(static=True)
     most_iterations: int = eqx.field(static=True)
@@ -38,8 +37,7 @@ class Iterative(Divisor):
         return self.cause
 
     def divide(self, right: Array, transposed: bool = False) -> Array:
-        size = jnp.abs(self.y)
-        size += jnp.where(jnp.any(size > 0), _LEAST_SIZE_SHARE * jnp.max(size), 1)
+        size = jnp.maximum(self.scale / jnp.max(self.scale), jnp.finfo(right.dtype).eps ** 2)
         apply, (units, precondition) = self.matrix.linear_map(), self._scaling(size)
         right = vary_like(right, self)
         if transposed:
@@ -55,16 +53,17 @@ class Iterative(Divisor):
 
     def divide_roughly(self, right: Array, unit: ArrayLike = 1) -> tuple[Array, Array]:
         apply, right = self.matrix.linear_map(is_repaired=True), vary_like(right, self)
-        units, precondition = self._scaling(self.newton.scale(jnp.abs(self.y)))
+        units, precondition = self._scaling(self.scale)
         aim = _SHARE_OF_AIM * self.newton.aim * right.size**0.5 / jnp.abs(unit)
         if self.is_algebraic is not None:  # there a small residual need not mean a small error
-            aim = jnp.where(jnp.any(self.is_algebraic), self._accuracy * norm(right / units), aim)
+            tighter = jnp.maximum(_WITH_CONSTRAINTS * aim, self._accuracy * norm(right / units))
+            aim = jnp.where(jnp.any(self.is_algebraic), jnp.minimum(tighter, aim), aim)
         limits = self.restart, self.most_iterations
         return gmres(lambda x: apply(x) / units, precondition, right / units, aim, *limits)
 
     @property
     def _accuracy(self) -> Array:
-        least = _LEAST_ULPS * jnp.finfo(self.y.dtype).eps
+        least = _LEAST_ULPS * jnp.finfo(self.scale.dtype).eps
         return jnp.maximum(_SHARE_OF_RTOL * jnp.max(self.newton.rtol), least)
 
     def _scaling(self, size: Array) -> tuple[Array, Callable[[Array], Array]]:

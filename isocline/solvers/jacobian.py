@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import all_finite, any_member, irregular, row, set_row, vary_like
+from .._plumbing import all_finite, any_member, row, set_row, vary_like
 from ..linalg.sparse.matrix import Sparse, constant
-from ..linalg.systems.stepping import Matrix, magnitude_times, times
-from .directional import all_derivatives, if_possible, linear_map
+from ..linalg.systems.stepping import Matrix
+from .directional import all_derivatives, if_possible, linear_map, sizes_of
 from .matrix_free import CascadeJacobian, KrylovJacobian
+from .pattern_check import missed_row
 from .system import Cascade, Coloured, MatrixFree, System
-
-_MISFIT_ULPS = 64
 
 
 class Linearisation(NamedTuple):
@@ -40,7 +39,7 @@ def linearise(system: System, t: Array, h: Array, y: Array, slope: Array) -> Lin
     else:
         values = jnp.where(constant(algebra.structure.columns) < 0, 0, rows[:count])
         jacobian = Sparse(values, algebra.structure)
-        is_misfit = ~broken & jnp.any(misfit_rows(system, t, h, y, slope, jacobian))
+        is_misfit = missed_row(system, t, h, y, slope, jacobian) >= 0
         jacobian = Sparse(values, algebra.structure, is_misfit)
     return Linearisation(jacobian, rows[count] if len(rows) > count else None, evaluations)
 
@@ -53,23 +52,6 @@ def blank_jacobian(system: System) -> Matrix:
     return zeros
 
 
-def misfit_rows(
-    system: System, t: Array, h: Array, y: Array, slope: Array, jacobian: Matrix
-) -> Array:
-    """Where one more derivative, along all components at once, contradicts a sparse Jacobian.
-
-    An entry outside the pattern shows once it exceeds rounding and matters over the step.
-    """
-    system, t, h, y, slope, jacobian = lax.stop_gradient((system, t, h, y, slope, jacobian))
-    eps, h = float(jnp.finfo(y.dtype).eps), h.astype(y.dtype)
-    direction = _sizes(y, h * slope) * irregular(y)
-    gap = jnp.abs(
-        linear_map(lambda y: system.field(t, y), y)(direction) - times(jacobian, direction)
-    )
-    exceeds_rounding = gap > _MISFIT_ULPS * eps * magnitude_times(jacobian, jnp.abs(direction))
-    return exceeds_rounding & (jnp.abs(h) * gap > eps**0.5 * jnp.abs(direction))
-
-
 def _unformed(
     system: System, algebra: MatrixFree | Cascade, t: Array, h: Array, y: Array, slope: Array
 ) -> Linearisation:
@@ -77,7 +59,7 @@ def _unformed(
     if isinstance(algebra, MatrixFree):
         assert system.newton is not None
         is_algebraic = system.mass and system.mass.is_algebraic
-        jacobian = KrylovJacobian(system.field, t, y, algebra, system.newton, is_algebraic)
+        jacobian = KrylovJacobian(system.field, t, y, algebra, system.newton, is_algebraic, h)
         return Linearisation(jacobian, in_time, jnp.int32(0))
     outer = algebra.outer
     state = y[: outer.layout.size] if algebra.state is None else algebra.state(t)
@@ -155,12 +137,6 @@ def _time_derivative(system: System, t: Array, y: Array) -> Array:
     return all_derivatives(lambda t: system.field(t[0], y), t[None], y)
 
 
-def _sizes(y: Array, motion: Array) -> Array:
-    """A positive size for each component."""
-    size = jnp.maximum(jnp.abs(y), jnp.abs(motion))
-    return jnp.where(size > 0, size, jnp.where(jnp.any(size > 0), jnp.max(size), 1))
-
-
 def _repair(
     system: System, t: Array, h: Array, y: Array, slope: Array, rows: Array, broken: Array
 ) -> Array:
@@ -170,7 +146,7 @@ def _repair(
     def mend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         i, rows = carry
         motion = h.astype(y.dtype) * slope
-        size = _sizes(y, motion)
+        size = sizes_of(y, motion)
         # Probe the side that the solution is heading for: the other may be outside the domain.
         nudge = root_eps * jnp.where(motion < 0, -size, size)
         y_probe = jnp.where(_colours(system) == i, y + nudge, y)

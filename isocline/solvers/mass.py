@@ -49,7 +49,9 @@ class Mass(NamedTuple):
         rounding = _NOISE_ULPS * jnp.finfo(y.dtype).eps * own.response(jnp.abs(y))
         # With one choice of signs, the roundings of two equations could cancel.
         alternating = jnp.where(jnp.cumsum(self.is_algebraic) % 2 == 0, rounding, -rounding)
-        noise = jnp.maximum(*(jnp.abs(divisor.divide(x)) for x in (rounding, alternating)))
+        noise = jnp.maximum(
+            *(jnp.abs(divisor.divide_roughly(x)[0]) for x in (rounding, alternating))
+        )
         return own._replace(noise=noise)
 
 

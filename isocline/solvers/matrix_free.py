@@ -72,20 +72,22 @@ class KrylovJacobian(_Unformed):
     settings: MatrixFree
     newton: Newton
     is_algebraic: Array | None
+    h: Array  # some short step
 
     def divisor_for(self, step: _Step) -> Divisor:
-        given, restart, most = (
-            self.settings.preconditioner,
-            self.settings.restart,
-            self.settings.most_iterations,
+        settings, inverse = self.settings, None
+        if settings.preconditioner is not None:
+            h_gamma, rows = step.weight, jnp.ones_like(self.y)
+            # The matrix that makes a start consistent is that of a vanishing step, rows apart.
+            if step.weight.ndim:
+                h_gamma = jnp.finfo(self.y.dtype).eps ** 0.5 * self.h.astype(self.y.dtype)
+                rows = jnp.where(step.weight == 0, 1, -h_gamma)
+            inverse = _Preconditioner(settings.preconditioner, self.t, self.y, h_gamma, rows)
+        scale, limits = (
+            self.newton.scale(jnp.abs(self.y)),
+            (settings.restart, settings.most_iterations),
         )
-        # The user's preconditioner is for a step, not for the matrix that makes a start consistent.
-        inverse = (
-            None
-            if given is None or step.weight.ndim
-            else _Preconditioner(given, self.t, self.y, step.weight)
-        )
-        return Iterative(step, inverse, self.y, self.newton, restart, most, self.is_algebraic)
+        return Iterative(step, inverse, scale, self.newton, *limits, self.is_algebraic)
 
 
 class _Preconditioner(Operator):
@@ -93,9 +95,10 @@ class _Preconditioner(Operator):
     t: Array
     y: Array
     h_gamma: Array
+    rows: Array  # scales
 
     def times(self, vector: Array) -> Array:
-        return self.function(vector, self.t, self.y, self.h_gamma)
+        return self.function(self.rows * vector, self.t, self.y, self.h_gamma)
 
 
 class CascadeJacobian(_Unformed):

@@ -27,8 +27,7 @@ class Reduced(NamedTuple):
         return Mass(projector, jnp.asarray(self.is_algebraic), jnp.asarray(self.is_slaved))
 
 
-def reduce_sparse_rows(matrix: scipy.sparse.csr_array, combines: bool) -> Reduced:
-    """Unless it `combines` rows, L is diagonal."""
+def reduce_sparse_rows(matrix: scipy.sparse.csr_array) -> Reduced:
     if not np.all(np.isfinite(matrix.data)):
         raise ValueError("`mass_matrix` is non-finite. Give one with no NaN or infinity.")
     matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
@@ -41,7 +40,7 @@ def reduce_sparse_rows(matrix: scipy.sparse.csr_array, combines: bool) -> Reduce
 
     labels = connected_components(matrix, directed=False)[1]
     blocks = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
-    for block in (b for b in blocks if combines and 1 < len(b) <= _LARGEST_BLOCK):
+    for block in (b for b in blocks if 1 < len(b) <= _LARGEST_BLOCK):
         kept, dependent, weights = _dependencies(scaled[block][:, block].toarray())
         combinations[np.ix_(block[dependent], block[kept])] = -weights
         is_algebraic[block[dependent]], is_slaved[block] = True, len(dependent) > 0

@@ -106,7 +106,7 @@ def _coloured(
     system: System, pattern: scipy.sparse.csr_array, given: Any, t0: Array, y: Array
 ) -> System:
     if isinstance(given, Constant):
-        reduced = reduce_sparse_rows(_by_parts(given.matrix, system.layout), combines=True)
+        reduced = reduce_sparse_rows(_by_parts(given.matrix, system.layout))
         structure = structure_of(abs(reduced.rows) @ pattern + abs(reduced.projector))
         rows = Sparse.of(reduced.rows, structure_of(reduced.rows), y.dtype)
         system = _with_mass(system, rows.times, reduced.mass(structure, y.dtype), t0, y)
@@ -123,7 +123,12 @@ def _coloured(
 def _scaled_mass(given: Any, layout: Layout, y: Array) -> tuple[Array, Mass]:
     """For L that only scales each row. The algebraic equations are then M's own zero rows."""
     if isinstance(given, Constant):
-        reduced = reduce_sparse_rows(_by_parts(given.matrix, layout), combines=False)
+        reduced = reduce_sparse_rows(_by_parts(given.matrix, layout))
+        if reduced.rows.count_nonzero() > layout.size:
+            raise ValueError(
+                "With GMRES, the algebraic equations must be zero rows of `mass_matrix`, but it "
+                "has rows that depend on others. Make zero rows of them, or use `jac_sparsity`."
+            )
         mass = reduced.mass(structure_of(reduced.projector), y.dtype)
         return jnp.asarray(reduced.rows.diagonal(), y.dtype), mass
     if np.ndim(given) == 2:

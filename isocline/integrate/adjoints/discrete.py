@@ -1,7 +1,7 @@
 """The default adjoint: exact derivatives of the accepted steps, with their sizes held fixed."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,12 +10,22 @@ from jax import Array, lax
 
 from ..._plumbing import any_member, vary_like
 from ..._plumbing.derivatives import Leaves
+from ...errors import causes
+from ...errors.raising import guard
 from ..loop import Progress, advance, is_running
 from ..plan import Outputs, Plan
 from ..recorders import Recording, StepRecorder, write
 from .base import AbstractAdjoint, PlanOf, floating
 from .checkpoints import Checkpoint, Tape, share_out
 from .reversal import Cotangents, Route, reverse
+
+Tree = TypeVar("Tree")
+
+_UNSOLVED = (
+    "The solve succeeded, but its derivative is NaN. With GMRES, that may not have converged for "
+    "it: give it a `preconditioner`, raise its `restart`, or shorten the steps with `dtmax`. With "
+    "`jac_sparsity`, the pattern may lack an entry. Or the field's own derivative is not finite."
+)
 
 
 class _Record(NamedTuple):
@@ -54,7 +64,10 @@ class _DiscreteAdjoint(AbstractAdjoint):
 
     def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
         # Forward mode needs no memory of the steps. A rejected one is dropped by selection.
-        return jax.jvp(lambda p: floating(plan_of(p).execute()[0]), (parameters,), (tangents,))[1]
+        _, changes = jax.jvp(
+            lambda p: floating(plan_of(p).execute()[0]), (parameters,), (tangents,)
+        )
+        return _unless_unsolved(changes, tangents, plan_of(parameters), end)
 
     def pull(
         self,
@@ -91,7 +104,20 @@ class _DiscreteAdjoint(AbstractAdjoint):
         counts = [recording.filled for recording in tape.recordings]
         first = reverse(route, end, counts, Cotangents(direct, position_bar), needed)
         (at_start,) = through_beginning((slope_bar, first.position))
-        return list(map(jnp.add, first.parameters, at_start))
+        results = list(map(jnp.add, first.parameters, at_start))
+        return _unless_unsolved(results, cotangents, plan_of(parameters), end)
+
+
+def _unless_unsolved(derivatives: Tree, given: Any, plan: Plan, end: Progress) -> Tree:
+    """A large system's derivative takes linear solves of its own, and is NaN if they fail."""
+    if not plan.throw or plan.setting.system.implicit.algebra is None:
+        return derivatives
+
+    def has_nan(tree: Any) -> Array:
+        return jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(tree)], bool))
+
+    has_failed = (end.status == causes.NONE) & has_nan(derivatives) & ~has_nan(given)
+    return guard(derivatives, has_failed.astype(jnp.int32), ["", _UNSOLVED])
 
 
 class RecursiveCheckpointAdjoint(_DiscreteAdjoint):

@@ -4,6 +4,7 @@ For Gauss-Jordan elimination, Higham, Accuracy and Stability of Numerical Algori
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -99,11 +100,16 @@ class Factorisation(eqx.Module):
 
 @jax.jit
 def _solve(factors: Factorisation, right: Array) -> Array:
+    factors, right = vary_like((factors, right), (factors, right))
+    # Inside `jit` a matrix's tables stay constants. `shard_map` would recast them as operands.
+    apply, divide_by = times, type(factors.divisor).divide
+    if isinstance(factors.matrix, Operator):
+        apply, divide_by = jax.jit(apply), jax.jit(divide_by, static_argnums=2)
     return linear_solve(
-        lambda x: times(factors.matrix, x),
-        vary_like(right, factors),
-        factors.divisor.divide,
-        lambda right: factors.divisor.divide(right, transposed=True),
+        functools.partial(apply, factors.matrix),
+        right,
+        lambda right: divide_by(factors.divisor, right, False),
+        lambda right: divide_by(factors.divisor, right, True),
     )
 
 
