@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 def run(*arguments):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     child = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=900
     )
     assert child.returncode == 0, child.stderr
     return child.stdout

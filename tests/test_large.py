@@ -101,7 +101,7 @@ def test_gradients_agree_with_the_dense_route(method, route, adjoint, dense_grad
     close(found, dense_gradient, 1e-5)
 
 
-@sliced("method", ["Rodas5P", "Radau5", "BDF"], thorough=["BDF"])
+@sliced("method", ["Rodas5P", "Radau5", "BDF"], thorough=["Rodas5P"])
 def test_a_gradient_by_blocks_on_a_small_grid(method):
     problem = resized("brusselator_2d", 8)
 

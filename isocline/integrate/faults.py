@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from .._plumbing import reduce_last, select
 from ..errors import causes
+from ..linalg.core.matrices import entry
 
 
 class Fault(NamedTuple):
@@ -20,9 +21,12 @@ class Fault(NamedTuple):
 def fault_where(cause: ArrayLike, bad: Array, values: Array) -> Fault:
     """The first of `values`, a scalar or a vector, that is `bad`."""
     bad, values = jnp.atleast_1d(bad), jnp.atleast_1d(values)
+    # Picked by a mask: two batched gathers like this can hang the TPU compiler's choice of layouts.
     index = jnp.argmax(bad).astype(jnp.int32)
     return Fault(
-        jnp.where(reduce_last(lax.bitwise_and, ~bad), causes.NONE, cause), index, values[index]
+        jnp.where(reduce_last(lax.bitwise_and, ~bad), causes.NONE, cause),
+        index,
+        entry(values, index),
     )
 
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 from .._plumbing import all_finite, irregular, select, vary_like, when
 from ..errors import causes
 from ..errors.diagnosis import Diagnosis, labels_of, result_of
+from ..linalg.core.matrices import entry
 from ..linalg.sparse.matrix import Sparse
 from ..solvers.jacobian import linearise
 from ..solvers.pattern_check import missed_row
@@ -76,7 +77,7 @@ def _args_faults(parameters: Any, first_index: int) -> list[Fault]:
     # An infinite parameter may be meant, as a threshold that is never reached; NaN never is.
     index = jnp.argmax(jnp.abs(values)).astype(jnp.int32)  # of the first NaN, if there is one
     cause = jnp.where(all_finite(values), causes.NONE, causes.NONFINITE_ARGS)
-    return [Fault(cause, first_index + index, values[index])]
+    return [Fault(cause, first_index + index, entry(values, index))]
 
 
 def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
@@ -85,7 +86,7 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
     size = jnp.maximum(jnp.abs(y), jnp.abs(y0))
     floor = 1e-6 * jnp.where(jnp.any(size > 0), jnp.max(size), 1)
     fastest = jnp.argmax(jnp.abs(slope) / (jnp.abs(y0) + floor)).astype(jnp.int32)
-    found = Fault(end.status, fastest, y[fastest])
+    found = Fault(end.status, fastest, entry(y, fastest))
 
     culprit = _nonfinite_field(problem, t, h, y, slope)
     found = select((end.status == causes.NONFINITE_STEP) & (culprit.cause != 0), culprit, found)
@@ -98,7 +99,9 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
         return found._replace(cause=jnp.where(at_limit, causes.STEP_LIMIT_FIXED, found.cause))
 
     tightest = jnp.argmax(problem.control.too_tight(y)).astype(jnp.int32)
-    found = select(end.status == causes.TOO_TIGHT, Fault(end.status, tightest, y[tightest]), found)
+    found = select(
+        end.status == causes.TOO_TIGHT, Fault(end.status, tightest, entry(y, tightest)), found
+    )
 
     length = jnp.abs(h)
     elapsed = problem.interval.distance(problem.interval.start, end.position.t)
@@ -138,7 +141,7 @@ def _misfit(problem: Problem, end: Progress, h: Array, slope: Array) -> Fault:
 
     at_start, at_end = lax.map(missed, jnp.arange(2, dtype=t.dtype))
     row = jnp.where(at_start >= 0, at_start, at_end)
-    return Fault(jnp.where(row >= 0, causes.WRONG_ROW, end.status), row, y[row])
+    return Fault(jnp.where(row >= 0, causes.WRONG_ROW, end.status), row, entry(y, row))
 
 
 def _nonfinite_field(problem: Problem, t: Array, h: Array, y: Array, slope: Array) -> Fault:
