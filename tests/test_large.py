@@ -237,7 +237,7 @@ def test_a_right_pattern_is_not_refused_for_rounding():
         iso.ODETerm(field, jac_sparsity=iso.Banded(1, 0)),
         dict(solver=iso.Rodas5P(), tol=1e-5),
     )
-    close(solve(term, y0, **options).ys.sum(), 9, 1e-4)
+    close(solve(term, y0, **options).ys, solve(field, np.float64(y0)).ys, atol=1e-4)
 
 
 @pytest.mark.thorough
