@@ -44,10 +44,11 @@ from .solvers.explicit import (
 )
 from .solvers.imex import KenCarp3, KenCarp4, KenCarp5, Sil3
 from .solvers.implicit import AbstractImplicitSolver
+from .solvers.multi_term import MultiTerm
 from .solvers.radau import Radau5
 from .solvers.root_finders import VeryChord, with_stepsize_controller_tols
 from .solvers.rosenbrock import Rodas3P, Rodas4P, Rodas5P
-from .solvers.terms import AbstractTerm, MultiTerm, ODETerm
+from .solvers.terms import AbstractTerm, ODETerm
 
 __all__ = [
     "BDF",

@@ -14,9 +14,9 @@ from ..solvers.consistency import Fibre
 from ..solvers.flattening import flatten_system, trace_term
 from ..solvers.imex import AbstractIMEX
 from ..solvers.layout import Layout
+from ..solvers.multi_term import MultiTerm, summed
 from ..solvers.structuring import require_room, structured
 from ..solvers.system import Parts, System
-from ..solvers.terms import MultiTerm, summed
 from .controllers import AbstractAdaptiveStepSizeController
 from .controllers.tolerance import spread_over_state
 from .faults import Fault, fault_where

@@ -11,8 +11,9 @@ from jaxtyping import PyTree
 
 from .._plumbing import require_arguments
 from ..solvers.base import AbstractSolver
+from ..solvers.multi_term import MultiTerm
 from ..solvers.system import Cascade
-from ..solvers.terms import MultiTerm, ODETerm
+from ..solvers.terms import ODETerm
 from .controllers import AbstractStepSizeController
 from .nonnegative import as_mask
 from .saveat import SaveAt, SubSaveAt, is_sub

@@ -26,6 +26,7 @@ _RENEWAL_COST = 2, 0.5
 # A step that could grow by less than this stays as it is, and with it the factorisation.
 _LEAST_GROWTH = 1.2
 # Where a factorisation costs many iterations, it also serves steps that differ by this share.
+# Not so in a DAE, whose algebraic equations would converge at that rate.
 _CHEAP_BREADTH, _SLACK = 32, 0.35
 _AFTER_FAILURE = 0.5
 # A failure of GMRES is dear, so the step only creeps back, by this factor in each.
@@ -98,7 +99,7 @@ class Kept(NamedTuple):
 
         `blank` has the shape of its slopes.
         """
-        slack = _SLACK if system.breadth > _CHEAP_BREADTH else 0
+        slack = _SLACK if system.breadth > _CHEAP_BREADTH and system.mass is None else 0
 
         def try_once(carry: tuple[Solved, Kept, Array]) -> tuple[Solved, Kept, Array]:
             before, kept, wanted = carry

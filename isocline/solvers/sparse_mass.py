@@ -1,4 +1,4 @@
-"""The row operations of `mass.py` for a SciPy matrix, worked out on the host and kept sparse."""
+"""The row operations of `mass.py` for a large system, where they must keep the matrix sparse."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import scipy.sparse
+from jax import Array, lax
 from scipy.sparse.csgraph import connected_components
 
 from ..linalg.sparse.matrix import Sparse
-from ..linalg.sparse.structure import Structure
+from ..linalg.sparse.structure import Banded, Constant, Structure, structure_of
+from .flattening import real_form
+from .layout import Layout
 from .mass import CANCELLED_ULPS, Mass
 
 # Dependent rows are looked for in connected blocks up to this size. They would fill a larger one.
@@ -47,6 +50,36 @@ def reduce_sparse_rows(matrix: scipy.sparse.csr_array) -> Reduced:
     projector = scipy.sparse.csr_array(_diagonal(~is_algebraic) @ scaled)
     projector.eliminate_zeros()
     return Reduced(combinations.tocsr() @ scales, projector, is_algebraic, is_slaved)
+
+
+def scaled_mass(given: Any, layout: Layout, y: Array) -> tuple[Array, Mass]:
+    """For L that only scales each row. The algebraic equations are then M's own zero rows."""
+    if isinstance(given, Constant):
+        reduced = reduce_sparse_rows(on_flat_state(given.matrix, layout))
+        if reduced.rows.count_nonzero() > layout.size:
+            raise ValueError(
+                "With GMRES, the algebraic equations must be zero rows of `mass_matrix`, but it "
+                "has rows that depend on others. Make zero rows of them, or use `jac_sparsity`."
+            )
+        mass = reduced.mass(structure_of(reduced.projector), y.dtype)
+        return jnp.asarray(reduced.rows.diagonal(), y.dtype), mass
+    if np.ndim(given) == 2:
+        matrix = real_form(jnp.asarray(given), layout)
+        largest = lax.stop_gradient(jnp.max(jnp.abs(matrix), axis=1))
+        scales = 1 / jnp.where(largest == 0, 1, largest)
+        return scales, Mass(scales[:, None] * matrix, largest == 0, jnp.all(matrix == 0, axis=0))
+    diagonal = jnp.broadcast_to(jnp.asarray(given).astype(y.dtype), layout.entries)
+    diagonal = jnp.concatenate([diagonal, diagonal[layout.complex_entries]])
+    is_zero, structure = diagonal == 0, structure_of(Banded(0, 0).pattern(layout.size))
+    # A matrix that is not finite must stay so, to be reported.
+    projector = Sparse.diagonal(jnp.where(is_zero, 0, 1 + 0 * diagonal), structure)
+    return 1 / jnp.where(is_zero, 1, diagonal), Mass(projector, is_zero, is_zero)
+
+
+def on_flat_state(matrix: scipy.sparse.csr_array, layout: Layout) -> scipy.sparse.csr_array:
+    """A real matrix, as it acts on real and imaginary parts."""
+    pairs = layout.complex_entries
+    return scipy.sparse.csr_array(scipy.sparse.block_diag([matrix, matrix[pairs][:, pairs]]))
 
 
 def _dependencies(block: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

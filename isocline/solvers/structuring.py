@@ -13,13 +13,13 @@ from jax import Array, lax
 from .._plumbing import Traced, irregular, vary_like
 from ..linalg.sparse.gmres import GMRES
 from ..linalg.sparse.matrix import Sparse, stored_entries
-from ..linalg.sparse.structure import Banded, Constant, structure_of
+from ..linalg.sparse.structure import Constant, structure_of
 from ..linalg.systems.stepping import times
 from .directional import linear_map
 from .flattening import real_form
 from .layout import Layout
 from .mass import Mass, reduce_rows
-from .sparse_mass import reduce_sparse_rows
+from .sparse_mass import on_flat_state, reduce_sparse_rows, scaled_mass
 from .system import Coloured, MatrixFree, System
 from .terms import ODETerm
 
@@ -49,7 +49,7 @@ def structured(
     if gmres is not None:
         scales = jnp.ones_like(y)
         if given is not None:
-            scales, mass = _scaled_mass(given, layout, y)
+            scales, mass = scaled_mass(given, layout, y)
             system = _with_mass(system, lambda x: scales * x, mass, t0, y)
         own = _preconditioner(gmres.preconditioner, layout, scales, t0, y, args)
         return dataclasses.replace(
@@ -106,42 +106,18 @@ def _coloured(
     system: System, pattern: scipy.sparse.csr_array, given: Any, t0: Array, y: Array
 ) -> System:
     if isinstance(given, Constant):
-        reduced = reduce_sparse_rows(_by_parts(given.matrix, system.layout))
+        reduced = reduce_sparse_rows(on_flat_state(given.matrix, system.layout))
         structure = structure_of(abs(reduced.rows) @ pattern + abs(reduced.projector))
         rows = Sparse.of(reduced.rows, structure_of(reduced.rows), y.dtype)
         system = _with_mass(system, rows.times, reduced.mass(structure, y.dtype), t0, y)
     else:
         structure = structure_of(pattern)
         if given is not None:
-            scales, mass = _scaled_mass(given, system.layout, y)
+            scales, mass = scaled_mass(given, system.layout, y)
             assert isinstance(mass.projector, Sparse)
             mass = mass._replace(projector=Sparse.diagonal(mass.projector.values[0], structure))
             system = _with_mass(system, lambda x: scales * x, mass, t0, y)
     return dataclasses.replace(system, algebra=Coloured(structure))
-
-
-def _scaled_mass(given: Any, layout: Layout, y: Array) -> tuple[Array, Mass]:
-    """For L that only scales each row. The algebraic equations are then M's own zero rows."""
-    if isinstance(given, Constant):
-        reduced = reduce_sparse_rows(_by_parts(given.matrix, layout))
-        if reduced.rows.count_nonzero() > layout.size:
-            raise ValueError(
-                "With GMRES, the algebraic equations must be zero rows of `mass_matrix`, but it "
-                "has rows that depend on others. Make zero rows of them, or use `jac_sparsity`."
-            )
-        mass = reduced.mass(structure_of(reduced.projector), y.dtype)
-        return jnp.asarray(reduced.rows.diagonal(), y.dtype), mass
-    if np.ndim(given) == 2:
-        matrix = real_form(jnp.asarray(given), layout)
-        largest = lax.stop_gradient(jnp.max(jnp.abs(matrix), axis=1))
-        scales = 1 / jnp.where(largest == 0, 1, largest)
-        return scales, Mass(scales[:, None] * matrix, largest == 0, jnp.all(matrix == 0, axis=0))
-    diagonal = jnp.broadcast_to(jnp.asarray(given).astype(y.dtype), layout.entries)
-    diagonal = jnp.concatenate([diagonal, diagonal[layout.complex_entries]])
-    is_zero, structure = diagonal == 0, structure_of(Banded(0, 0).pattern(layout.size))
-    # A matrix that is not finite must stay so, to be reported.
-    projector = Sparse.diagonal(jnp.where(is_zero, 0, 1 + 0 * diagonal), structure)
-    return 1 / jnp.where(is_zero, 1, diagonal), Mass(projector, is_zero, is_zero)
 
 
 def _require_fitting_mass(given: Any, layout: Layout, is_dense: bool) -> None:
@@ -160,12 +136,6 @@ def _require_fitting_mass(given: Any, layout: Layout, is_dense: bool) -> None:
 def _dense(given: Any, layout: Layout) -> Array:
     matrix = jnp.asarray(given.matrix.toarray() if isinstance(given, Constant) else given)
     return matrix if matrix.ndim == 2 else jnp.diag(jnp.broadcast_to(matrix, layout.entries))
-
-
-def _by_parts(matrix: scipy.sparse.csr_array, layout: Layout) -> scipy.sparse.csr_array:
-    """A real matrix, as it acts on real and imaginary parts."""
-    pairs = layout.complex_entries
-    return scipy.sparse.csr_array(scipy.sparse.block_diag([matrix, matrix[pairs][:, pairs]]))
 
 
 def _preconditioner(
