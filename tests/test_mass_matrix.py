@@ -24,7 +24,8 @@ def test_the_rank_is_found_whatever_the_units(dtype):
     for rank in list(range(n + 1)) * 8:
         matrix = rng.normal(size=(n, rank)) @ rng.normal(size=(rank, n))
         matrix = (10 ** rng.uniform(-9, 3, (n, 1)) * matrix).astype(dtype)
-        rows, (projector, is_algebraic, *_) = reduced(matrix)
+        stiffness = np.abs(matrix).max(axis=1) * 10 ** rng.uniform(-6, 6, n).astype(dtype)
+        rows, (projector, is_algebraic, *_) = reduced(matrix, stiffness)
         assert is_algebraic.sum() == n - rank
         close(np.diag(projector), ~is_algebraic)
         assert np.all(

@@ -74,6 +74,8 @@ def reduce_rows(
 
     def eliminate(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         tableau, cancelled, is_free = carry
+        is_rounding = is_free[:, None] & (jnp.abs(tableau[:, :n]) <= negligible * cancelled)
+        tableau -= lax.stop_gradient(jnp.where(jnp.pad(is_rounding, ((0, 0), (0, n))), tableau, 0))
         sizes = jnp.where(is_free[:, None] & is_free[None], jnp.abs(tableau[:, :n]), 0)
         p, q = jnp.divmod(jnp.argmax(sizes).astype(jnp.int32), jnp.int32(n))
         found = jnp.max(sizes) > 0
@@ -88,8 +90,6 @@ def reduce_rows(
             row(cancelled.T, q)[:, None] * jnp.abs(unit_row[:, :n]),
         )
         cancelled = lax.stop_gradient(jnp.maximum(cancelled, inherited))
-        is_rounding = ~is_pivot & (jnp.abs(tableau[:, :n]) <= negligible * cancelled)
-        tableau -= lax.stop_gradient(jnp.where(jnp.pad(is_rounding, ((0, 0), (0, n))), tableau, 0))
         after = tableau, cancelled, is_free & (places != q)
         return tuple(jnp.where(found, new, old) for new, old in zip(after, carry))  # type: ignore
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import row, vary_like
-from ..core.matrices import indices
+from ..core.matrices import entry, indices
 from ..core.scalars import divide, epsilon, size, where
 
 
@@ -70,7 +70,9 @@ def eliminate_band(rows: Array, lower: int) -> BandLU:
 def _pivoted(window: Array, swap: Array) -> tuple[Array, Array]:
     """Row `swap`, and the rows from the second on with the first in its place."""
     is_swapped = lax.broadcasted_iota(jnp.int32, window[1:].shape, 0) + 1 == swap
-    return row(window, swap), where(is_swapped, window[:1], window[1:])
+    # Under `vmap`, the transpose of a slice is a scatter, which a TPU may not have for complex128.
+    top = entry(window, swap) if jnp.iscomplexobj(window) else row(window, swap)
+    return top, where(is_swapped, window[:1], window[1:])
 
 
 def _padded(array: Array, rows: int) -> Array:

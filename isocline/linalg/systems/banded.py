@@ -14,7 +14,7 @@ from ..core.arguments import as_matrix, as_right_side
 from ..core.matrices import grid
 from ..core.routes import Method
 from ..core.routine import call
-from ..core.scalars import where
+from ..core.scalars import by_parts, where
 from ..sparse.band import BandLU, eliminate_band
 from .system import System
 
@@ -80,6 +80,8 @@ class _Banded(System):
 
 def _skewed(diagonals: Array, lower: int) -> Array:
     """Entry `[d, i]` is `diagonals[d, i + d − lower]`, or zero: by rows instead of by columns."""
+    if jnp.iscomplexobj(diagonals):
+        return by_parts(lambda part: _skewed(part, lower), diagonals)
     count, n, *rest = diagonals.shape
     # Read back with rows one longer, each row starts one place further on.
     unpadded = [(0, 0)] * len(rest)
