@@ -85,7 +85,7 @@ def test_each_stiff_family_reaches_one_in_a_million(method, name):
         *itertools.product(["Rodas5P", "Radau5", "BDF"], ["robertson_long"]),
         *itertools.product(["Rodas5P"], ["vanderpol", "hires"]),
     ],
-    thorough=[("Kvaerno5", "robertson_long"), ("BDF", "transistor")],
+    thorough=[("Kvaerno5", "robertson_long"), ("Rodas5P", "transistor")],
 )
 def test_stiff_problems_in_float32(method, name):
     solution = run(name, named(method), 1e-4, np.float32)

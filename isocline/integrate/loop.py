@@ -11,11 +11,11 @@ from jax import Array, lax
 
 from .._plumbing import any_member, select, this_member, vary_like, when
 from ..errors import causes
-from ..linalg.systems.stepping import magnitude_times
 from ..solvers.base import AbstractSolver, Attempt, Interior, Span, Work
 from ..solvers.interpolant import Interpolant
+from ..solvers.mass import Noise
 from ..solvers.system import System
-from .controllers.base import Control, Noise, Trial, Verdict
+from .controllers.base import Control, Trial, Verdict
 from .nonnegative import at_least_zero, lifted
 from .recorders import Piece, Recorder, Recording, Step
 from .time import Interval, Time
@@ -28,7 +28,6 @@ _VANISHING_ROUNDINGS = 16
 _VANISHING_SHARE = 2.0**-56
 # The field sees the time blurred by this many roundings, and by enough to span a step.
 _BLUR_ULPS, _LEAST_BLUR = 2, 2.0**-42
-_DIFFERENTIAL_ULPS = 4
 # A step is stretched to a stop that it misses by rounding alone, and never by more than this share.
 _STRETCH_ULPS = 4
 _MOST_STRETCH = 1 / 16
@@ -217,16 +216,14 @@ def _noise(problem: Problem, stride: Stride) -> Noise | None:
 
     That also lets a step as short as that rounding carry them over a jump.
     """
-    mass, attempt, (start, h, curve) = problem.system.mass, stride.attempt, stride.step.piece
+    mass, attempt, (start, h, _) = problem.system.mass, stride.attempt, stride.step.piece
     if mass is None or attempt.noise is None or attempt.error is None:
         return None
     blur = max(_BLUR_ULPS * float(jnp.finfo(h.dtype).eps), _LEAST_BLUR) * jnp.abs(start.value / h)
     moved = jnp.maximum(jnp.abs(attempt.increment), jnp.abs(attempt.error))
-    blurred = jnp.where(mass.is_slaved, blur.astype(moved.dtype) * moved, 0)
-    rounding = jnp.finfo(moved.dtype).eps * magnitude_times(
-        mass.projector, jnp.abs(curve.y0) + moved
+    return attempt.noise._replace(
+        of_time=jnp.where(mass.is_slaved, blur.astype(moved.dtype) * moved, 0)
     )
-    return Noise(attempt.noise + blurred, _DIFFERENTIAL_ULPS * rounding, mass.projector)
 
 
 def _status(

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from ..errors import causes
 from ..linalg.sparse.gmres import GMRES
+from .mass import Noise
 from .system import System
 
 
@@ -61,7 +62,7 @@ class Attempt(NamedTuple):
     work: Work
     trouble: ArrayLike = causes.NONE  # why the step is unusable, if the stepper knows
     forecast: Forecast | None = None  # from a stepper that changes its order
-    noise: Array | None = None  # how far the rounding of algebraic equations moves the state
+    noise: Noise | None = None
 
 
 class Interior(NamedTuple):

@@ -128,7 +128,8 @@ class BDF(AbstractImplicitSolver):
         noise = noise_of(system.constraints(kept.h, kept.jacobian, kept.factors, y))
         errors = _Errors.of(*lax.stop_gradient((past, ratios, order)))
         magnitude = lax.stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(y + increment)))
-        scale = newton.scale(magnitude) + (0 if noise is None or newton.is_persistent else noise)
+        scale = newton.scale(magnitude)
+        scale = scale if noise is None or newton.is_persistent else noise.added_to(scale)
         following = self._next_order(newton, errors, scale, order, alike > order)
         # Newton's last correction may have left the field's domain, which most often ends at zero.
         is_checked = jnp.any((y + increment < 0) != (y < 0))

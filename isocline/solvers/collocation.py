@@ -53,13 +53,13 @@ def divide_by_modes(divisors: Sequence[Divisor], residuals: Array) -> Array:
     return combined(_modes().basis, jnp.stack([divisors[0].divide(real), pair.real, pair.imag]))
 
 
-def coupled_matrix(mass: Matrix | None, jacobians: Array, h: Array) -> Array:
+def coupled_matrix(mass: Matrix | None, jacobians: Array, h: Array) -> Matrix:
     """δ_ij P − h a_ij J_i, with a dense Jacobian at each stage."""
     assert not isinstance(mass, Operator)
     a, size = jnp.asarray(radau_tableau().a[1:, 1:], h.dtype), 3 * jacobians.shape[1]
     blocks = a[:, None, :, None] * jacobians[:, :, None, :]
     masses = None if mass is None else jnp.kron(jnp.eye(3, dtype=h.dtype), mass)
-    return step_matrix(masses, h, blocks.reshape(size, size))  # type: ignore
+    return step_matrix(masses, h, blocks.reshape(size, size))
 
 
 class Coupled(Operator):

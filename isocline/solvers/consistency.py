@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from .._plumbing import implicit_in
 from ..errors import causes
-from ..linalg.systems.stepping import Matrix, Operator, divisor_of, factorise
+from ..linalg.systems.stepping import Matrix, UnevenRows, divisor_of, factorise
 from .jacobian import linearise
 from .mass import reduce_rows
 from .newton import Correction, Newton
@@ -57,11 +57,11 @@ class Fibre(NamedTuple):
         value = frozen.system.field(frozen.t, y)
         cause = jnp.where(outcome.converged, causes.NONE, causes.INCONSISTENT)
         matrix = frozen._matrix(y, value)[0]
-        if isinstance(matrix, Operator):
+        if isinstance(matrix, UnevenRows):
+            is_singular = jnp.any(reduce_rows(matrix.values)[1].is_algebraic)
+        else:
             is_singular = outcome.failure == causes.NONFINITE_STEP
             cause = jnp.where(outcome.failure == causes.NONE, cause, outcome.failure)
-        else:
-            is_singular = jnp.any(reduce_rows(matrix)[1].is_algebraic)
         cause = jnp.where(is_singular, causes.HIGHER_INDEX, cause)
         # A field that is not finite at the start has a diagnosis of its own.
         is_finite = jnp.all(jnp.isfinite(value))

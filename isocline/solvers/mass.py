@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from .._plumbing import repeat, row
 from ..linalg.core.matrices import product
@@ -27,6 +28,7 @@ class Constraints(NamedTuple):
     h_gamma: Array
     jacobian: Matrix
     noise: Array  # how far it can move each component
+    leak: Array  # and P y
 
     def response(self, sizes: Array) -> Array:
         """How much changes of these sizes can move them, times hγ."""
@@ -45,18 +47,34 @@ class Mass(NamedTuple):
         self, h_gamma: Array, jacobian: Matrix, divisor: Divisor, y: Array
     ) -> Constraints:
         """`divisor` is P − hγJ."""
-        own, y, divisor = lax.stop_gradient((Constraints(self, h_gamma, jacobian, y), y, divisor))
+        own, y, divisor = lax.stop_gradient(
+            (Constraints(self, h_gamma, jacobian, y, y), y, divisor)
+        )
+        projector = own.mass.projector
         rounding = _NOISE_ULPS * jnp.finfo(y.dtype).eps * own.response(jnp.abs(y))
         # With one choice of signs, the roundings of two equations could cancel.
         alternating = jnp.where(jnp.cumsum(self.is_algebraic) % 2 == 0, rounding, -rounding)
-        noise = jnp.maximum(
-            *(jnp.abs(divisor.divide_roughly(x)[0]) for x in (rounding, alternating))
-        )
-        return own._replace(noise=noise)
+        moves = [divisor.divide_roughly(x)[0] for x in (rounding, alternating)]
+        leak = jnp.maximum(*(jnp.abs(times(projector, move)) for move in moves))
+        return own._replace(noise=jnp.maximum(*map(jnp.abs, moves)), leak=leak)
 
 
-def noise_of(constraints: Constraints | None) -> Array | None:
-    return None if constraints is None else constraints.noise
+class Noise(NamedTuple):
+    """The errors of a DAE that rounding causes, and no shorter step removes."""
+
+    size: Array
+    leak: Array  # the part of it in P y
+    projector: Matrix
+    of_time: ArrayLike = 0
+
+    def added_to(self, scale: Array) -> Array:
+        """A shorter step does remove the leak, so that is excused only up to the tolerance."""
+        excess = jnp.where(self.leak > 0, self.leak / magnitude_times(self.projector, scale), 0)
+        return scale + self.size / jnp.maximum(jnp.max(excess), 1) + self.of_time
+
+
+def noise_of(constraints: Constraints | None) -> Noise | None:
+    return constraints and Noise(constraints.noise, constraints.leak, constraints.mass.projector)
 
 
 def reduce_rows(

@@ -113,7 +113,7 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         )
         error = jnp.maximum(error, held)
         work = Work(seen.evaluations + probes, jacobians=1, factorisations=1)
-        trouble = _trouble(system, matrix)
+        trouble = _trouble(matrix)
         # The barrier keeps XLA from compiling all of that again into each use of the error.
         error = lax.optimization_barrier(unless_outside(error, end_slope))
         noise = noise_of(system.constraints(h_gamma, jacobian, matrix.divisor, y))
@@ -123,23 +123,20 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         return Interior(attempt.stages.combine_each(self.tableau.bend_weights), evaluations=0)
 
 
-def _trouble(system: System, matrix: Factorisation) -> Array:
+def _trouble(matrix: Factorisation) -> Array:
     if matrix.pivots is not None:
-        return jnp.where(_is_singular(system, matrix.pivots), causes.SINGULAR, causes.NONE)
+        return jnp.where(_is_singular(matrix.pivots), causes.SINGULAR, causes.NONE)
     failure = matrix.divisor.failure  # a sparse one knows before it is used
     return jnp.where(failure == causes.NONFINITE_STEP, causes.NONE, failure)
 
 
-def _is_singular(system: System, pivots: Array) -> Array:
+def _is_singular(pivots: Array) -> Array:
     """Whether a pivot of I − hγJ is no more than the rounding of that 1.
 
-    States in very different units give a tiny pivot too, but with a huge one to balance it. An
-    algebraic equation has no 1 to compare with.
+    States in very different units give a tiny pivot too, but with a huge one to balance it.
     """
     sizes = jnp.abs(pivots)
     has_tiny = jnp.any(sizes <= _SINGULAR_ULPS * jnp.finfo(sizes.dtype).eps)
-    if system.mass is not None:
-        has_tiny &= ~jnp.any(system.mass.is_algebraic)
     return has_tiny & ~(jnp.prod(sizes) > jnp.finfo(sizes.dtype).eps ** 0.5)
 
 

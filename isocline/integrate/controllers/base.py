@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ...linalg.systems.stepping import Matrix
 from ...solvers.base import AbstractSolver, Forecast
+from ...solvers.mass import Noise
 from ...solvers.system import System
 from ..faults import Fault
 from ..time import Interval, Time
@@ -26,14 +26,6 @@ class Setting(NamedTuple):
     interval: Interval
     y0: Array
     dt0: Array | None
-
-
-class Noise(NamedTuple):
-    """The errors of a DAE that rounding causes, and no shorter step removes."""
-
-    state: Array
-    differential: Array  # of P y, which the algebraic equations do not move
-    projector: Matrix
 
 
 class Trial(NamedTuple):

@@ -12,10 +12,9 @@ from jaxtyping import PyTree
 
 from ..._plumbing import Traced
 from ...errors import causes
-from ...linalg.systems.stepping import times
 from ...solvers.layout import Layout
+from ...solvers.mass import Noise
 from ..faults import Fault, fault_where
-from .base import Noise
 from .rough import at_least
 
 
@@ -63,12 +62,7 @@ class Tolerance(eqx.Module):
     def squared_ratio(self, error: Array, y0: Array, y1: Array, noise: Noise | None) -> Array:
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
         scale = self.scale(y0, y1)
-        if noise is None:
-            return self._squared_norm(error / scale)
-        differential = times(noise.projector, error) / (scale + noise.differential)
-        return jnp.maximum(*map(self._squared_norm, (error / (scale + noise.state), differential)))
-
-    def _squared_norm(self, scaled: Array) -> Array:
+        scaled = error / (scale if noise is None else noise.added_to(scale))
         return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
 
     def is_below(self, finest: float, y: Array) -> Array:

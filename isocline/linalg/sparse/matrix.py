@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from ..._plumbing import irregular, transpose_of, vary_like
 from ...errors import causes
-from ..core.matrices import indices
-from ..core.scalars import by_parts, cast, epsilon, size, where
-from ..systems.stepping import Divisor, Operator
+from ..core.matrices import indices, unit_of
+from ..core.scalars import by_parts, cast, epsilon, over, size, where
+from ..systems.stepping import Divisor, Operator, RowScaled
 from .band import BandLU, eliminate_band
 from .blocks import BlockLU, eliminate_blocks
 from .structure import Structure
@@ -51,6 +51,12 @@ class Sparse(Operator):
         return Sparse(cast(mass.values, scaled.dtype) - scaled, self.structure, self.is_misfit)
 
     def divisor(self) -> Divisor:
+        """Rows are first scaled to one size, as in `UnevenRows`."""
+        units = unit_of(self.values, axis=0)
+        evened = Sparse(over(self.values, units[None]), self.structure, self.is_misfit)
+        return RowScaled(evened._factorised(), units)
+
+    def _factorised(self) -> Divisor:
         structure, band = self.structure, self.structure.band
         values = self.values if band.order is None else _take(self.values, constant(band.order))
         offsets = constant(structure.offsets)

@@ -16,8 +16,8 @@ from jax.typing import ArrayLike
 
 from ..._plumbing import irregular, linear_solve, row, vary_like
 from ...errors import causes
-from ..core.matrices import identity
-from ..core.scalars import by_parts, cast, divide
+from ..core.matrices import identity, unit_of
+from ..core.scalars import by_parts, cast, divide, over
 from .elimination import LU, eliminate, pivot_row
 
 # Up to this size a system is inverted in plain XLA operations, which a CPU fuses with the loop
@@ -45,7 +45,7 @@ class Divisor(eqx.Module):
 
 
 class Operator(eqx.Module):
-    """A square matrix that is not stored whole. The functions here take one like an array."""
+    """A square matrix that is not a plain array. The functions here take either."""
 
     @abc.abstractmethod
     def times(self, vector: Array) -> Array: ...
@@ -70,6 +70,38 @@ class Operator(eqx.Module):
 
 
 Matrix = Array | Operator
+
+
+class UnevenRows(Operator):
+    """A dense matrix whose rows are scaled to one size before pivots are chosen among them.
+
+    An algebraic row shrinks with the step, and would lose to entries that are small in their own.
+    """
+
+    values: Array
+
+    def times(self, vector: Array) -> Array:
+        return times(self.values, vector)
+
+    def divisor(self) -> Divisor:
+        units = unit_of(self.values, axis=1)
+        return RowScaled(divisor_of(over(self.values, units[:, None])), units)
+
+
+class RowScaled(Divisor):
+    """For the matrix whose rows are those of `inner` times `units`."""
+
+    inner: Divisor
+    units: Array
+
+    def divide(self, right: Array, transposed: bool = False) -> Array:
+        if transposed:
+            return over(self.inner.divide(right, True), self.units)
+        return self.inner.divide(over(right, self.units))
+
+    @property
+    def failure(self) -> ArrayLike:
+        return self.inner.failure
 
 
 class _Inverse(Divisor):
@@ -132,9 +164,10 @@ def step_matrix(mass: Matrix | None, weight: Array, jacobian: Matrix) -> Matrix:
     if isinstance(jacobian, Operator):
         return jacobian.subtracted_from(mass, weight)
     assert not isinstance(mass, Operator)
-    mass = jnp.eye(len(jacobian), dtype=jacobian.dtype) if mass is None else mass
     scaled = by_parts(lambda w: (w[:, None] if w.ndim else w) * jacobian, weight)
-    return cast(mass, scaled.dtype) - scaled
+    if mass is None:
+        return identity(*jacobian.shape, scaled) - scaled
+    return UnevenRows(cast(mass, scaled.dtype) - scaled)
 
 
 def factorise(matrix: Matrix) -> Factorisation:
