@@ -166,7 +166,7 @@ def step_matrix(mass: Matrix | None, weight: Array, jacobian: Matrix) -> Matrix:
     assert not isinstance(mass, Operator)
     scaled = by_parts(lambda w: (w[:, None] if w.ndim else w) * jacobian, weight)
     if mass is None:
-        return identity(*jacobian.shape, scaled) - scaled
+        return identity(len(scaled), len(scaled), scaled) - scaled
     return UnevenRows(cast(mass, scaled.dtype) - scaled)
 
 
