@@ -22,8 +22,9 @@ _OURS = [
 ]
 _PEERS = [Solver("diffrax", name, True) for name in ("Kvaerno5", "Kvaerno5+PI")]
 TARGETS = tuple(
-    Target((name,), tuple(s.label for s in _OURS), tuple(s.label for s in _PEERS), 10)
+    Target((name,), tuple(s.label for s in _OURS), tuple(s.label for s in peers), 10)
     for name in (NETWORK, GRADIENT)
+    for peers in (_PEERS[:1], _PEERS)
 )
 # Diffrax sizes its checkpoints by this, so a lavish limit would be unfair.
 _MAX_STEPS = 8192
