@@ -1,4 +1,3 @@
-import importlib.metadata
 import os
 from pathlib import Path
 
@@ -8,9 +7,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.pop("EQX_ON_ERROR", None)
 # The tests spend their time compiling, most of it in LLVM's optimiser. CI also runs them with it.
 if "ISOCLINE_TEST_OPTIMISED" not in os.environ:
-    is_oldest = importlib.metadata.version("jax").startswith("0.10.")
-    quicker = " --xla_cpu_use_fusion_emitters=false" if is_oldest else ""
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + quicker)
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import equinox as eqx  # noqa: E402
 import jax  # noqa: E402

@@ -57,6 +57,7 @@ class Kept(NamedTuple):
     is_worn: Array  # whether the next attempt should renew it
     wasted: Array  # evaluations, since it was new
     ceiling: Array  # on `h`, since GMRES last failed
+    fits: Array  # whether the factors are for the very step attempted
 
     @classmethod
     def nothing(cls, system: System, factorise: Factorise) -> "Kept":
@@ -66,7 +67,14 @@ class Kept(NamedTuple):
             shapes = jax.eval_shape(factorise, jacobian, h)
             factors = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         return cls(
-            jacobian, factors, h, jnp.array(False), jnp.array(True), jnp.int32(0), h + jnp.inf
+            jacobian,
+            factors,
+            h,
+            jnp.array(False),
+            jnp.array(True),
+            jnp.int32(0),
+            h + jnp.inf,
+            jnp.array(True),
         )
 
     def tried_afresh(
@@ -121,9 +129,17 @@ class Kept(NamedTuple):
         refactorises = renews | (~(jnp.abs(h - self.h) <= slack * jnp.abs(self.h)) & (h != 0))
         jacobian, evaluations = when(renews, linearise, (self.jacobian, jnp.int32(0)), (model, h))
         factors = when(refactorises, lambda: factorise(jacobian, h), self.factors, (model, h))
+        fits = refactorises | (h == self.h)
         wasted, h = jnp.where(renews, 0, self.wasted), jnp.where(refactorises, h, self.h)
         kept = Kept(
-            jacobian, factors, h, self.is_current | renews, jnp.array(False), wasted, self.ceiling
+            jacobian,
+            factors,
+            h,
+            self.is_current | renews,
+            jnp.array(False),
+            wasted,
+            self.ceiling,
+            fits,
         )
         return kept, Work(evaluations, renews.astype(jnp.int32), refactorises.astype(jnp.int32))
 
@@ -131,7 +147,7 @@ class Kept(NamedTuple):
         if not system.keeps_jacobian:
             return self.for_later(system)
         extra = jnp.maximum(newton.iterations - _QUICK_ITERATIONS, 0)
-        wasted = self.wasted + jnp.where(newton.rate > _QUICK_RATE, stages * extra, 0)
+        wasted = self.wasted + jnp.where(self.fits & (newton.rate > _QUICK_RATE), stages * extra, 0)
         cost = int(_RENEWAL_COST[0] + _RENEWAL_COST[1] * system.breadth)
         return self._replace(is_current=jnp.array(False), is_worn=wasted >= cost, wasted=wasted)
 

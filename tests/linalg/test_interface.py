@@ -25,7 +25,7 @@ SINGULAR = np.array([[1.0, 2], [2, 4]])
 
 
 def test_every_function_has_a_portability_case():
-    assert set(CALLS) == set(linalg.__all__) - {"LinAlgError"}
+    assert set(CALLS) == set(linalg.__all__) - {"LinAlgError", "GMRES"}
 
 
 @pytest.mark.parametrize("name", CALLS)

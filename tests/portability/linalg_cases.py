@@ -12,6 +12,11 @@ def _pivots(a):
     return jnp.broadcast_to(jnp.arange(a.shape[-1], dtype=jnp.int32), a.shape[:-1])
 
 
+def _solve_banded(a, **options):
+    diagonals = jnp.stack([a.sum(axis=-2), a.sum(axis=-1), (a * a).sum(axis=-2)], axis=-2)
+    return linalg.solve_banded((1, 1), diagonals, a.mT, **options)
+
+
 # Each takes a square matrix or a batch of them, and the options `method` and `throw`.
 CALLS = {
     "solve": lambda a, **options: linalg.solve(a, a.mT, **options),
@@ -21,9 +26,7 @@ CALLS = {
     "lu_factor": linalg.lu_factor,
     "lu_solve": lambda a, **options: linalg.lu_solve((a, _pivots(a)), a.mT, **options),
     "solve_triangular": lambda a, **options: linalg.solve_triangular(a, a.mT, **options),
-    "solve_banded": lambda a, **options: linalg.solve_banded(
-        (1, a.shape[-2] - 2), a, a.mT, **options
-    ),
+    "solve_banded": _solve_banded,
     "cholesky": linalg.cholesky,
     "cho_factor": lambda a, **options: linalg.cho_factor(a, **options)[0],
     "cho_solve": lambda a, **options: linalg.cho_solve((a, True), a.mT, **options),
