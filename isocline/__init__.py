@@ -1,6 +1,8 @@
 """Isocline: fast ODE solvers for JAX that explain their failures."""
 
-from . import errors, linalg
+import typing as _typing
+
+from . import _absent, errors, linalg
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
 from .integrate.adjoints import (
     AbstractAdjoint,
@@ -8,6 +10,7 @@ from .integrate.adjoints import (
     DirectAdjoint,
     ForwardMode,
     ForwardSensitivity,
+    ImplicitAdjoint,
     InterpolatingAdjoint,
     RecursiveCheckpointAdjoint,
     adjoint_rms_seminorm,
@@ -15,12 +18,29 @@ from .integrate.adjoints import (
 from .integrate.controllers import (
     AbstractAdaptiveStepSizeController,
     AbstractStepSizeController,
+    ClipStepSizeController,
     ConstantStepSize,
     PIDController,
     StepTo,
 )
 from .integrate.dense import DenseInterpolation
 from .integrate.diffeqsolve import diffeqsolve
+from .integrate.events import Event, doses, steady_state_event
+from .integrate.meters import (
+    AbstractProgressMeter,
+    NoProgressMeter,
+    TextProgressMeter,
+    TqdmProgressMeter,
+)
+from .integrate.paths import (
+    AbstractGlobalInterpolation,
+    AbstractPath,
+    CubicInterpolation,
+    LinearInterpolation,
+    backward_hermite_coefficients,
+    linear_interpolation,
+    rectilinear_interpolation,
+)
 from .integrate.saveat import SaveAt, SubSaveAt
 from .integrate.solution import Solution
 from .integrate.solve import solve
@@ -29,6 +49,7 @@ from .linalg.sparse.structure import Banded
 from .solvers.auto import Auto
 from .solvers.base import AbstractAdaptiveSolver, AbstractSolver
 from .solvers.bdf import BDF
+from .solvers.butcher import ButcherTableau, runge_kutta
 from .solvers.esdirk import TRBDF2, AbstractESDIRK, ImplicitEuler, Kvaerno3, Kvaerno4, Kvaerno5
 from .solvers.explicit import (
     Bosh3,
@@ -42,22 +63,28 @@ from .solvers.explicit import (
     Vern7,
     Vern9,
 )
+from .solvers.half import HalfSolver
 from .solvers.imex import KenCarp3, KenCarp4, KenCarp5, Sil3
 from .solvers.implicit import AbstractImplicitSolver
 from .solvers.multi_term import MultiTerm
 from .solvers.radau import Radau5
 from .solvers.root_finders import VeryChord, with_stepsize_controller_tols
 from .solvers.rosenbrock import Rodas3P, Rodas4P, Rodas5P
+from .solvers.symplectic import SemiImplicitEuler
 from .solvers.terms import AbstractTerm, ODETerm
 
 __all__ = [
     "BDF",
     "RESULTS",
+    "TRBDF2",
     "AbstractAdaptiveSolver",
     "AbstractAdaptiveStepSizeController",
     "AbstractAdjoint",
     "AbstractESDIRK",
+    "AbstractGlobalInterpolation",
     "AbstractImplicitSolver",
+    "AbstractPath",
+    "AbstractProgressMeter",
     "AbstractSolver",
     "AbstractStepSizeController",
     "AbstractTerm",
@@ -65,15 +92,21 @@ __all__ = [
     "BacksolveAdjoint",
     "Banded",
     "Bosh3",
+    "ButcherTableau",
+    "ClipStepSizeController",
     "ConstantStepSize",
+    "CubicInterpolation",
     "DenseInterpolation",
     "DirectAdjoint",
     "Dopri5",
     "Dopri8",
     "Euler",
+    "Event",
     "ForwardMode",
     "ForwardSensitivity",
+    "HalfSolver",
     "Heun",
+    "ImplicitAdjoint",
     "ImplicitEuler",
     "InterpolatingAdjoint",
     "KenCarp3",
@@ -82,8 +115,10 @@ __all__ = [
     "Kvaerno3",
     "Kvaerno4",
     "Kvaerno5",
+    "LinearInterpolation",
     "Midpoint",
     "MultiTerm",
+    "NoProgressMeter",
     "ODETerm",
     "PIDController",
     "Radau5",
@@ -93,24 +128,37 @@ __all__ = [
     "Rodas4P",
     "Rodas5P",
     "SaveAt",
+    "SemiImplicitEuler",
     "Sil3",
     "Solution",
     "SolverError",
     "StepTo",
     "SubSaveAt",
-    "TRBDF2",
+    "TextProgressMeter",
+    "TqdmProgressMeter",
     "Tsit5",
     "Vern7",
     "Vern9",
     "VeryChord",
     "adjoint_rms_seminorm",
+    "backward_hermite_coefficients",
     "diffeqsolve",
+    "doses",
     "errors",
     "find_sparsity",
     "is_event",
     "is_okay",
     "is_successful",
     "linalg",
+    "linear_interpolation",
+    "rectilinear_interpolation",
+    "runge_kutta",
     "solve",
+    "steady_state_event",
     "with_stepsize_controller_tols",
 ]
+
+if not _typing.TYPE_CHECKING:  # a type checker would take any name for a good one
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _absent.missing(name)

@@ -125,3 +125,40 @@ def reference_gradient(name, mode, adjoint, solver=None):
         return jnp.array(reference["loss_weights"]) @ solution.ys[0]
 
     return jax.jit(mode(loss))(problem.args), reference["grad_args"]
+
+
+def each_kind_of_solver(*quick):
+    """An explicit, a Rosenbrock and a multistep one. Those not `quick` are thorough."""
+    methods = ["Tsit5", "Rodas5P", "BDF"]
+    return sliced("method", methods, quick=quick, thorough=methods)
+
+
+def both_ways(function):
+    """`function(sign)` for time running forwards and backwards, as one batch."""
+    return jax.jit(jax.vmap(function))(jnp.array([1.0, -1.0]))
+
+
+def solve_mirrored(field, y0, t1, sign, dt0=None, **options):
+    """The solve from 0 to `t1`, or for a `sign` of −1 its mirror image in time."""
+
+    def mirrored(t, y, args):
+        slope = field(sign * t, y, args)
+        return jax.tree.map(lambda leaf: sign * leaf, slope)
+
+    dt0 = None if dt0 is None else sign * dt0
+    return solve(mirrored, y0, 0.0, sign * t1, dt0=dt0, **options)
+
+
+def falling(t, y, gravity):
+    return jnp.stack([y[1], -gravity * jnp.ones_like(y[1])])
+
+
+def height(t, y, args):
+    return y[0]
+
+
+def bouncing(restitution, **options):
+    def bounce(t, y, args):
+        return jnp.stack([y[0], -restitution * y[1]])
+
+    return iso.Event(height, affect=bounce, **options)

@@ -38,7 +38,11 @@ PID = iso.PIDController(1e-3, 1e-3)
         (dict(max_steps=-1), ValueError, "`max_steps`"),
         (dict(max_steps=None, saveat=iso.SaveAt(dense=True)), ValueError, "`max_steps=None`"),
         (dict(throw="no"), TypeError, "`throw`"),
-        (dict(event=object()), NotImplementedError, "`event`"),
+        (dict(event=object()), TypeError, "`event`"),
+        (dict(progress_meter=iso.TextProgressMeter), TypeError, "Call it"),
+        (dict(solver_state=1.0), TypeError, "`solver_state`"),
+        (dict(controller_state=1.0), TypeError, "`controller_state`"),
+        (dict(made_jump=1.0), TypeError, "`made_jump`"),
     ],
 )
 def test_malformed_call(change, kind, message):

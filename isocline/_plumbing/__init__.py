@@ -1,8 +1,9 @@
 """What `vmap`, `shard_map` and tracing ask of a loop, kept out of the numerical code."""
 
 from .analytic import frechet
+from .arguments import accepted_keywords, require_arguments, require_instance
 from .arrays import all_finite, irregular, reduce_last, row, set_row
-from .batching import any_member, repeat, select, this_member, when
+from .batching import any_member, frozen_unless, least_member, repeat, select, this_member, when
 from .implicit import (
     differentiated_as,
     implicit,
@@ -10,33 +11,39 @@ from .implicit import (
     linear_solve,
     standard_promotion,
     transpose_of,
+    valued_as,
 )
 from .lanes import in_lanes
 from .sharding import vary, vary_like, varying_axes
-from .tracing import Traced, equations, full_precision, require_arguments
+from .tracing import Traced, equations, full_precision
 
 __all__ = [
     "Traced",
+    "accepted_keywords",
     "all_finite",
     "any_member",
     "differentiated_as",
     "equations",
     "frechet",
+    "frozen_unless",
     "full_precision",
     "implicit",
     "implicit_in",
     "in_lanes",
     "irregular",
+    "least_member",
     "linear_solve",
     "reduce_last",
     "repeat",
     "require_arguments",
+    "require_instance",
     "row",
     "select",
     "set_row",
     "standard_promotion",
     "this_member",
     "transpose_of",
+    "valued_as",
     "vary",
     "vary_like",
     "varying_axes",

@@ -45,6 +45,18 @@ def this_member(flag: Array) -> Array:
     return _this_member_p.bind(flag)
 
 
+_least_member_p = Primitive("least_member")
+_least_member_p.def_impl(lambda x: x)
+_least_member_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_least_member_p, lambda _, x: [x])
+batching.primitive_batchers[_least_member_p] = lambda xs, _: (least_member(jnp.min(*xs)), None)
+
+
+def least_member(x: Array) -> Array:
+    """The least value of the scalar `x` over any enclosing `vmap`. It has no derivative."""
+    return _least_member_p.bind(lax.stop_gradient(x))
+
+
 def select(flag: Array, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` over two pytrees."""
 
@@ -56,6 +68,11 @@ def select(flag: Array, if_true: Tree, if_false: Tree) -> Tree:
         return lax.select(flag, a, b) if is_plain else jnp.where(flag, a, b)
 
     return jax.tree.map(choose, if_true, if_false)
+
+
+def frozen_unless(flag: Array, tree: Tree) -> Tree:
+    """`tree`, for a result that is used only if `flag`. Otherwise no NaN derivative reaches it."""
+    return select(flag, tree, lax.stop_gradient(tree))
 
 
 def when(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) -> Tree:

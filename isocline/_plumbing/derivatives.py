@@ -43,6 +43,10 @@ class Sweeps(abc.ABC):
         """What `run` gives, and the tape that `pull` needs."""
 
     @abc.abstractmethod
+    def tape(self, x: Leaves) -> Any:
+        """The tape alone, made with no side effect."""
+
+    @abc.abstractmethod
     def push(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
         """The outputs' tangents, given those of the inputs at `moved`.
 
@@ -147,7 +151,7 @@ class _Form:
             if wanted is None:
                 return sweeps.push(x, tape, self.directions[0], first)
             # The tape moves with `x`, so a derivative of the sweep has to record it again.
-            return sweeps.pull(x, sweeps.record(x)[2] if others else tape, first, wanted)
+            return sweeps.pull(x, sweeps.tape(x) if others else tape, first, wanted)
 
         def along(function: Callable, moved: Indices, v: Leaves, x: Leaves) -> Leaves:
             return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (v,))[1]

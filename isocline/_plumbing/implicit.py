@@ -17,6 +17,7 @@ from .batching import batch_size, to_front
 from .sharding import vary_like
 
 Tree = TypeVar("Tree")
+Output = TypeVar("Output")
 Rule = Callable[[tuple, Any, Any, tuple], Any]
 
 
@@ -49,19 +50,24 @@ def implicit(
 
 
 def implicit_in(
-    rule: Callable[[Tree, Array, Tree], Array],
+    rule: Callable[[Tree, Output, Tree], Output],
     inputs: Tree,
-    output: Array,
+    output: Output,
     failed: Array | None = None,
-) -> Array:
+) -> Output:
     """`implicit` for a pytree of inputs, with tangent `rule(inputs, output, tangents)`."""
     leaves, structure = jax.tree.flatten(inputs)
 
-    def flat_rule(leaves: tuple, output: Array, frozen: None, tangents: tuple) -> Array:
+    def flat_rule(leaves: tuple, output: Output, frozen: None, tangents: tuple) -> Output:
         return rule(structure.unflatten(leaves), output, structure.unflatten(tangents))
 
     flags = [] if failed is None else [failed] * len(leaves)
     return implicit(flat_rule, tuple(map(jnp.asarray, leaves)), output, failed=flags)
+
+
+def valued_as(x: Array, value: Array) -> Array:
+    """`value`, with the derivatives of `x`."""
+    return implicit_in(lambda _, __, change: change, x, value)
 
 
 def _split(operands: Sequence, counts: tuple[int, int]) -> tuple[tuple, tuple, tuple]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -86,17 +85,3 @@ def full_precision() -> contextlib.AbstractContextManager:
     if jax.default_matmul_precision.value is None:
         return jax.default_matmul_precision("highest")
     return contextlib.nullcontext()
-
-
-def require_arguments(function: Callable, name: str, *arguments: str) -> None:
-    try:
-        signature = inspect.signature(function, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return  # some callables do not say
-    try:
-        signature.bind(*arguments)
-    except TypeError:
-        raise TypeError(
-            f"`{name}` has the signature {signature}, but is called with "
-            f"`({', '.join(arguments)})`. Give it those arguments, even if it ignores some."
-        ) from None

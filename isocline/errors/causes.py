@@ -171,3 +171,42 @@ STEP_LIMIT_STIFF = _cause(
     "The solve reached `max_steps` before `t1`, and the problem looks stiff: stability, not "
     "accuracy, keeps the steps short. Use a stiff solver such as `Rodas5P()`.",
 )
+
+BREAK_TIMES = _cause(
+    RESULTS.invalid_times,
+    "Entry {index} is {value}.",
+    "A time in `step_ts`, `jump_ts` or those of an event is NaN. To leave a slot unused, put "
+    "infinity in it.",
+)
+EVENT_LIMIT = _cause(
+    RESULTS.too_many_events,
+    "The one too many came at t = {time}.",
+    "The solve met more events than `max_events`. If `sol.event_ts` shows steady progress, raise "
+    "it. If they crowd together, as the bounces of a ball do, end the solve or switch the model's "
+    "mode before that. A boolean condition fires in every step until its effect makes it false.",
+)
+EVENTS_PILE_UP = _cause(
+    RESULTS.too_many_events,
+    "They accumulate at t = {time}.",
+    "Events piled up: a condition came back to zero sooner than the state and the time can "
+    "resolve, as a bouncing ball does when it comes to rest. End the solve before that with "
+    "another condition, or let the effect switch the model to a resting mode.",
+)
+NONFINITE_CONDITION = _cause(
+    RESULTS.nonfinite,
+    "That was in the step from t = {time}, of size {step}.",
+    "An event's `cond_fn` returned NaN. Look for a root, logarithm or division that leaves its "
+    "domain: the function must be defined on both sides of its zero.",
+)
+NONFINITE_EFFECT = _cause(
+    RESULTS.nonfinite,
+    "It gave {value} for y{component}, at t = {time}.",
+    "An event's `affect` returned a non-finite state (NaN or infinity). Check it, and any doses.",
+)
+INCONSISTENT_RESTART = _cause(
+    RESULTS.inconsistent_start,
+    "That was at t = {time}.",
+    "After an event or a jump, no nearby state satisfied the algebraic equations with "
+    "`mass_matrix @ y` held fixed. Let `affect` give the algebraic variables a closer guess, and "
+    "check that a solution exists.",
+)

@@ -50,7 +50,11 @@ class Diagnosis(eqx.Module):
         host = jax.device_get(self)
         failed = [tuple(map(int, member)) for member in np.argwhere(host.cause != NONE)]
         if host.cause.ndim == 0:
-            return host._explain_member(()) if failed else "The solve succeeded."
+            if failed:
+                return host._explain_member(())
+            if jax.tree.leaves(host.result) == jax.tree.leaves(RESULTS.event_occurred):
+                return f"An event ended the solve at t = {float(host.time):.8g}."
+            return "The solve succeeded."
         if not failed:
             return f"All {host.cause.size} solves succeeded."
         lines = [f"{len(failed)} of {host.cause.size} solves failed."]

@@ -68,6 +68,11 @@ class RESULTS(eqx.Enumeration):
         "No state near `y0` satisfies the algebraic equations with `mass_matrix @ y0` held fixed. "
         "Give the algebraic variables a closer guess, and check that a solution exists."
     )
+    too_many_events = (
+        "The solve met more events than `max_events`, or they piled up at one time. Raise "
+        "`max_events` if they are all meant; otherwise end the solve, or switch the model's mode, "
+        "before they accumulate."
+    )
 
 
 def is_successful(result: RESULTS) -> Array:

@@ -1,7 +1,7 @@
 """Dense output: the solution at any time that the solve covered."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,20 +10,30 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import vary_like
+from .._plumbing import row, vary_like
 from ..solvers.layout import Layout
+from ..solvers.system import System
 from .nonnegative import at_least_zero
+from .paths import AbstractGlobalInterpolation
 from .recorders import Piece
 from .time import Interval, Time, require_real
 
 
-class DenseInterpolation(eqx.Module):
+class _Breaks(NamedTuple):
+    """Where the solution may jump."""
+
+    follows_one: Array  # for each piece
+    last: Array  # the state after one at the very end
+
+
+class DenseInterpolation(AbstractGlobalInterpolation):
     """The interpolants of all accepted steps. Outside the times they cover it gives NaN."""
 
     _pieces: Piece
     _count: Array
     _covered: Interval
     _nonnegative: Array | None
+    _breaks: "_Breaks | None"
     _layout: Layout = eqx.field(static=True)
 
     @property
@@ -36,11 +46,18 @@ class DenseInterpolation(eqx.Module):
         """Where the solve got to."""
         return self._covered.end.value
 
+    @property
+    def ts(self) -> Array:
+        """The times at which the steps begin and end. Unused slots hold `inf`."""
+        starts = self._pieces.start.value
+        is_end = jnp.arange(starts.shape[-1], dtype=jnp.int32) == self._count[..., None]
+        return jnp.where(is_end, self.t1[..., None], starts)
+
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> PyTree:
         """The state at `t0`, or its change from `t0` to `t1`.
 
         An array of times gives leading axes. At the end of a step, `left` picks the step that the
-        solve took first.
+        solve took first, and so the state before an event's effect.
         """
         y = self._look_up(Piece.value, t0, "t0", left)
         if t1 is None:
@@ -63,6 +80,28 @@ class DenseInterpolation(eqx.Module):
         return _look_up(self, read, Time.of(t, self.t0.dtype), eps, left)
 
 
+def dense_output(
+    system: System,
+    pieces: Piece,
+    count: Array,
+    tangent: Piece,
+    covered: Interval,
+    last: Array | None,
+) -> DenseInterpolation:
+    """`last` is the final state, if the solve can have had events or jumps."""
+    # Until a step replaces it, the tangent line answers for the starting time.
+    pieces = jax.tree.map(
+        lambda buffer, first: buffer.at[0].set(jnp.where(count == 0, first, buffer[0])),
+        pieces,
+        tangent,
+    )
+    breaks = None
+    if last is not None:
+        is_apart = jnp.any(pieces.curve.y0[1:] != pieces.curve.y1[:-1], axis=1)
+        breaks = _Breaks(jnp.pad(is_apart, (1, 0)), last)
+    return DenseInterpolation(pieces, count, covered, system.nonnegative, breaks, system.layout)
+
+
 @eqx.filter_jit
 def _look_up(
     dense: DenseInterpolation, read: Callable, times: Time, eps: float, left: bool
@@ -71,8 +110,17 @@ def _look_up(
     covered = Interval(covered.start, covered.end, covered.direction, max(covered.eps, eps))
 
     def at(time: Time) -> PyTree:
-        inside = covered.clamp(time)
-        y = read(piece_at(dense._pieces, dense._count, covered, inside, left), inside)
+        inside, breaks = covered.clamp(time), dense._breaks
+        piece = piece_at(dense._pieces, dense._count, covered, inside, left, breaks)
+        y = read(piece, inside)
+        if breaks is not None and read is Piece.value:
+            is_at_end = covered.distance(inside, covered.end) <= covered.slack(inside.value)
+            y = piece.value_near(inside)
+            y = (
+                y
+                if left
+                else jnp.where(is_at_end & jnp.any(breaks.last != piece.curve.y1), breaks.last, y)
+            )
         y = at_least_zero(y, dense._nonnegative) if read is Piece.value else y
         return dense._layout.unflatten(jnp.where(covered.contains(time), y, jnp.nan))
 
@@ -82,7 +130,12 @@ def _look_up(
 
 
 def piece_at(
-    pieces: Piece, count: Array, interval: Interval, time: Time, left: bool = True
+    pieces: Piece,
+    count: Array,
+    interval: Interval,
+    time: Time,
+    left: bool = True,
+    breaks: _Breaks | None = None,
 ) -> Piece:
     """The last piece that starts before `time`. Rounded starts may tie, so offsets count too."""
     starts = pieces.start
@@ -91,7 +144,13 @@ def piece_at(
         low, high = bounds
         middle = (low + high) // 2
         lead = interval.distance(starts.at(middle), time)
-        has_begun = lead > 0 if left else lead >= 0
+        # The time of an event is known to the user only as a rounded one.
+        slack = (
+            0
+            if breaks is None
+            else jnp.where(row(breaks.follows_one, middle), interval.slack(time.value), 0)
+        )
+        has_begun = lead > slack if left else lead >= -slack
         return jnp.where(has_begun, middle, low), jnp.where(has_begun, high, middle)
 
     bounds = vary_like((jnp.zeros_like(count), count), (pieces, time))

@@ -6,20 +6,23 @@ import equinox as eqx
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from .._plumbing import require_instance
 from ..errors.causes import CAUSES, NONE
 from ..errors.raising import checks_are_on, guard, raises_on_host
 from ..solvers.base import AbstractSolver
 from ..solvers.terms import AbstractTerm
 from .adjoints import AbstractAdjoint, RecursiveCheckpointAdjoint
 from .controllers import AbstractStepSizeController, ConstantStepSize
-from .request import make_request, require_instance
+from .events import Event
+from .meters import AbstractProgressMeter, NoProgressMeter
+from .request import Resumption, make_request
 from .run import run
 from .saveat import SaveAt
 from .solution import Solution
 
 
 def diffeqsolve(
-    terms: AbstractTerm,
+    terms: AbstractTerm | tuple[AbstractTerm, AbstractTerm],
     solver: AbstractSolver,
     t0: ArrayLike,
     t1: ArrayLike,
@@ -30,14 +33,14 @@ def diffeqsolve(
     saveat: SaveAt = SaveAt(t1=True),
     stepsize_controller: AbstractStepSizeController = ConstantStepSize(),
     adjoint: AbstractAdjoint = RecursiveCheckpointAdjoint(),
-    event: None = None,
+    event: Event | PyTree = None,
     max_steps: int | None = 4096,
     throw: bool = True,
     nonnegative: PyTree = False,
-    progress_meter: None = None,
-    solver_state: None = None,
-    controller_state: None = None,
-    made_jump: None = None,
+    progress_meter: AbstractProgressMeter = NoProgressMeter(),
+    solver_state: Any = None,
+    controller_state: Any = None,
+    made_jump: ArrayLike | None = None,
 ) -> Solution:
     """Solves an ordinary differential equation from `t0` to `t1`.
 
@@ -55,30 +58,22 @@ def diffeqsolve(
         stepsize_controller: How steps are chosen. The default takes steps of `dt0` and does not
             control the error; a `PIDController` does.
         adjoint: How derivatives are computed. The default serves every mode and order.
+        event: An `Event` that ends the solve or changes its state, or a list or pytree of them.
         max_steps: The most steps to attempt, rejected ones included, or None for no limit.
         throw: Whether a failure raises. If False it is reported in `sol.result` alone, and the
             program holds no host callback. A TPU cannot raise from inside a transformation, so
             there a failed solve's values are NaN.
         nonnegative: True, or a mask shaped like `y0`, for components that cannot be negative. The
             field never sees them so, and they rest at zero while it points below.
-
-    `event`, `progress_meter`, `solver_state`, `controller_state` and `made_jump` are Diffrax's
-    arguments, and must be None.
+        progress_meter: `TextProgressMeter()` or `TqdmProgressMeter()`, which call the host.
+        solver_state: That of an earlier solve, which this one goes on from. See `SaveAt`.
+        controller_state: Likewise. With `dt0=None` it gives the first step.
+        made_jump: Whether the field jumps at `t0`, so that the earlier solve's past is of no use.
 
     Raises:
         SolverError: If the solve fails and `throw` is true. Inside a transformation the error is
             the one that `equinox.error_if` raises.
     """
-    unsupported = {
-        "event": event,
-        "progress_meter": progress_meter,
-        "solver_state": solver_state,
-        "controller_state": controller_state,
-        "made_jump": made_jump,
-    }
-    for name, value in unsupported.items():
-        if value is not None:
-            raise NotImplementedError(f"Isocline does not support `{name}`. Leave it out.")
     if not isinstance(throw, bool):
         raise TypeError(f"`throw` must be True or False, not {throw!r}.")
 
@@ -92,11 +87,14 @@ def diffeqsolve(
         dt0,
         y0,
         args,
-        saveat,
-        stepsize_controller,
-        max_steps,
-        throw,
-        nonnegative,
+        saveat=saveat,
+        controller=stepsize_controller,
+        max_steps=max_steps,
+        throw=throw,
+        nonnegative=nonnegative,
+        event=event,
+        meter=progress_meter,
+        resumption=Resumption.of(solver_state, controller_state, made_jump),
     )
     solution = run(request, adjoint)
     return _thrown(solution) if throw else solution
@@ -108,7 +106,8 @@ def _thrown(solution: Solution) -> Solution:
         return solution if int(cause) == NONE else solution.check()
 
     def outputs(solution: Solution) -> tuple:
-        return solution.ts, solution.ys, solution.interpolation, solution.stats, solution.result
+        saved = solution.ts, solution.ys, solution.interpolation
+        return *saved, solution.event_ts, solution.event_ys, solution.stats, solution.result
 
     guarded = guard(outputs(solution), cause, [known.advice for known in CAUSES])
     return eqx.tree_at(outputs, solution, guarded, is_leaf=lambda node: node is None)

@@ -6,25 +6,30 @@ A plan holds only arrays, so an adjoint can differentiate each part in any of th
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import all_finite, select, vary, vary_like, varying_axes
+from .._plumbing import all_finite, select, vary_like
 from ..errors import causes
 from ..solvers.base import Work
+from ..solvers.consistency import slope_at
 from ..solvers.interpolant import Interpolant
-from .controllers.base import AbstractStepSizeController, Control, Setting
-from .dense import DenseInterpolation
-from .equation import fibre, pose
-from .faults import Fault, fault_where, first_fault
-from .loop import RUNNING, Position, Problem, Progress, integrate, straight
-from .recorders import Piece, Pieces, Recording, Step
-from .request import NO_STEP_LIMIT, Request
-from .saveat import is_sub
+from ..solvers.resuming import SolverState, has_form_of, resumed
+from .controllers.base import AbstractStepSizeController, Setting
+from .dense import DenseInterpolation, dense_output
+from .events.log import Events, listed
+from .faults import Fault
+from .loop import integrate
+from .meters import AbstractProgressMeter
+from .problem import RUNNING, Position, Problem, Progress
+from .recorders import Encounter, Piece, Recording, Step
+from .request import Resumption
+from .restart import open_watch, seen_time
 from .saving import Saving, beside_start
-from .time import Interval, Time
+from .stops import GivenTimes
+from .stride import straight
+from .time import Interval
 
 
 class Outputs(NamedTuple):
@@ -32,6 +37,17 @@ class Outputs(NamedTuple):
 
     saved: list[tuple[Array, PyTree]]  # times and values, for each `SubSaveAt`
     interpolation: DenseInterpolation | None
+    events: Events | None
+    solver_state: SolverState | None
+
+
+class Origin(NamedTuple):
+    """Where the first step starts from."""
+
+    position: Position
+    slope: Array
+    before: Array | None = None  # the state before any effect at the start
+    cause: Array | None = None  # if that effect or a condition failed
 
 
 class Plan(eqx.Module):
@@ -39,31 +55,53 @@ class Plan(eqx.Module):
     problem: Problem
     savings: list[Saving]
     fault: Fault  # found in the input
-    controller: AbstractStepSizeController  # for adjoints that make solves of their own
+    resumption: Resumption
+    given_y0: Array  # which says whether the solve goes on from where an earlier one ended
+    meter: AbstractProgressMeter | None
+    # For adjoints that make solves of their own.
+    controller: AbstractStepSizeController
+    breaks: GivenTimes
     dense: bool = eqx.field(static=True)
     throw: bool = eqx.field(static=True)
+    saves_solver_state: bool = eqx.field(static=True)
 
     def execute(self) -> tuple[Outputs, Progress]:
-        slope = self.first_slope()
-        end, recordings = integrate(self.problem, *self.begin(slope))
-        return self.finish(slope, end.position.t, end.position.y, end.accepted, recordings), end
+        origin = self.origin()
+        end, recordings = self.run(origin)
+        return self.finish(origin, end.position, end.accepted, recordings), end
 
-    def position_at_start(self, slope: Array) -> Position:
-        system, t0, y0 = self.setting.system, self.setting.interval.start, self.setting.y0
-        stepper = self.setting.solver.start(system, t0.value, y0, slope)
-        return Position(t0, y0, jnp.zeros_like(y0), stepper)
+    def run(self, origin: Origin) -> tuple[Progress, list[Recording]]:
+        return integrate(self.problem, *self.begin(origin), self.meter)
 
-    def begin(self, slope: Array) -> tuple[Progress, list[Recording]]:
-        setting, problem = self.setting, self.problem
-        length, controller, evaluations = problem.control.start(
-            *lax.stop_gradient((setting, slope))
-        )
+    def origin(self) -> Origin:
+        problem, y0, earlier = self.problem, self.setting.y0, self.resumption
+        system, solver, interval = problem.system, problem.solver, problem.interval
+        stop = None if problem.stops is None else jnp.int32(1)
+        position = Position(interval.start, y0, jnp.zeros_like(y0), None, stop)
+        t = seen_time(problem, position)
+        slope = slope_at(system, t, interval.probe, y0)
+        stepper = solver.start(system, t, y0, slope)
+        if earlier.solver_state is not None:
+            point = interval.start.value, self.given_y0, interval.direction
+            stepper = resumed(solver, stepper, earlier.solver_state, *point, earlier.made_jump)
+        position = position._replace(stepper=stepper)
+        if problem.conditions is None:
+            return Origin(position, slope)
+        opened, before = open_watch(problem, vary_like(position, y0), slope)
+        return Origin(opened.position, opened.slope, before, opened.cause)
+
+    def begin(self, origin: Origin) -> tuple[Progress, list[Recording]]:
+        problem, position = self.problem, origin.position
+        length, controller, evaluations = self._first_control(origin)
         status = causes.STEP_LIMIT if problem.max_steps == 0 else jnp.int32(RUNNING)
-        status = jnp.where(all_finite(slope), status, causes.NONFINITE_STEP)
-        status = jnp.where(setting.interval.length == 0, causes.NONE, status)
+        status = jnp.where(all_finite(origin.slope), status, causes.NONFINITE_STEP)
+        status = jnp.where(problem.interval.length == 0, causes.NONE, status)
+        if origin.cause is not None:
+            status = jnp.where(self.has_ended_by_event(position), causes.NONE, status)
+            status = jnp.where(origin.cause == causes.NONE, status, origin.cause)
         zero = jnp.int32(0)
         progress = Progress(
-            position=self.position_at_start(slope),
+            position=position,
             length=lax.stop_gradient(length),
             controller=controller,
             status=jnp.where(self.fault.cause == causes.NONE, status, self.fault.cause),
@@ -71,101 +109,71 @@ class Plan(eqx.Module):
             accepted=zero,
             work=Work.none_like(zero)._replace(evaluations=jnp.int32(1 + evaluations)),
         )
-        example = Step(self._tangent_line(slope), setting.interval.start)
-        return progress, [recorder.empty(example) for recorder in problem.recorders]
+        return progress, [recorder.empty(self._prelude(origin)) for recorder in problem.recorders]
 
     def finish(
-        self, slope: Array, t: Time, y: Array, accepted: Array, recordings: list[Recording]
+        self, origin: Origin, last: Position, accepted: Array, recordings: list[Recording]
     ) -> Outputs:
-        """The outputs of a solve that got to `(t, y)`."""
-        interval, tangent = self.setting.interval, self._tangent_line(slope)
+        """The outputs of a solve that got to `last`."""
+        problem, prelude = self.problem, self._prelude(origin)
+        system, interval, tangent = problem.system, problem.interval, prelude.piece
         # With no step between them, nothing else makes the last state depend on `t1`.
         is_instant = interval.length == 0
-        t = select(is_instant, interval.end, t)
-        y = jnp.where(is_instant, beside_start(tangent, select(is_instant, t, interval.start)), y)
+        t = select(is_instant, interval.end, last.t)
+        y = beside_start(tangent, select(is_instant, t, interval.start))
+        y = jnp.where(is_instant, y, last.y)
 
         remaining = iter(recordings)
         saved = [
             saving.assemble(remaining, tangent, t.value, y, accepted) for saving in self.savings
         ]
-        if not self.dense:
-            return vary_like(Outputs(saved, None), y)
-        # Until a step replaces it, the tangent line answers for the starting time.
-        pieces = jax.tree.map(
-            lambda buffer, first: buffer.at[0].set(jnp.where(accepted == 0, first, buffer[0])),
-            next(remaining).entries,
-            tangent,
-        )
-        covered = Interval(interval.start, t, interval.direction, interval.eps)
-        system = self.setting.system
-        dense = DenseInterpolation(pieces, accepted, covered, system.nonnegative, system.layout)
-        return vary_like(Outputs(saved, dense), y)
+        dense, events = None, None
+        if self.dense:
+            covered = Interval(interval.start, t, interval.direction, interval.eps)
+            pieces, breaks = next(remaining).entries, problem.has_breaks
+            dense = dense_output(system, pieces, accepted, tangent, covered, y if breaks else None)
+        if problem.conditions is not None:
+            events = listed(problem.conditions, system.layout, next(remaining), prelude)
+        return vary_like(Outputs(saved, dense, events, self._solver_state(last)), y)
 
-    def first_slope(self) -> Array:
-        system, interval, y0 = self.setting.system, self.setting.interval, self.setting.y0
-        if system.mass is None:
-            return system.field(interval.start.value, y0)
-        return fibre(system, interval, interval.start.value, system.times_mass(y0)).slope(y0)
+    def has_ended_by_event(self, position: Position) -> Array:
+        conditions, watch = self.problem.conditions, position.watch
+        if conditions is None or watch is None:
+            return jnp.array(False)
+        return conditions.ends(watch.hit.fired)
 
-    def _tangent_line(self, slope: Array) -> Piece:
-        y0, h = self.setting.y0, self.setting.interval.direction
-        increment = h.astype(y0.dtype) * slope
-        curve = Interpolant(y0, y0 + increment, increment, straight(self.setting.solver, y0))
-        return Piece(self.setting.interval.start, h, curve)
+    def _first_control(self, origin: Origin) -> tuple[Array, PyTree, int]:
+        setting, earlier = self.setting._replace(y0=origin.position.y), self.resumption
+        control, state = self.problem.control, lax.stop_gradient(earlier.controller_state)
+        length, history, evaluations = control.start(*lax.stop_gradient((setting, origin.slope)))
+        if state is None or not control.adaptive:
+            return length, history, evaluations
+        if not has_form_of((state._length, state._history), (length, history)):
+            raise ValueError(
+                "`controller_state` is from another kind of controller, or from a solve of another "
+                "precision. Pass the one that this solve goes on from, or leave it out."
+            )
+        if setting.dt0 is None:  # but a multistep method with no past needs a shorter step
+            has_past = self.problem.solver.has_past(origin.position.stepper)
+            length = jnp.where(
+                has_past & (state._length > 0), control.bounded(state._length), length
+            )
+        return length, state._history, evaluations
 
+    def _solver_state(self, last: Position) -> SolverState | None:
+        if not self.saves_solver_state:
+            return None
+        heading = self.problem.interval.direction
+        if last.watch is not None:  # the stepper went on to the end of the step
+            heading = jnp.where(last.watch.hit.is_cut, 0, heading)
+        return SolverState.of(self.problem.solver, last.stepper, last.t.value, last.y, heading)
 
-def make_plan(request: Request) -> Plan:
-    plan = _make_plan(request)
-    axes = varying_axes(plan)
-    # Under `shard_map`, only tracing reveals what the user's functions close over.
-    return _make_plan(vary(request, axes)) if axes else plan
-
-
-def _make_plan(request: Request) -> Plan:
-    interval = Interval.between(request.t0, request.t1, request.time_eps)
-    system, solver, y0, faults = pose(request, interval)
-    setting = Setting(system, solver, solver.error_order(request.term), interval, y0, request.dt0)
-    max_steps = NO_STEP_LIMIT if request.max_steps is None else request.max_steps
-    savings = [
-        Saving(sub, interval, system, y0, request.args, max_steps)
-        for sub in jax.tree.leaves(request.subs, is_leaf=is_sub)
-    ]
-    recorders = [recorder for saving in savings for recorder in saving.recorders()]
-    recorders += [Pieces(max_steps, 1)] if request.dense else []
-    control = request.controller.fit(setting)
-    problem = Problem(system, solver, control, interval, recorders, max_steps)
-    fault = _input_fault(setting, faults, control, savings, request.max_steps is not None)
-    return Plan(
-        setting,
-        problem,
-        savings,
-        lax.stop_gradient(fault),
-        request.controller,
-        request.dense,
-        request.throw,
-    )
-
-
-def _input_fault(
-    setting: Setting,
-    of_y0: list[Fault],
-    control: Control,
-    savings: list[Saving],
-    has_step_limit: bool,
-) -> Fault:
-    interval, dt0 = setting.interval, setting.dt0
-    t0, t1 = interval.start.value, interval.end.value
-    faults = [
-        fault_where(causes.NONFINITE_T0, ~jnp.isfinite(t0), t0),
-        fault_where(
-            causes.NONFINITE_T1, jnp.isnan(t1) if has_step_limit else ~jnp.isfinite(t1), t1
-        ),
-        *of_y0,
-    ]
-    if dt0 is not None:
-        misdirected = (interval.direction * dt0 <= 0) & (interval.length > 0)
-        faults.append(fault_where(causes.NONFINITE_DT0, ~jnp.isfinite(dt0), dt0))
-        faults.append(fault_where(causes.DT0_MISDIRECTED, misdirected, dt0))
-    faults += control.faults(setting)
-    faults += [fault for saving in savings for fault in saving.faults()]
-    return first_fault(faults, t0.dtype)
+    def _prelude(self, origin: Origin) -> Step:
+        """A step of no length along the tangent at the start, with any event there."""
+        (t, y0, *_, watch), h = origin.position, self.problem.interval.direction
+        increment = h.astype(y0.dtype) * origin.slope
+        curve = Interpolant(y0, y0 + increment, increment, straight(self.problem.solver, y0))
+        encounter = None
+        if watch is not None and origin.before is not None:
+            encounter = Encounter(origin.before, y0, watch.hit.fired, jnp.array(False))
+        return Step(Piece(t, h, curve), t, encounter)

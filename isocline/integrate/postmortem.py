@@ -20,7 +20,8 @@ from ..solvers.jacobian import linearise
 from ..solvers.pattern_check import missed_row
 from ..solvers.system import Coloured
 from .faults import Fault, fault_where, first_fault
-from .loop import Problem, Progress, plan_step
+from .problem import Problem, Progress
+from .stride import plan_step
 
 # Where along the failed step, as multiples of it, to look for a non-finite field.
 _PROBES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 10)
@@ -93,6 +94,10 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
 
     if isinstance(problem.system.implicit.algebra, Coloured):
         found = select(end.status == causes.WRONG_PATTERN, _misfit(problem, end, h, slope), found)
+
+    if problem.conditions is not None:
+        spoilt = fault_where(causes.NONFINITE_EFFECT, ~jnp.isfinite(y), y)
+        found = select(end.status == causes.NONFINITE_EFFECT, spoilt, found)
 
     at_limit = end.status == causes.STEP_LIMIT
     if not problem.control.adaptive:

@@ -5,7 +5,7 @@ and, under `vmap`, than a select over the whole buffer.
 """
 
 import abc
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, any_member, row, select, set_row, this_member
+from .._plumbing import Traced, any_member, row, select, set_row, this_member, valued_as
 from ..solvers.interpolant import Interpolant
 from .time import Interval, Time
 
@@ -31,15 +31,42 @@ class Piece(NamedTuple):
     def value(self, time: Time) -> Array:
         return self.curve.value(self.theta(time))
 
+    def value_near(self, time: Time) -> Array:
+        """For a time that may lie outside by rounding, which can be far more than the step."""
+        theta = self.theta(time)
+        return self.curve.value(valued_as(theta, jnp.clip(theta, 0, 1)))
+
     def rate(self, time: Time) -> Array:
         return self.curve.derivative(self.theta(time)) / self.h.astype(self.curve.y0.dtype)
 
 
+class Encounter(NamedTuple):
+    """The end of a step, in a solve with events."""
+
+    before: Array  # the state before any effect
+    after: Array
+    fired: Any
+    has_acted: Array
+
+
 class Step(NamedTuple):
-    """A step, as a recorder sees it."""
+    """A step, as a recorder sees it. An event can put its `end` before that of the `piece`."""
 
     piece: Piece
     end: Time
+    encounter: Encounter | None = None
+
+    @property
+    def last_state(self) -> Array:
+        return self.piece.curve.y1 if self.encounter is None else self.encounter.after
+
+
+class Reach(NamedTuple):
+    """How far the solve has come."""
+
+    t: Time  # saves up to this time are due
+    steps: Array  # accepted
+    events: Array | None = None
 
 
 class Recording(NamedTuple):
@@ -55,8 +82,8 @@ class Recorder(eqx.Module):
     def slots(self) -> int: ...
 
     @abc.abstractmethod
-    def reaches(self, slot: Array, end: Time, index: Array) -> Array:
-        """Whether the slot is due by the end of the accepted step number `index`."""
+    def reaches(self, slot: Array, reach: Reach) -> Array:
+        """Whether the slot is due by then."""
 
     @abc.abstractmethod
     def entry(self, slot: Array, step: Step) -> PyTree:
@@ -67,12 +94,12 @@ class Recorder(eqx.Module):
     def empty(self, example: Step) -> Recording:
         return Recording(jnp.int32(0), unused(self.entry(jnp.int32(0), example), self.slots + 1))
 
-    def is_due(self, slot: Array, end: Time, index: Array) -> Array:
-        return (slot < self.slots) & self.reaches(slot, end, index)
+    def is_due(self, slot: Array, reach: Reach) -> Array:
+        return (slot < self.slots) & self.reaches(slot, reach)
 
-    def record(self, recording: Recording, step: Step, index: Array, accepted: Array) -> Recording:
+    def record(self, recording: Recording, step: Step, reach: Reach, accepted: Array) -> Recording:
         def is_due(recording: Recording) -> Array:
-            return accepted & self.is_due(recording.filled, step.end, index)
+            return accepted & self.is_due(recording.filled, reach)
 
         def fill_one(recording: Recording) -> Recording:
             count, entries = recording
@@ -88,7 +115,8 @@ def _standing_still(step: Step) -> Step:
     start, h, curve = step.piece
     zeros = jax.tree.map(jnp.zeros_like, curve)
     still = zeros._replace(y0=curve.y0, y1=curve.y0)
-    return Step(Piece(start, jnp.full_like(h, jnp.inf), still), start)
+    encounter = step.encounter and step.encounter._replace(before=curve.y0, after=curve.y0)
+    return Step(Piece(start, jnp.full_like(h, jnp.inf), still), start, encounter)
 
 
 class AtTimes(Recorder):
@@ -102,12 +130,17 @@ class AtTimes(Recorder):
     def slots(self) -> int:
         return len(self.times.value)
 
-    def reaches(self, slot: Array, end: Time, index: Array) -> Array:
-        return self.interval.distance(self.times.at(slot), end) >= 0
+    def reaches(self, slot: Array, reach: Reach) -> Array:
+        return self.interval.distance(self.times.at(slot), reach.t) >= 0
 
     def entry(self, slot: Array, step: Step) -> PyTree:
         time = self.times.at(slot)
-        return self.fn(time.value, step.piece.value(time))
+        if step.encounter is None:
+            return self.fn(time.value, step.piece.value(time))
+        # A save at the time of an effect waits for the next step, unless there is none.
+        is_at_end = self.interval.distance(time, step.end) <= self.interval.slack(step.end.value)
+        is_after = step.encounter.has_acted & is_at_end
+        return self.fn(time.value, select(is_after, step.last_state, step.piece.value_near(time)))
 
 
 class StepRecorder(Recorder):
@@ -120,8 +153,8 @@ class StepRecorder(Recorder):
     def slots(self) -> int:
         return self.max_steps // self.every
 
-    def reaches(self, slot: Array, end: Time, index: Array) -> Array:
-        return (slot + 1) * self.every <= index + 1
+    def reaches(self, slot: Array, reach: Reach) -> Array:
+        return (slot + 1) * self.every <= reach.steps
 
 
 class AtSteps(StepRecorder):
@@ -131,7 +164,7 @@ class AtSteps(StepRecorder):
     fn: Traced
 
     def entry(self, slot: Array, step: Step) -> PyTree:
-        return step.end.value, self.fn(step.end.value, step.piece.curve.y1)
+        return step.end.value, self.fn(step.end.value, step.last_state)
 
 
 class Pieces(StepRecorder):

@@ -1,7 +1,7 @@
 """The arguments of `diffeqsolve`, checked and put into one form before anything is traced."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,17 +9,41 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._plumbing import require_arguments
+from .._plumbing import require_instance
+from ..solvers.assembly import as_term
 from ..solvers.base import AbstractSolver
-from ..solvers.multi_term import MultiTerm
+from ..solvers.resuming import SolverState, require_resumable
+from ..solvers.states import as_state, chosen_dtypes, time_dtype
 from ..solvers.system import Cascade
-from ..solvers.terms import ODETerm
 from .controllers import AbstractStepSizeController
+from .controllers.base import ControllerState
+from .controllers.clip import split_times, unclipped
+from .events.event import Watchlist
+from .meters import AbstractProgressMeter, NoProgressMeter
 from .nonnegative import as_mask
 from .saveat import SaveAt, SubSaveAt, is_sub
+from .stops import GivenTimes
 from .time import Time, require_real
 
 NO_STEP_LIMIT = 2**31 - 1  # what the counters can hold
+
+
+class Resumption(NamedTuple):
+    """What an earlier solve handed over."""
+
+    solver_state: SolverState | None = None
+    controller_state: ControllerState | None = None
+    made_jump: Any = False
+
+    @classmethod
+    def of(cls, solver_state: Any, controller_state: Any, made_jump: Any) -> "Resumption":
+        require_resumable(solver_state, made_jump)
+        if controller_state is not None and not isinstance(controller_state, ControllerState):
+            raise TypeError(
+                f"`controller_state` is a `{type(controller_state).__name__}`. Pass "
+                "`sol.controller_state` from a solve with `SaveAt(controller_state=True)`."
+            )
+        return cls(solver_state, controller_state, False if made_jump is None else made_jump)
 
 
 class Request(eqx.Module):
@@ -29,7 +53,7 @@ class Request(eqx.Module):
     Save times are of type `Time`.
     """
 
-    term: ODETerm | MultiTerm
+    term: Any
     solver: AbstractSolver
     t0: Time
     t1: Time
@@ -38,12 +62,17 @@ class Request(eqx.Module):
     args: Any
     subs: PyTree
     controller: AbstractStepSizeController
+    breaks: GivenTimes
     nonnegative: PyTree | None
     dense: bool = eqx.field(static=True)
     max_steps: int | None = eqx.field(static=True)
     time_eps: float = eqx.field(static=True)
     throw: bool = eqx.field(static=True)
     cascade: Cascade | None = None  # if it is the solve for a derivative of a large system
+    watchlist: Watchlist | None = None
+    meter: AbstractProgressMeter | None = None
+    resumption: Resumption = Resumption()
+    hands_over: tuple[str, ...] = eqx.field(default=(), static=True)  # fields of `Resumption`
 
 
 def make_request(
@@ -54,17 +83,25 @@ def make_request(
     dt0: Any,
     y0: PyTree,
     args: Any,
+    *,
     saveat: Any,
     controller: Any,
     max_steps: Any,
     throw: bool,
     nonnegative: Any,
+    event: Any,
+    meter: Any,
+    resumption: Resumption,
 ) -> Request:
-    require_terms(term)
     require_instance(solver, "solver", AbstractSolver, "Tsit5()")
+    as_term(term, solver)
     require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
     example = "PIDController(rtol=..., atol=...)"
     require_instance(controller, "stepsize_controller", AbstractStepSizeController, example)
+    if meter is not None:
+        require_instance(meter, "progress_meter", AbstractProgressMeter, "TextProgressMeter()")
+    controller, step_ts, jump_ts = unclipped(controller)
+    watchlist = None if event is None else Watchlist.of(event, saveat)
     subs = jax.tree.leaves(saveat.subs, is_leaf=is_sub)
     max_steps = step_limit(max_steps, saveat.dense or any(sub.steps for sub in subs))
 
@@ -72,9 +109,9 @@ def make_request(
     for name, time in times.items():
         _require_scalar_time(time, name)
     given = [*times.values(), *(sub.ts for sub in subs), *controller.given_times()]
-    chosen = _chosen_dtypes(given)
     y0 = as_state(y0, given)
-    dtype = _precision([_precision(chosen), *(leaf.dtype for leaf in jax.tree.leaves(y0))])
+    dtype = time_dtype(given, y0)
+    given += [*step_ts, *jump_ts, *(watchlist.known_times() if watchlist else [])]
 
     def split_save_times(sub: SubSaveAt) -> SubSaveAt:
         return sub if sub.ts is None else eqx.tree_at(lambda s: s.ts, sub, Time.of(sub.ts, dtype))
@@ -89,37 +126,17 @@ def make_request(
         args=args,
         subs=jax.tree.map(split_save_times, saveat.subs, is_leaf=is_sub),
         controller=controller.lifted(dtype),
+        breaks=split_times(step_ts, jump_ts, dtype),
         nonnegative=as_mask(nonnegative),
         dense=saveat.dense,
         max_steps=max_steps,
         throw=throw,
-        time_eps=max(float(jnp.finfo(kind).eps) for kind in [dtype, *chosen]),
+        time_eps=max(float(jnp.finfo(kind).eps) for kind in [dtype, *chosen_dtypes(given)]),
+        watchlist=watchlist and watchlist.lifted(dtype),
+        meter=None if isinstance(meter, NoProgressMeter) else meter,
+        resumption=resumption,
+        hands_over=tuple(name for name in Resumption._fields if getattr(saveat, name)),
     )
-
-
-def require_instance(value: Any, name: str, kind: type, example: str) -> None:
-    if isinstance(value, kind):
-        return
-    if isinstance(value, type) and issubclass(value, kind):
-        raise TypeError(
-            f"`{name}` is the class `{value.__name__}`, not an instance of it. Call it: "
-            f"`{value.__name__}({'' if example.endswith('()') else '...'})`."
-        )
-    package = type(value).__module__.partition(".")[0]
-    origin = " from Diffrax" if package == "diffrax" else ""
-    raise TypeError(
-        f"`{name}` is a `{type(value).__name__}`{origin}. Pass an Isocline object such as "
-        f"`isocline.{example}`."
-    )
-
-
-def require_terms(term: Any) -> None:
-    if isinstance(term, MultiTerm):
-        for part in term.terms:
-            require_terms(part)
-    else:
-        require_instance(term, "terms", ODETerm, "ODETerm(f)")
-        require_arguments(term.vector_field, "vector_field", "t", "y", "args")
 
 
 def step_limit(max_steps: Any, saves_each_step: bool) -> int | None:
@@ -152,40 +169,3 @@ def _require_scalar_time(time: Any, name: str) -> None:
             f"`{name}` must be a scalar, but has shape {np.shape(time)}. For a batch of solves, "
             "use `jax.vmap`."
         )
-
-
-def _chosen_dtype(value: Any) -> np.dtype | None:
-    """The floating type that the user chose. Python numbers and integers express no choice."""
-    if not eqx.is_inexact_array(value) or getattr(value, "weak_type", False):
-        return None
-    return value.dtype
-
-
-def _chosen_dtypes(values: list) -> list[np.dtype]:
-    return [dtype for dtype in map(_chosen_dtype, values) if dtype is not None]
-
-
-def _precision(dtypes: list[np.dtype]) -> np.dtype:
-    """The real type that holds all of `dtypes`: at least float32, and JAX's default for none."""
-    is_double = not dtypes or any(jnp.finfo(dtype).bits == 64 for dtype in dtypes)
-    return jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
-
-
-def as_state(y0: PyTree, times: list) -> PyTree:
-    """Each leaf keeps its floating type. The others follow those leaves, or else the times."""
-    default = _precision(_chosen_dtypes(jax.tree.leaves(y0)) or _chosen_dtypes(times))
-
-    def as_leaf(path: tuple, leaf: Any) -> Any:
-        if not eqx.is_array_like(leaf) or jnp.issubdtype(
-            jnp.result_type(leaf), jax.dtypes.extended
-        ):
-            raise TypeError(
-                f"`y0{jax.tree_util.keystr(path)}` is {leaf!r}, but the state must hold only "
-                "numbers and arrays. Pass anything else in `args`."
-            )
-        dtype = _chosen_dtype(leaf)
-        if dtype is None:
-            dtype = np.promote_types(default, np.complex64) if np.iscomplexobj(leaf) else default
-        return leaf.astype(dtype) if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype)
-
-    return jax.tree.map_with_path(as_leaf, y0)

@@ -1,11 +1,16 @@
 """One solve from start to finish, as a traced program that never raises."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 
-from .._plumbing import full_precision
+from .._plumbing import full_precision, select
+from ..errors import RESULTS, causes
 from .adjoints import AbstractAdjoint
-from .plan import make_plan
+from .breaks import ended_at_jump
+from .controllers.base import ControllerState
+from .planning import make_plan
 from .postmortem import diagnose
 from .request import Request
 from .saveat import is_sub
@@ -16,8 +21,20 @@ from .solution import Solution
 def run(request: Request, adjoint: AbstractAdjoint) -> Solution:
     with full_precision():
         plan = make_plan(request)
-        (saved, interpolation), end = adjoint.execute(plan)
+        (saved, interpolation, events, solver_state), end = adjoint.execute(plan)
         diagnosis = diagnose(plan.problem, end, plan.setting.y0, request.args, plan.fault)
+    conditions, watch, event_mask, counts = plan.problem.conditions, end.position.watch, None, {}
+    if conditions is not None and watch is not None:
+        has_ended = plan.has_ended_by_event(end.position) & (end.status == causes.NONE)
+        result = RESULTS.where(has_ended, RESULTS.event_occurred, diagnosis.result)
+        diagnosis = dataclasses.replace(diagnosis, result=result)
+        event_mask = conditions.ending(select(has_ended, watch.hit.fired, conditions.nothing()))
+        counts = {"num_events": watch.count}
+    event_ts, event_ys, event_masks = events or (None, None, None)
+    handed = {
+        "controller_state": lambda: ControllerState(end.length, end.controller),
+        "made_jump": lambda: ended_at_jump(plan.problem, end),
+    }
     structure = jax.tree.structure(request.subs, is_leaf=is_sub)
     return Solution(
         t0=request.t0.value,
@@ -34,11 +51,14 @@ def run(request: Request, adjoint: AbstractAdjoint) -> Solution:
             "num_jacobians": end.work.jacobians,
             "num_factorisations": end.work.factorisations,
             "num_linear_iterations": end.work.linear_iterations,
+            **counts,
         },
         result=diagnosis.result,
-        solver_state=None,
-        controller_state=None,
-        made_jump=None,
-        event_mask=None,
+        solver_state=solver_state,
+        **{name: make() if name in request.hands_over else None for name, make in handed.items()},
+        event_mask=event_mask,
+        event_ts=event_ts,
+        event_ys=event_ys,
+        event_masks=event_masks,
         _diagnosis=diagnosis,
     )

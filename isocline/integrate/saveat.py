@@ -64,10 +64,16 @@ class SaveAt(eqx.Module):
         subs: A pytree of `SubSaveAt`, in place of the arguments above. `sol.ts` and `sol.ys` take
             its structure.
         dense: Whether to keep every step's interpolant, for `sol.evaluate` and `sol.derivative`.
+        solver_state: Whether to keep `sol.solver_state`, for another solve to go on from.
+        controller_state: Likewise.
+        made_jump: Likewise.
     """
 
     subs: PyTree
     dense: bool = eqx.field(static=True)
+    solver_state: bool = eqx.field(static=True)
+    controller_state: bool = eqx.field(static=True)
+    made_jump: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -83,11 +89,9 @@ class SaveAt(eqx.Module):
         controller_state: bool = False,
         made_jump: bool = False,
     ):
-        if solver_state or controller_state or made_jump:
-            raise NotImplementedError(
-                "Isocline cannot save `solver_state`, `controller_state` or `made_jump`. To go on "
-                "from the end of a solve, start another from its last state."
-            )
+        self.solver_state = _flag(solver_state, "solver_state")
+        self.controller_state = _flag(controller_state, "controller_state")
+        self.made_jump = _flag(made_jump, "made_jump")
         has_times = ts is not None and len(as_time_array(ts, "ts")) > 0
         if _flag(t0, "t0") or _flag(t1, "t1") or has_times or steps:
             if subs is not None:
@@ -101,7 +105,7 @@ class SaveAt(eqx.Module):
         leaves = jax.tree.leaves(subs, is_leaf=is_sub)
         if not all(map(is_sub, leaves)):
             raise TypeError("`subs` must be a `SubSaveAt`, or a pytree of them.")
-        if not (leaves or self.dense):
+        if not (leaves or self.dense or solver_state or controller_state or made_jump):
             raise ValueError(
                 "Nothing would be saved. Set one of `t0`, `t1`, `ts`, `steps`, `subs` or `dense`."
             )

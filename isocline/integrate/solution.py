@@ -10,9 +10,10 @@ from jaxtyping import PyTree
 from ..errors import RESULTS, SolverError, is_okay
 from ..errors.diagnosis import Diagnosis
 from .dense import DenseInterpolation
+from .paths import AbstractPath
 
 
-class Solution(eqx.Module):
+class Solution(AbstractPath):
     """The outcome of `diffeqsolve`.
 
     Attributes:
@@ -23,10 +24,15 @@ class Solution(eqx.Module):
         interpolation: The dense output, if `SaveAt(dense=True)` asked for it.
         stats: `num_steps`, `num_accepted_steps`, `num_rejected_steps`, `max_steps`,
             `num_field_evaluations`, `num_jacobians`, `num_factorisations` and
-            `num_linear_iterations`.
+            `num_linear_iterations`; with an `event`, `num_events` too.
         result: A member of `RESULTS`.
-
-    `solver_state`, `controller_state`, `made_jump` and `event_mask` are Diffrax's fields, and None.
+        solver_state: For another solve to go on from, if `SaveAt` asked for it.
+        controller_state: Likewise.
+        made_jump: Likewise: whether the solve ended at an effect or at a jump of the field.
+        event_mask: A pytree like the event's `cond_fn`, true for the one that ended the solve.
+        event_ts: The time of each event met, in order. Unused slots hold `inf`.
+        event_ys: The state at each, before its effect.
+        event_masks: Which conditions fired at each: a pytree like `cond_fn`, with a leading axis.
     """
 
     t0: Array
@@ -40,6 +46,9 @@ class Solution(eqx.Module):
     controller_state: PyTree
     made_jump: Array | None
     event_mask: PyTree
+    event_ts: Array | None
+    event_ys: PyTree
+    event_masks: PyTree
     _diagnosis: Diagnosis = eqx.field(repr=False)
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> PyTree:

@@ -9,10 +9,10 @@ from jaxtyping import PyTree
 
 from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
+from ..solvers.states import as_state
 from ..solvers.terms import AbstractTerm, ODETerm
 from .controllers import PIDController
 from .diffeqsolve import diffeqsolve
-from .request import as_state
 from .saveat import SaveAt
 from .solution import Solution
 from .time import as_time_array
@@ -22,6 +22,7 @@ _DOUBLE_RTOL, _SINGLE_RTOL = 1e-6, 1e-4
 # rest, or on a component that is zero but for rounding.
 _ATOL_SHARE = 1e-4
 _OF_TERM = ("mass_matrix", "jac", "jac_sparsity")
+_OF_CONTROLLER = ("dtmax", "step_ts", "jump_ts")
 _MAX_STEPS = 100_000
 
 
@@ -47,9 +48,9 @@ def solve(
         atol: The absolute tolerance: by default 1e-4 of `rtol`.
         solver: The default switches between an explicit and a stiff method as needed.
         **options: `mass_matrix`, `jac` and `jac_sparsity` go to `ODETerm`, and the others to
-            `diffeqsolve`: `dt0`, `adjoint`, `nonnegative`, `throw`, `max_steps` (here 100,000 by
-            default), or a `stepsize_controller` in place of the tolerances. `dtmax` limits the
-            step, so that it cannot pass over a short pulse.
+            `diffeqsolve`: `event`, `dt0`, `adjoint`, `nonnegative`, `throw`, `max_steps` (here
+            100,000 by default), or a `stepsize_controller` in place of the tolerances. `dtmax`,
+            `step_ts` and `jump_ts` go to the `PIDController`.
     """
     ts = as_time_array(ts, "ts")
     if not len(ts):
@@ -64,13 +65,15 @@ def solve(
         raise TypeError(f"`f` must be a function `f(t, y, args)` or a term, not {f!r}.")
     term = f if isinstance(f, AbstractTerm) else ODETerm(f, **of_term)
 
+    of_controller = {name: options.pop(name) for name in _OF_CONTROLLER if name in options}
     if "stepsize_controller" not in options:
         is_double = all(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(as_state(y0, [ts])))
         rtol = (_DOUBLE_RTOL if is_double else _SINGLE_RTOL) if rtol is None else rtol
         atol = jax.tree.map(lambda x: _ATOL_SHARE * x, rtol) if atol is None else atol
-        options["stepsize_controller"] = PIDController(rtol, atol, dtmax=options.pop("dtmax", None))
-    elif rtol is not None or atol is not None:
-        raise TypeError("Give either `rtol` and `atol`, or a `stepsize_controller` that has them.")
+        options["stepsize_controller"] = PIDController(rtol, atol, **of_controller)
+    elif rtol is not None or atol is not None or of_controller:
+        given = f"`{next(iter(of_controller))}`" if of_controller else "`rtol` and `atol`"
+        raise TypeError(f"Give either {given}, or a `stepsize_controller` that has them.")
     dt0 = options.pop("dt0", None)
     options = {"max_steps": _MAX_STEPS, "saveat": SaveAt(ts=ts), **options}
     return diffeqsolve(term, solver, ts[0], ts[-1], dt0, y0, args, **options)

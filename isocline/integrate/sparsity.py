@@ -16,9 +16,9 @@ from ..linalg.sparse.structure import colours_of
 from ..solvers.directional import linear_map
 from ..solvers.flattening import flatten_system
 from ..solvers.layout import Layout
-from ..solvers.multi_term import summed
+from ..solvers.multi_term import require_terms, summed
+from ..solvers.states import as_state
 from ..solvers.terms import AbstractTerm, ODETerm
-from .request import as_state, require_terms
 
 _SPREAD = 0.1  # of the samples around the given state, as a share of its size
 

@@ -15,6 +15,9 @@ from .._plumbing import row, select
 _END_ULPS = 1
 _SPAN_ULPS = 16
 _LEAST_SPAN_SHARE = 1e-12
+# Two times count as one within this many roundings, unless that is a noticeable share of the span.
+_SAME_TIME_ULPS, _SAME_TIME_SHARE = 2, 1e-4
+_PROBE_SHARE = 1e-3
 
 
 class Time(NamedTuple):
@@ -104,6 +107,18 @@ class Interval(eqx.Module):
     def end_slack(self) -> Array:
         span_share = max(_SPAN_ULPS * self.eps, _LEAST_SPAN_SHARE)
         return _END_ULPS * self.eps * jnp.abs(self.end.value) + span_share * self.length
+
+    def slack(self, t: Array) -> Array:
+        """How far a time may lie from `t` and still be the same one."""
+        blur = _SAME_TIME_ULPS * self.eps * jnp.abs(t)
+        return lax.stop_gradient(jnp.minimum(blur, _SAME_TIME_SHARE * self.length))
+
+    @property
+    def probe(self) -> Array:
+        """A short step, for difference quotients."""
+        is_usual = jnp.isfinite(self.length) & (self.length > 0)
+        length = jnp.where(is_usual, _PROBE_SHARE * self.length, 1)
+        return lax.stop_gradient(self.direction * length)
 
     def contains(self, time: Time) -> Array:
         """Whether a time is inside, or outside by no more than rounding explains."""

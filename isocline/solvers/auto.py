@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from .._plumbing import select, this_member, when
+from .._plumbing import frozen_unless, this_member, when
 from ..linalg.systems.stepping import times
 from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Forecast, Interior, Span, Work
 from .explicit import AbstractExplicitRungeKutta, Tsit5
@@ -74,7 +75,7 @@ class Auto(AbstractAdaptiveSolver):
     def order(self, terms: Any) -> int:
         return min(self.explicit.order(terms), self.stiff.order(terms))
 
-    def error_order(self, terms: Any) -> int | None:
+    def error_order(self, terms: Any) -> int:
         return self.explicit.error_order(terms)
 
     @property
@@ -83,6 +84,12 @@ class Auto(AbstractAdaptiveSolver):
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
         return _State(slope, Choice.first(system, y))
+
+    def memory(self, state: _State) -> Choice:
+        return state.choice
+
+    def recalling(self, state: _State, memory: Choice, is_smooth: ArrayLike) -> _State:
+        return state._replace(choice=memory)
 
     def shifted(self, system: System, t: Array, y: Array, shift: Array, state: _State) -> _State:
         return state._replace(slope=system.field(t, y))
@@ -140,9 +147,7 @@ class Auto(AbstractAdaptiveSolver):
     def _stiff(self, system: System, span: Span, y: Array, state: _State, scale: Array) -> _Outcome:
         # A Jacobian that is not finite must not reach the gradients of the other members.
         given = system, span, y, state.slope
-        system, span, y, slope = select(
-            this_member(state.choice.is_stiff), given, lax.stop_gradient(given)
-        )
+        system, span, y, slope = frozen_unless(this_member(state.choice.is_stiff), given)
         derivatives = linearise(system, span.start, span.h, y, slope)
         attempt = self.stiff.linearised_attempt(system, span, y, slope, derivatives)
         jacobian = lax.stop_gradient(derivatives.jacobian)

@@ -7,10 +7,14 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from ..errors import causes
+from .._plumbing import valued_as
+from ..errors import RESULTS, causes
 from ..linalg.sparse.gmres import GMRES
+from .interpolant import LocalInterpolation
 from .mass import Noise
+from .resuming import SolverState
 from .system import System
 
 
@@ -35,13 +39,20 @@ class Span(NamedTuple):
     h: Array  # signed; zero for a batch member that has finished
     end: Array
     is_last: Array  # whether the solve ends with it
+    limits: Array | None = None  # the least and greatest time on this side of the field's jumps
 
     def at(self, c: Any) -> Array:
         """The time a share `c` of the way. It is never rounded past the end."""
         if isinstance(c, float) and c == 1:
             return self.end
         inside = self.start + (self.offset + c * self.h)
-        return inside if isinstance(c, float) else jnp.where(c == 1, self.end, inside)
+        inside = inside if isinstance(c, float) else jnp.where(c == 1, self.end, inside)
+        return within(self.limits, inside)
+
+
+def within(limits: Array | None, t: Array) -> Array:
+    """The time `t` as the field is to see it: on one side of a jump, whatever the rounding."""
+    return t if limits is None else valued_as(t, jnp.clip(t, limits[0], limits[1]))
 
 
 class Forecast(NamedTuple):
@@ -82,6 +93,8 @@ class AbstractSolver(eqx.Module):
 
     Steppers see a `System` over one real vector. Under `vmap` a member that has finished is
     stepped with `h = 0`, and the outcome is discarded.
+
+    `init`, `step`, `func`, `interpolation_cls` and the orders are public. The rest is internal.
     """
 
     uses_jacobian: ClassVar[bool] = True
@@ -89,6 +102,53 @@ class AbstractSolver(eqx.Module):
     reads_tolerances: ClassVar[bool] = False  # from `System.newton`
     # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
     finest_tolerance: ClassVar[float] = 4
+    is_multistep: ClassVar[bool] = False
+    takes_pair_of_terms: ClassVar[bool] = False
+    interpolation_cls: ClassVar[type] = LocalInterpolation
+
+    def init(self, terms: Any, t0: ArrayLike, t1: ArrayLike, y0: PyTree, args: Any) -> SolverState:
+        """The `solver_state` for a first `step` from `y0`."""
+        from . import by_hand  # which builds on every stepper
+
+        return by_hand.init(self, terms, t0, t1, y0, args)
+
+    def step(
+        self,
+        terms: Any,
+        t0: ArrayLike,
+        t1: ArrayLike,
+        y0: PyTree,
+        args: Any,
+        solver_state: SolverState | None,
+        made_jump: ArrayLike,
+    ) -> tuple[PyTree, PyTree | None, dict[str, Any], SolverState, RESULTS]:
+        """One step from `t0` to `t1`. `made_jump` says that the field jumps at `t0`.
+
+        Returns:
+            The new state; its error estimate, or None; the keywords that `interpolation_cls`
+            takes beside `t0` and `t1`; the next `solver_state`; and a member of `RESULTS`.
+        """
+        from . import by_hand
+
+        return by_hand.step(self, terms, t0, t1, y0, args, solver_state, made_jump)
+
+    def func(self, terms: Any, t0: ArrayLike, y0: PyTree, args: Any) -> PyTree:
+        """The vector field, with all its terms added up."""
+        from . import by_hand
+
+        return by_hand.func(self, terms, t0, y0, args)
+
+    def strong_order(self, terms: Any) -> None:
+        """None: no method here is for stochastic equations."""
+
+    @property
+    def innermost(self) -> "AbstractSolver":
+        """The method itself, inside any wrappers."""
+        return self
+
+    @property
+    def has_error_estimate(self) -> bool:
+        return isinstance(self, AbstractAdaptiveSolver)
 
     def fitted(self, system: System, is_adaptive: bool) -> "AbstractSolver":
         """The stepper that serves this solve. Raises if there is none."""
@@ -104,8 +164,8 @@ class AbstractSolver(eqx.Module):
         """The order of convergence."""
 
     @abc.abstractmethod
-    def error_order(self, terms: Any) -> int | None:
-        """The power of `h` in the local error estimate."""
+    def error_order(self, terms: Any) -> int:
+        """The power of `h` in the local error estimate; without one, the order."""
 
     @abc.abstractmethod
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
@@ -138,6 +198,18 @@ class AbstractSolver(eqx.Module):
         """The state after a step whose end was moved by a small `shift`, to `y`."""
         return self.start(system, t, y, system.field(t, y))
 
+    def memory(self, state: Any) -> Any:
+        """What of the state is worth taking to a new start."""
+        return None
+
+    def recalling(self, state: Any, memory: Any, is_smooth: ArrayLike) -> Any:
+        """A starting `state` that uses `memory`. Only a smooth solution may build on its past."""
+        return state
+
+    def has_past(self, state: Any) -> ArrayLike:
+        """Whether it can go on with a step as long as those before."""
+        return True
+
     def grid(self, state: Any) -> Any:
         """The past times that a multistep method's state refers to."""
         return None
@@ -162,8 +234,8 @@ class AbstractTableauSolver(AbstractSolver):
     def order(self, terms: Any) -> int:
         return self.tableau.order
 
-    def error_order(self, terms: Any) -> int | None:
-        return self.tableau.error_order
+    def error_order(self, terms: Any) -> int:
+        return self.tableau.error_order or self.tableau.order
 
     @property
     def interpolant_degree(self) -> int:

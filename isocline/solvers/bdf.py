@@ -17,8 +17,9 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from .._plumbing import implicit_in, row, vary_like, when
+from .._plumbing import implicit_in, row, select, vary_like, when
 from ..errors import causes
 from ..linalg.sparse.gmres import GMRES
 from ..linalg.systems.stepping import Divisor, Matrix, divisor_of
@@ -76,6 +77,7 @@ class BDF(AbstractImplicitSolver):
     root_find_max_steps: int | None = eqx.field(default=None, static=True)
     linear_solver: GMRES | None = eqx.field(default=None, converter=direct_or_gmres, kw_only=True)
     takes_mass_matrix = True
+    is_multistep = True
 
     def __check_init__(self) -> None:
         if (
@@ -194,6 +196,16 @@ class BDF(AbstractImplicitSolver):
 
     def shifted(self, system: System, t: Array, y: Array, shift: Array, state: _State) -> _State:
         return state  # the past moves along
+
+    def memory(self, state: _State) -> tuple[Past, Array, Array]:
+        return state.past, state.order, state.alike
+
+    def recalling(self, state: _State, memory: Any, is_smooth: ArrayLike) -> _State:
+        past, order, alike = select(jnp.asarray(is_smooth), memory, self.memory(state))
+        return _State(past, jnp.minimum(order, self.max_order), alike, state.kept)
+
+    def has_past(self, state: _State) -> Array:
+        return state.alike >= 0
 
     def grid(self, state: _State) -> Array:
         return state.past.ages

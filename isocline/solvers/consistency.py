@@ -92,3 +92,17 @@ class Fibre(NamedTuple):
     def _tangent(self, y: Array, change: "Fibre") -> Array:
         _, moved, value = jax.jvp(lambda own: own._residual(y), (self,), (change,), has_aux=True)
         return -factorise(self._matrix(y, value)[0]).solve(moved)
+
+
+def consistent(system: System, t: Array, h: Array, y: Array) -> tuple[Array, Array]:
+    """`y` moved onto any constraints, and the cause of a failure. `h` is as in `Fibre`."""
+    if system.mass is None:
+        return y, jnp.asarray(causes.NONE)
+    return Fibre(system, t, h, system.times_mass(y)).solve(y)
+
+
+def slope_at(system: System, t: Array, h: Array, y: Array) -> Array:
+    """y' at a consistent state."""
+    if system.mass is None:
+        return system.field(t, y)
+    return Fibre(system, t, h, system.times_mass(y)).slope(y)

@@ -11,10 +11,10 @@ from .tableau import bends_of, error_order_of, read_method, require
 
 # Near the peaks of the interpolants' errors, in value and in slope, and the peak over the value.
 # Either end slope of a Hermite cubic may be off, and at one point their errors can cancel.
-_HERMITE_PROBES = (0.3, 1.4), (0.7, 1.4)
+HERMITE_PROBES = (0.3, 1.4), (0.7, 1.4)
 _COLLOCATION_PROBES = ((0.86, 1.0),)
 # The explicit part can leave a stiff component off its slow manifold at the very end.
-_ADDITIVE_PROBES = (*_HERMITE_PROBES, (1.0, 1.0))
+_ADDITIVE_PROBES = (*HERMITE_PROBES, (1.0, 1.0))
 # A stage is predicted from as many earlier ones as keep the weights' sizes below this sum.
 _MOST_AMPLIFICATION = 6
 
@@ -101,7 +101,7 @@ def esdirk_tableau(name: str) -> ImplicitTableau:
     order = error_order_of(data)
     assert order is not None
     return ImplicitTableau(
-        data["order"], order, gamma, c, a, a[-1], e, bends_of(data["B"]), _HERMITE_PROBES
+        data["order"], order, gamma, c, a, a[-1], e, bends_of(data["B"]), HERMITE_PROBES
     )
 
 

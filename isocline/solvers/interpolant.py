@@ -1,9 +1,14 @@
 """The polynomial that every stepper's dense output is written as."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
+
+from .layout import Layout
 
 
 class Interpolant(NamedTuple):
@@ -37,3 +42,36 @@ class Interpolant(NamedTuple):
         for row in reversed(list(self.bends)):
             value, slope = value * x + row, slope * x + 2 * value
         return value, slope
+
+
+class LocalInterpolation(eqx.Module):
+    """The solution within one step that was taken by hand.
+
+    Build it as `solver.interpolation_cls(t0=t0, t1=t1, **dense_info)`.
+    """
+
+    t0: Any
+    t1: Any
+    y0: PyTree
+    y1: PyTree
+    curve: Interpolant
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> PyTree:
+        """The state at `t0`, or its change from `t0` to `t1`."""
+        y = self.curve.value(self._theta(t0))
+        return self._unflatten(y if t1 is None else self.curve.value(self._theta(t1)) - y)
+
+    def derivative(self, t: Any, left: bool = True) -> PyTree:
+        """The interpolant's derivative in time."""
+        return self._unflatten(self.curve.derivative(self._theta(t)) / self._length)
+
+    @property
+    def _length(self) -> Array:
+        h = jnp.asarray(self.t1 - self.t0, self.curve.y0.dtype)
+        return jnp.where(h == 0, 1, h)
+
+    def _theta(self, t: Any) -> Array:
+        return jnp.asarray(t - self.t0, self.curve.y0.dtype) / self._length
+
+    def _unflatten(self, vector: Array) -> PyTree:
+        return Layout.of(jax.tree.map(jnp.asarray, self.y0)).unflatten(vector)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import standard_promotion
+from .._plumbing import require_arguments, require_instance, standard_promotion
 from .terms import AbstractTerm, ODETerm
 
 
@@ -63,3 +63,12 @@ def _total(trees: list[PyTree]) -> PyTree:
             return functools.reduce(jnp.add, leaves)
 
     return jax.tree.map(add, *trees)
+
+
+def require_terms(term: Any) -> None:
+    if isinstance(term, MultiTerm):
+        for part in term.terms:
+            require_terms(part)
+    else:
+        require_instance(term, "terms", ODETerm, "ODETerm(f)")
+        require_arguments(term.vector_field, "vector_field", "t", "y", "args")

@@ -1,8 +1,10 @@
 """How the derivatives of a solve are computed."""
 
-from .backward import BacksolveAdjoint, InterpolatingAdjoint, adjoint_rms_seminorm
+from .at_rest import ImplicitAdjoint
+from .backsolve import BacksolveAdjoint, adjoint_rms_seminorm
 from .base import AbstractAdjoint
 from .discrete import DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
+from .interpolating import InterpolatingAdjoint
 from .sensitivity import ForwardSensitivity
 
 __all__ = [
@@ -11,6 +13,7 @@ __all__ = [
     "DirectAdjoint",
     "ForwardMode",
     "ForwardSensitivity",
+    "ImplicitAdjoint",
     "InterpolatingAdjoint",
     "RecursiveCheckpointAdjoint",
     "adjoint_rms_seminorm",

@@ -18,15 +18,11 @@ from jax import Array, lax
 from ..._plumbing import Traced, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
 from ...errors import causes
-from ...solvers.base import AbstractSolver
-from ..controllers import AbstractStepSizeController, ConstantStepSize, StepTo
-from ..controllers.tolerance import rms_norm
-from ..dense import piece_at
-from ..equation import fibre
-from ..loop import Progress, integrate
+from ...solvers.consistency import Fibre
+from ..controllers import StepTo
 from ..plan import Outputs, Plan
-from ..recorders import AtTimes, Pieces, Recorder, Recording
-from ..request import NO_STEP_LIMIT, require_instance, step_limit
+from ..problem import Progress
+from ..recorders import Recorder, Recording
 from ..time import Time
 from .base import PlanOf
 from .continuous import (
@@ -35,7 +31,7 @@ from .continuous import (
     cascade_of,
     last_time,
     outputs_from,
-    save_times,
+    require_fixed_jumps,
     start_of,
     times_reached,
     typical_size,
@@ -64,7 +60,7 @@ class _Stops(NamedTuple):
     jump: Array  # of λ
 
 
-class _BackwardAdjoint(AbstractContinuousAdjoint):
+class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
     _retraces: ClassVar[bool]  # whether the state is solved for again, backwards
 
     @abc.abstractmethod
@@ -104,11 +100,9 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         problem = dataclasses.replace(
             plan.problem, recorders=[*users, *self._recorders(plan), TrailRecorder()]
         )
-        slope = plan.first_slope()
-        end, recordings = integrate(
-            problem, *dataclasses.replace(plan, problem=problem).begin(slope)
-        )
-        outputs = plan.finish(slope, end.position.t, end.position.y, end.accepted, recordings)
+        origin = plan.origin()
+        end, recordings = dataclasses.replace(plan, problem=problem).run(origin)
+        outputs = plan.finish(origin, end.position, end.accepted, recordings)
         counts = [recording.filled for recording in recordings[: len(users)]]
         return outputs, end, _Tape(counts, recordings[len(users) : -1], recordings[-1].entries)
 
@@ -122,6 +116,7 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         needed: Array,
     ) -> Leaves:
         plan = plan_of(parameters)
+        require_fixed_jumps(plan, parameters)
         direct, stops = self._stops(plan_of, parameters, end, tape, cotangents)
         # A member whose gradient is not needed has nowhere to go.
         stops = stops._replace(t=select(needed, stops.t, end.position.t))
@@ -142,7 +137,7 @@ class _BackwardAdjoint(AbstractContinuousAdjoint):
         chosen = [parameters[i] for i in in_field]
         costate, gradients, status = self._sweep(plan, tape, field_of, chosen, stops)
         _, through_start = jax.vjp(start, parameters)
-        by_t0 = -jnp.sum(costate * system.times_mass(plan.first_slope()))
+        by_t0 = -jnp.sum(costate * system.times_mass(plan.origin().slope))
         results = list(map(jnp.add, direct, *through_start((costate, by_t0))))
         for i, gradient in zip(in_field, gradients):
             results[i] += gradient
@@ -263,7 +258,7 @@ def _state(plan: Plan, t: Array, y: Array, differential: Array) -> Array:
     system, interval = plan.setting.system, plan.setting.interval
     if system.mass is None:
         return differential
-    return fibre(system, interval, t, differential).known_to_be(y)
+    return Fibre(system, t, interval.probe, differential).known_to_be(y)
 
 
 def _relative_accuracy(rtol: Array, atol: Array, peak: Array) -> Array:
@@ -271,115 +266,3 @@ def _relative_accuracy(rtol: Array, atol: Array, peak: Array) -> Array:
     loosest = jnp.where(jnp.any(rtol > 0), jnp.max(rtol), 1e-6)
     tightest = jnp.nanmin(rtol + atol / peak, initial=jnp.inf)
     return jnp.maximum(jnp.minimum(tightest, loosest), 10 * jnp.finfo(rtol.dtype).eps)
-
-
-class InterpolatingAdjoint(_BackwardAdjoint):
-    """Gradients under error control, for many parameters. Stiff problems are served.
-
-    It keeps the solve's dense output, in memory that grows with `max_steps`, and solves the adjoint
-    equation backwards along it with the same method and tolerances. Its forward mode is that of
-    `ForwardSensitivity`.
-    """
-
-    _retraces = False
-
-    def check(self, plan: Plan) -> None:
-        super().check(plan)
-        if plan.problem.max_steps == NO_STEP_LIMIT:
-            raise ValueError("`InterpolatingAdjoint` keeps every step, so give it a `max_steps`.")
-
-    def _recorders(self, plan: Plan) -> list[Recorder]:
-        return [Pieces(plan.problem.max_steps, 1)]
-
-    def _saved(
-        self, plan: Plan, own: list[Recording], which: int, times: Time
-    ) -> tuple[Array, Array]:
-        (count, pieces), interval = own[0], plan.setting.interval
-
-        def at(time: Time) -> tuple[Array, Array]:
-            piece = piece_at(pieces, count, interval, time)
-            return piece.value(time), piece.rate(time)
-
-        return jax.vmap(at)(times)
-
-    def _at_end(self, plan: Plan, own: list[Recording], t: Time, y: Array) -> tuple[Array, Array]:
-        return y[None], self._saved(plan, own, 0, t.at(None))[1]
-
-    def _recall(self, plan: Plan, own: list[Recording], t: Array, retraced: Array) -> Array:
-        (count, pieces), time = own[0], Time(t, jnp.zeros_like(t))
-        y = piece_at(pieces, count, plan.setting.interval, time).value(time)
-        return jnp.where(count > 0, y, plan.setting.y0)
-
-
-class BacksolveAdjoint(_BackwardAdjoint):
-    """Gradients in constant memory, by solving for the state again, backwards, beside the adjoint.
-
-    That is unstable wherever the solution forgets its past, so it is not for stiff or strongly
-    damped problems. With adaptive steps, a backward solve that strays from the saved states fails.
-    Its forward mode is that of `ForwardSensitivity`.
-
-    Args:
-        **kwargs: `solver`, `stepsize_controller`, `dt0`, `max_steps` and `throw` for the backward
-            solve, where they should differ from the forward one's. `adjoint` has no effect.
-    """
-
-    _retraces = True
-    kwargs: dict[str, Any]
-
-    def __init__(self, **kwargs: Any):
-        known = {"solver", "stepsize_controller", "dt0", "max_steps", "throw", "adjoint"}
-        if unknown := sorted(kwargs.keys() - known):
-            raise ValueError(f"`BacksolveAdjoint` takes {sorted(known)}, but was given {unknown}.")
-        if "solver" in kwargs:
-            require_instance(kwargs["solver"], "solver", AbstractSolver, "Tsit5()")
-        controller = kwargs.get("stepsize_controller", ConstantStepSize())
-        kind = AbstractStepSizeController
-        require_instance(controller, "stepsize_controller", kind, "PIDController(...)")
-        step_limit(kwargs.get("max_steps"), saves_each_step=False)
-        self.kwargs = kwargs
-
-    def check(self, plan: Plan) -> None:
-        super().check(plan)
-        if plan.setting.system.mass is not None:
-            raise ValueError(
-                "`BacksolveAdjoint` cannot take a `mass_matrix`. Use the default adjoint, "
-                "`InterpolatingAdjoint` or `ForwardSensitivity`."
-            )
-
-    def _method(self, plan: Plan) -> Method:
-        same, dt0 = super()._method(plan), self.kwargs.get("dt0", plan.setting.dt0)
-        dtype = plan.setting.interval.direction.dtype
-        return Method(
-            self.kwargs.get("solver", same.solver),
-            self.kwargs.get("stepsize_controller", same.controller),
-            None if dt0 is None else jnp.abs(jnp.asarray(dt0, dtype)),
-            self.kwargs.get("max_steps", same.max_steps),
-        )
-
-    def _throws(self, plan: Plan) -> bool:
-        return self.kwargs.get("throw", plan.throw)
-
-    def _recorders(self, plan: Plan) -> list[Recorder]:
-        state = Traced(lambda t, y: y, plan.setting.interval.start.value, plan.setting.y0)
-        return [AtTimes(user.times, state, user.interval) for user in save_times(plan)]
-
-    def _saved(
-        self, plan: Plan, own: list[Recording], which: int, times: Time
-    ) -> tuple[Array, Array]:
-        ys = own[which].entries[:-1]
-        return ys, jax.vmap(plan.setting.system.field)(times.value, ys)
-
-    def _at_end(self, plan: Plan, own: list[Recording], t: Time, y: Array) -> tuple[Array, Array]:
-        return y[None], plan.setting.system.field(t.value, y)[None]
-
-    def _recall(self, plan: Plan, own: list[Recording], t: Array, retraced: Array) -> Array:
-        return retraced
-
-
-def adjoint_rms_seminorm(parts: tuple) -> Array:
-    """A `norm` for the controller of a `BacksolveAdjoint` that ignores the parameters' gradients.
-
-    Their errors do not feed back into the solve, so this saves steps: Kidger, Chen & Lyons (2021),
-    ICML, PMLR 139, 5443-5452.
-    """
-    return rms_norm(parts[:2])

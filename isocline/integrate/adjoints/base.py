@@ -1,6 +1,7 @@
 """What all adjoints share: the link from a plan to JAX's derivatives, and failed batch members."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ from jax import Array
 from ..._plumbing import varying_axes
 from ..._plumbing.derivatives import Indices, Leaves, Sweeps, as_function_of, differentiable
 from ...errors import causes
-from ..loop import Progress
 from ..plan import Outputs, Plan
+from ..problem import Progress
 
 # Rebuilds a plan from the arrays that are being differentiated.
 PlanOf = Callable[[Leaves], Plan]
@@ -21,6 +22,14 @@ PlanOf = Callable[[Leaves], Plan]
 
 class AbstractAdjoint(eqx.Module):
     """A way to differentiate a solve. It has no effect on a solve that is not differentiated."""
+
+    @abc.abstractmethod
+    def execute(self, plan: Plan) -> tuple[Outputs, Progress]:
+        """`plan.execute()`, with derivatives."""
+
+
+class AbstractSweepingAdjoint(AbstractAdjoint):
+    """One that has a forward and a reverse sweep over the solve."""
 
     def check(self, plan: Plan) -> None:
         """Raises if it cannot serve this solve."""
@@ -59,19 +68,19 @@ def floating(tree: Any) -> Any:
 class _PlanSweeps(Sweeps):
     """An adjoint and a plan, as a function of the plan's arrays."""
 
-    def __init__(self, rebuild: Callable[[Leaves], tuple[AbstractAdjoint, Plan]]):
+    def __init__(self, rebuild: Callable[[Leaves], tuple[AbstractSweepingAdjoint, Plan]]):
         self.rebuild = rebuild
         self.output_structure: Any = None  # known once it has been traced
 
     @classmethod
-    def of(cls, adjoint: AbstractAdjoint, plan: Plan) -> tuple["_PlanSweeps", Leaves]:
+    def of(cls, adjoint: AbstractSweepingAdjoint, plan: Plan) -> tuple["_PlanSweeps", Leaves]:
         leaves, structure = jax.tree.flatten((adjoint, plan))
         # The parts of a plan share their arrays, and each must be differentiated once.
         arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
         positions = {key: i for i, key in enumerate(arrays)}
         recipe = [(positions[id(x)], None) if id(x) in arrays else (None, x) for x in leaves]
 
-        def rebuild(x: Leaves) -> tuple[AbstractAdjoint, Plan]:
+        def rebuild(x: Leaves) -> tuple[AbstractSweepingAdjoint, Plan]:
             return structure.unflatten([other if i is None else x[i] for i, other in recipe])
 
         return cls(rebuild), list(arrays.values())
@@ -85,15 +94,19 @@ class _PlanSweeps(Sweeps):
         return leaves, (rest, end)
 
     def _plan(self, x: Leaves) -> Plan:
-        return self.rebuild(x)[1]
+        """For the sweeps, which show no progress."""
+        return dataclasses.replace(self.rebuild(x)[1], meter=None)
 
     def run(self, x: Leaves) -> tuple[Leaves, Any]:
-        return self._flatten(*self._plan(x).execute())
+        return self._flatten(*self.rebuild(x)[1].execute())
 
     def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
         adjoint, plan = self.rebuild(x)
         outputs, end, tape = adjoint.record(plan)
         return *self._flatten(outputs, end), (end, tape)
+
+    def tape(self, x: Leaves) -> Any:
+        return self.rebuild(x)[0].record(self._plan(x))[1:]
 
     def push(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
         plan_of = as_function_of(self._plan, x, moved)

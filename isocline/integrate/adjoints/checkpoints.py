@@ -10,7 +10,7 @@ from jax import Array
 
 from ..._plumbing import row
 from ...solvers.base import Work
-from ..loop import RUNNING, Position, Progress
+from ..problem import RUNNING, Position, Progress
 from ..recorders import read, write
 
 # By default checkpoints take this much memory, within the two counts, and never more than the most.

@@ -17,11 +17,13 @@ from ...solvers.system import Cascade
 from ...solvers.terms import ODETerm
 from ..controllers import AbstractStepSizeController, PIDController
 from ..controllers.tolerance import rms_norm
-from ..loop import Progress
-from ..plan import Outputs, Plan, make_plan
+from ..plan import Outputs, Plan
+from ..planning import make_plan
+from ..problem import Progress
 from ..recorders import AtTimes, Recording
 from ..request import Request
 from ..saveat import SubSaveAt
+from ..stops import GivenTimes
 from ..time import Time
 from .base import floating
 from .trail import Guided
@@ -46,6 +48,7 @@ class Method(NamedTuple):
     controller: AbstractStepSizeController
     length: Array | None  # of the first step
     max_steps: int | None
+    breaks: GivenTimes
 
     @classmethod
     def like(cls, plan: Plan) -> "Method":
@@ -54,7 +57,13 @@ class Method(NamedTuple):
         if isinstance(controller, PIDController):
             controller, dt0 = dataclasses.replace(controller, norm=rms_norm), None
         length = None if dt0 is None else jnp.abs(dt0)
-        return cls(plan.setting.solver, controller, length, plan.problem.max_steps)
+        return cls(
+            plan.setting.solver,
+            controller,
+            length,
+            plan.problem.max_steps,
+            lax.stop_gradient(plan.breaks),
+        )
 
     def tolerances(self, plan: Plan) -> tuple[Array, Array] | None:
         """`rtol` and `atol` for each component of the plan's flat state; None for fixed steps."""
@@ -98,6 +107,7 @@ class Method(NamedTuple):
             args=None,
             subs=[*subs, SubSaveAt(t1=True)],
             controller=self.controller,
+            breaks=self.breaks,
             nonnegative=None,
             dense=False,
             max_steps=self.max_steps,
@@ -111,8 +121,8 @@ class Method(NamedTuple):
             plan = dataclasses.replace(
                 plan, problem=dataclasses.replace(plan.problem, control=guided)
             )
-        (saved, _), end = plan.execute()
-        *at_times, last = (states for _, states in saved)
+        outputs, end = plan.execute()
+        *at_times, last = (states for _, states in outputs.saved)
         return at_times, jax.tree.map(lambda leaf: leaf[0], last), end.status
 
 
@@ -168,8 +178,17 @@ def outputs_from(
         entries = jax.vmap(select)(is_filled, entries, lax.stop_gradient(entries))
         spared = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf[-1:]]), entries)
         recordings.append(Recording(count, spared))
-    outputs = plan.finish(plan.first_slope(), last_time(plan, end), last, end.accepted, recordings)
+    position = end.position._replace(t=last_time(plan, end), y=last)
+    outputs = plan.finish(plan.origin(), position, end.accepted, recordings)
     return vary_like(floating(outputs), last)
+
+
+def require_fixed_jumps(plan: Plan, parameters: list) -> None:
+    if any(p is times.value for p in parameters for times in plan.breaks.jumps):
+        raise ValueError(
+            "This adjoint cannot differentiate in `jump_ts`. Use the default adjoint, or if the "
+            "jumps do not move, pass them through `jax.lax.stop_gradient`."
+        )
 
 
 def unless_failed(derivatives: Tree, status: Array, throw: bool) -> Tree:

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from ..._plumbing import any_member, vary_like
+from ..._plumbing import vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...errors.raising import guard
-from ..loop import Progress, advance, is_running
-from ..plan import Outputs, Plan
+from ..loop import advance, until_done
+from ..plan import Origin, Outputs, Plan
+from ..problem import Position, Progress
 from ..recorders import Recording, StepRecorder, write
-from .base import AbstractAdjoint, PlanOf, floating
+from .base import AbstractSweepingAdjoint, PlanOf, floating
 from .checkpoints import Checkpoint, Tape, share_out
 from .reversal import Cotangents, Route, reverse
 
@@ -34,22 +35,22 @@ class _Record(NamedTuple):
     recordings: list[Recording]
 
 
-class _DiscreteAdjoint(AbstractAdjoint):
+class _DiscreteAdjoint(AbstractSweepingAdjoint):
     @property
     def _budget(self) -> int | None:
         return None
 
     def record(self, plan: Plan) -> tuple[Outputs, Progress, _Record]:
-        problem, slope = plan.problem, plan.first_slope()
-        progress, recordings = plan.begin(slope)
+        problem, origin = plan.problem, plan.origin()
+        progress, recordings = plan.begin(origin)
         first = Checkpoint.of(progress, progress.length)
         tape = Tape(first.slots(share_out(self._budget, first, problem.max_steps)[0]), jnp.int32(1))
         # What is saved step by step ties a replay to the very same steps.
         is_tied = any(isinstance(recorder, StepRecorder) for recorder in problem.recorders)
         lengths = jnp.zeros(problem.max_steps + 1, first.length.dtype) if is_tied else None
 
-        def turn(carry: tuple[Progress, _Record]) -> tuple[Progress, _Record]:
-            before, (tape, lengths, recordings) = carry
+        def turn(before: Progress, record: _Record) -> tuple[Progress, _Record]:
+            tape, lengths, recordings = record
             after, recordings, length = advance(problem, before, recordings)
             accepted = after.accepted > before.accepted
             tape = tape.offer(Checkpoint.of(before, length), accepted)
@@ -57,10 +58,9 @@ class _DiscreteAdjoint(AbstractAdjoint):
                 lengths = write(lengths, before.accepted, length, accepted)
             return after, _Record(tape, lengths, recordings)
 
-        start = vary_like((progress, _Record(tape, lengths, recordings)), progress.position.y)
-        end, record = lax.while_loop(lambda carry: any_member(is_running(carry[0])), turn, start)
-        t, y = end.position.t, end.position.y
-        return plan.finish(slope, t, y, end.accepted, record.recordings), end, record
+        blank = _Record(tape, lengths, recordings)
+        end, record = until_done(problem, turn, progress, blank, plan.meter)
+        return plan.finish(origin, end.position, end.accepted, record.recordings), end, record
 
     def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
         # Forward mode needs no memory of the steps. A rejected one is dropped by selection.
@@ -78,18 +78,18 @@ class _DiscreteAdjoint(AbstractAdjoint):
         cotangents: Outputs,
         needed: Array,
     ) -> Leaves:
-        def beginning(parameters: Leaves) -> tuple[Array, Any]:
-            plan = plan_of(parameters)
-            slope = plan.first_slope()
-            return vary_like((slope, plan.position_at_start(slope)), end)
+        def beginning(parameters: Leaves) -> tuple[Origin, Origin]:
+            origin = vary_like(plan_of(parameters).origin(), end)
+            return floating(origin), origin
 
-        def ending(parameters: Leaves, slope: Array, last: Any, recordings: list) -> Outputs:
-            outputs = plan_of(parameters).finish(slope, last.t, last.y, end.accepted, recordings)
-            return floating(outputs)
+        def ending(parameters: Leaves, origin: Origin, last: Position, recordings: list) -> Outputs:
+            return floating(plan_of(parameters).finish(origin, last, end.accepted, recordings))
 
-        (slope, _), through_beginning = eqx.filter_vjp(beginning, parameters)
-        _, through_ending = eqx.filter_vjp(ending, parameters, slope, end.position, tape.recordings)
-        direct, slope_bar, position_bar, recordings_bar = through_ending(cotangents)
+        _, through_beginning, origin = jax.vjp(beginning, parameters, has_aux=True)
+        _, through_ending = eqx.filter_vjp(
+            ending, parameters, origin, end.position, tape.recordings
+        )
+        direct, origin_bar, position_bar, recordings_bar = through_ending(cotangents)
 
         example = Checkpoint.of(end, end.length)
         _, replay_slots = share_out(self._budget, example, plan_of(parameters).problem.max_steps)
@@ -103,7 +103,8 @@ class _DiscreteAdjoint(AbstractAdjoint):
         )
         counts = [recording.filled for recording in tape.recordings]
         first = reverse(route, end, counts, Cotangents(direct, position_bar), needed)
-        (at_start,) = through_beginning((slope_bar, first.position))
+        position_bar = jax.tree.map(jnp.add, origin_bar.position, first.position)
+        (at_start,) = through_beginning(origin_bar._replace(position=position_bar))
         results = list(map(jnp.add, first.parameters, at_start))
         return _unless_unsolved(results, cotangents, plan_of(parameters), end)
 

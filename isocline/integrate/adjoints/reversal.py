@@ -2,6 +2,7 @@
 
 A replay is compiled apart from the solve and may round differently, so it may not repeat the same
 steps. It is therefore aimed at a time rather than a count, under the solve's own error control.
+The event that ended a step is not searched for again: the position after the step says which it was.
 """
 
 import dataclasses
@@ -17,10 +18,14 @@ from jaxtyping import PyTree
 from ..._plumbing import any_member, row, select, this_member, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
-from ..controllers.base import Control, Setting, Trial, Verdict
-from ..loop import RUNNING, Position, Problem, Progress, advance, take_stride
+from ..breaks import reach_of, repeat_break
+from ..controllers.base import Trial, Verdict, WrappedControl
+from ..events.watch import Hit
+from ..loop import advance
+from ..problem import RUNNING, Position, Problem, Progress
 from ..recorders import Recorder, Step, read, write
 from ..request import NO_STEP_LIMIT
+from ..stride import take_stride
 from ..time import Time
 from .base import floating
 from .checkpoints import Checkpoint, Tape, steps_to_next_checkpoint
@@ -46,12 +51,29 @@ class Cotangents(NamedTuple):
     position: Position
 
 
+class _Arrival(NamedTuple):
+    """What a step must lead to, beside a time."""
+
+    grid: Any  # the past times that the next step built on
+    stop: Array | None
+    hit: Hit | None
+    earlier_events: Array | None  # how many came before that hit
+
+    @classmethod
+    def at(cls, problem: Problem, position: Position) -> "_Arrival":
+        grid, watch = problem.solver.grid(position.stepper), position.watch
+        if watch is None:
+            return cls(grid, position.stop, None, None)
+        earlier = watch.count - watch.hit.fired.any().astype(jnp.int32)
+        return cls(grid, position.stop, watch.hit, earlier)
+
+
 class _Cursor(NamedTuple):
     """How far back the sweep has come, and the checkpoints that are still before it."""
 
     t: Time
     number: Array  # of the step that starts at `t`
-    grid: Any  # the past times that this step built on
+    arrival: _Arrival
     on_tape: Array  # the step of the latest checkpoint left on the tape; negative at the end
     stack: Checkpoint  # later ones, from replays
     depth: Array
@@ -66,7 +88,7 @@ def reverse(
     cursor = _Cursor(
         t=end.position.t,
         number=end.accepted,
-        grid=problem.solver.grid(end.position.stepper),
+        arrival=_Arrival.at(problem, end.position),
         on_tape=jnp.where(needed, route.tape.before(end.accepted), -1),
         stack=Checkpoint.of(end, end.length).slots(route.replay_slots),
         depth=jnp.int32(0),
@@ -80,9 +102,10 @@ def reverse(
         cursor, counts, cotangents = carry
         active = this_member(can_step_back(cursor))
         checkpoint = _latest(route, cursor)
-        length = problem.interval.distance(checkpoint.position.t, cursor.t)
-        checkpoint = checkpoint._replace(length=lax.stop_gradient(length))
-        counts, earlier = _through_step(route, checkpoint, cursor.grid, counts, cotangents, active)
+        gap = lax.stop_gradient(problem.interval.distance(checkpoint.position.t, cursor.t))
+        counts, earlier = _through_step(
+            route, checkpoint, gap, cursor.arrival, counts, cotangents, active
+        )
         return (
             _popped(route, problem, cursor, checkpoint, active),
             counts,
@@ -122,7 +145,16 @@ def _leads_to(problem: Problem, checkpoint: Checkpoint, cursor: _Cursor) -> Arra
     rounding = _ROUNDING_ULPS * eps * (checkpoint.length + eps * jnp.abs(cursor.t.value))
     is_next = checkpoint.number >= cursor.number - 1
     drift = jnp.where(is_next, _MOST_DRIFT * checkpoint.length + rounding, 0)
-    return gap <= checkpoint.length + drift
+    return (gap <= checkpoint.length + drift) & _follows_same_breaks(checkpoint, cursor, gap)
+
+
+def _follows_same_breaks(checkpoint: Checkpoint, cursor: _Cursor, gap: Array) -> Array | bool:
+    """Whether no event lies between the two, but for the one at the cursor."""
+    position, (_, stop, hit, earlier_events) = checkpoint.position, cursor.arrival
+    if position.watch is None or hit is None:
+        return True
+    is_same = (position.watch.count == earlier_events) & (gap >= 0)
+    return is_same if stop is None else is_same & (~hit.is_cut | (position.stop == stop))
 
 
 def _popped(
@@ -132,7 +164,7 @@ def _popped(
     return cursor._replace(
         t=select(active, checkpoint.position.t, cursor.t),
         number=jnp.where(active, checkpoint.number, cursor.number),
-        grid=select(active, problem.solver.grid(checkpoint.position.stepper), cursor.grid),
+        arrival=select(active, _Arrival.at(problem, checkpoint.position), cursor.arrival),
         on_tape=jnp.where(active & ~from_stack, route.tape.before(cursor.on_tape), cursor.on_tape),
         depth=cursor.depth - (active & from_stack).astype(jnp.int32),
     )
@@ -141,33 +173,44 @@ def _popped(
 def _through_step(
     route: Route,
     checkpoint: Checkpoint,
-    grid: Any,
+    gap: Array,
+    arrival: _Arrival,
     counts: list[Array],
     later: Cotangents,
     active: Array,
 ) -> tuple[list[Array], Cotangents]:
     """The cotangents before one step, from those after it and those of what it saved."""
-    recorders = route.problem_of(route.parameters).recorders
+    fixed, hit, theta, length = route.problem_of(route.parameters), arrival.hit, None, gap
+    if hit is not None:
+        length = jnp.where(hit.is_cut, checkpoint.length, gap)
+        theta = gap / length
+    checkpoint, recorders = checkpoint._replace(length=length), fixed.recorders
+    reach = reach_of(fixed, checkpoint.position, checkpoint.number, jnp.array(False))
+    # Saves at the very start belong to the first step.
+    never = Time(-fixed.interval.direction * jnp.inf, jnp.zeros_like(gap))
+    reach = reach._replace(t=select(checkpoint.number > 0, reach.t, never))
 
     def is_from_this_step(recorder: Recorder, count: Array) -> Array:
         """Whether the last of `count` slots was filled in this step."""
-        t, index = checkpoint.position.t, checkpoint.number
-        is_earlier = (index > 0) & recorder.reaches(jnp.maximum(count - 1, 0), t, index - 1)
-        return active & (count > 0) & ~is_earlier
+        return active & (count > 0) & ~recorder.reaches(jnp.maximum(count - 1, 0), reach)
 
-    def stride(parameters: Leaves, position: Position) -> tuple[Position, Step]:
+    def stride(parameters: Leaves, position: Position) -> tuple[tuple[Position, Step], Step]:
         wishes = [is_from_this_step(r, n) for r, n in zip(recorders, counts) if r.interpolates]
         progress = checkpoint._replace(position=position).resumed()
         problem = route.problem_of(parameters)
         system = dataclasses.replace(problem.system, field=problem.system.field.fenced())
-        taken = take_stride(
-            dataclasses.replace(problem, system=system), progress, active, lambda _: wishes
-        )
-        there = taken.there._replace(stepper=problem.solver.regridded(taken.there.stepper, grid))
-        return vary_like((there, taken.step), position)
+        problem = dataclasses.replace(problem, system=system)
+        taken = take_stride(problem, progress, active, lambda _: wishes)
+        if problem.has_breaks:
+            taken = repeat_break(problem, position, taken, hit, theta)
+        stepper = problem.solver.regridded(taken.there.stepper, arrival.grid)
+        there, step = vary_like((taken.there._replace(stepper=stepper), taken.step), position)
+        return floating((there, step)), step
 
-    (_, step), through_stride = eqx.filter_vjp(stride, route.parameters, checkpoint.position)
-    sums = (later.parameters, vary_like(jax.tree.map(jnp.zeros_like, step), checkpoint))
+    _, through_stride, step = eqx.filter_vjp(
+        stride, route.parameters, checkpoint.position, has_aux=True
+    )
+    sums = (later.parameters, vary_like(jax.tree.map(jnp.zeros_like, floating(step)), checkpoint))
     remaining = []
     for which, (recorder, count) in enumerate(zip(recorders, counts)):
 
@@ -193,7 +236,7 @@ def _through_entries(
             recorder = route.problem_of(parameters).recorders[which]
             return vary_like(floating(recorder.entry(slot, step)), step)
 
-        _, through_entry = jax.vjp(entry, route.parameters, step)
+        _, through_entry = eqx.filter_vjp(entry, route.parameters, step)
         added = jax.tree.map(
             jnp.add, sums, through_entry(read(route.entry_cotangents[which], slot))
         )
@@ -204,10 +247,12 @@ def _through_entries(
 
 def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _Cursor:
     """Steps from the latest checkpoint to the cursor, stacking checkpoints on the way."""
+    # Stops and events tie the steps to the solve's own end. One that passes the cursor serves too.
+    end = problem.interval.end if problem.has_breaks else cursor.t
     problem = dataclasses.replace(
         problem,
         control=problem.control if route.lengths is None else _Accepting(problem.control),
-        interval=dataclasses.replace(problem.interval, end=cursor.t),
+        interval=dataclasses.replace(problem.interval, end=end),
         recorders=[],
         max_steps=min(2 * problem.max_steps, NO_STEP_LIMIT),
     )
@@ -224,6 +269,12 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
         after, _, length = advance(problem, before, [])
         checkpoint = Checkpoint.of(before, length)
         accepted = after.accepted > before.accepted
+        if after.position.watch is not None:  # one event more must be the cursor's, found early
+            gap = lax.stop_gradient(problem.interval.distance(before.position.t, cursor.t))
+            is_beyond = after.position.watch.count > cursor.arrival.earlier_events
+            checkpoint = checkpoint._replace(
+                length=jnp.where(is_beyond, jnp.maximum(length, gap), length)
+            )
         arrived = accepted & _leads_to(problem, checkpoint, cursor)
         keep = arrived | (
             accepted & (checkpoint.number >= keep_at) & (cursor.depth < planned_slots)
@@ -244,16 +295,8 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
     return lax.while_loop(lambda carry: any_member(carry[0].status == RUNNING), turn, start)[2]
 
 
-class _Accepting(Control):
+class _Accepting(WrappedControl):
     """A control for steps that are known to have passed."""
-
-    control: Control
-
-    def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
-        return self.control.start(setting, slope)
 
     def judge(self, trial: Trial, state: Any) -> Verdict:
         return self.control.judge(trial, state)._replace(accept=trial.usable, cause=causes.NONE)
-
-    def next_stop(self, state: Any, end: Time) -> tuple[Time, Any]:
-        return self.control.next_stop(state, end)

@@ -14,14 +14,15 @@ from ..._plumbing import vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...solvers.layout import Layout
-from ..loop import Progress
 from ..plan import Outputs, Plan
-from .base import AbstractAdjoint, PlanOf
+from ..problem import Progress
+from .base import AbstractSweepingAdjoint, PlanOf
 from .continuous import (
     Method,
     cascade_of,
     last_time,
     outputs_from,
+    require_fixed_jumps,
     save_times,
     start_of,
     times_reached,
@@ -30,10 +31,20 @@ from .continuous import (
 )
 
 
-class AbstractContinuousAdjoint(AbstractAdjoint):
+class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
     """An adjoint whose forward mode solves the sensitivity equation."""
 
     def check(self, plan: Plan) -> None:
+        if plan.problem.conditions is not None:
+            raise ValueError(
+                f"`adjoint={type(self).__name__}()` cannot follow an `event`. Use the default "
+                "adjoint, or for a steady state `ImplicitAdjoint()`."
+            )
+        if plan.setting.solver.innermost.takes_pair_of_terms:
+            raise ValueError(
+                f"`adjoint={type(self).__name__}()` cannot use `SemiImplicitEuler`. Use the "
+                "default adjoint, which is exact for fixed steps."
+            )
         if len(save_times(plan)) != len(plan.problem.recorders):
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` takes its own steps, so it cannot "
@@ -52,6 +63,7 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
 
     def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
         plan = plan_of(parameters)
+        require_fixed_jumps(plan, parameters)
         # The tolerances are meant for the state, so the change must be of a like size.
         sizes = [
             jnp.max(jnp.abs(d) / typical_size(p), initial=0) for p, d in zip(parameters, tangents)
@@ -69,7 +81,7 @@ class AbstractContinuousAdjoint(AbstractAdjoint):
             return jax.jvp(slope, (parameters, y), (change, s))
 
         (y0, _), (dy0, dt0) = jax.jvp(lambda p: start_of(plan_of(p)), (parameters,), (change,))
-        start = (y0, dy0 - dt0 * plan.first_slope())
+        start = (y0, dy0 - dt0 * plan.origin().slope)
         method, mass = Method.like(plan), None
         if (given := plan.setting.system.mass) is not None:  # P s' + dP y' = f_y s + f_p dp
             own, moved = jax.jvp(

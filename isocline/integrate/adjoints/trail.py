@@ -7,8 +7,8 @@ from jax import Array
 from jaxtyping import PyTree
 
 from ..._plumbing import row
-from ..controllers.base import Control, Setting, Trial, Verdict
-from ..recorders import Recorder, Recording, Step
+from ..controllers.base import Setting, Trial, Verdict, WrappedControl
+from ..recorders import Reach, Recorder, Recording, Step
 from ..time import Interval, Time
 from .checkpoints import Tape
 
@@ -39,7 +39,7 @@ class TrailRecorder(Recorder):
     def slots(self) -> int:
         return 0
 
-    def reaches(self, slot: Array, end: Time, index: Array) -> Array:
+    def reaches(self, slot: Array, reach: Reach) -> Array:
         return jnp.array(False)
 
     def entry(self, slot: Array, step: Step) -> PyTree:
@@ -50,14 +50,14 @@ class TrailRecorder(Recorder):
         marks = Tape(_Mark(Time(times, times), jnp.full(_MARKS + 1, -1, jnp.int32)), jnp.int32(1))
         return Recording(jnp.int32(0), Trail(jnp.abs(example.piece.curve.y0), marks))
 
-    def record(self, recording: Recording, step: Step, index: Array, accepted: Array) -> Recording:
-        peak, marks = recording.entries
+    def record(self, recording: Recording, step: Step, reach: Reach, accepted: Array) -> Recording:
+        (peak, marks), index = recording.entries, reach.steps - 1
         peak = jnp.where(accepted, jnp.maximum(peak, self.entry(index, step)), peak)
         marks = marks.offer(_Mark(step.piece.start, index), accepted)
         return recording._replace(entries=Trail(peak, marks))
 
 
-class Guided(Control):
+class Guided(WrappedControl):
     """Lets no step cross more than two marks.
 
     Coming out of a quiet tail, steps grow tenfold each time, and would leap over an early
@@ -66,7 +66,6 @@ class Guided(Control):
 
     adaptive = True
 
-    control: Control
     marks: Array  # as `Trail.ahead_of` gives them
 
     def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:

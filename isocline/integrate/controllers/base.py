@@ -14,7 +14,9 @@ from ...solvers.base import AbstractSolver, Forecast
 from ...solvers.mass import Noise
 from ...solvers.system import System
 from ..faults import Fault
-from ..time import Interval, Time
+from ..time import Interval
+
+_UNCONTROLLED_SHARE = 1e-3
 
 
 class Setting(NamedTuple):
@@ -22,7 +24,7 @@ class Setting(NamedTuple):
 
     system: System
     solver: AbstractSolver
-    error_order: int | None
+    error_order: int | None  # None without an error estimate
     interval: Interval
     y0: Array
     dt0: Array | None
@@ -60,9 +62,17 @@ class Control(eqx.Module):
     def judge(self, trial: Trial, state: Any) -> Verdict:
         """Accepts or rejects a step, and sizes the next."""
 
-    def next_stop(self, state: Any, end: Time) -> tuple[Time, ArrayLike]:
-        """The time that the next step must not pass, and whether the solve ends there."""
-        return end, True
+    def fresh_length(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
+        """The step for a method that has lost its past. Only adaptive controls are asked."""
+        raise NotImplementedError
+
+    def bounded(self, length: Array) -> Array:
+        """The nearest length that it allows."""
+        return length
+
+    def scale(self, y0: Array, y1: Array) -> Array:
+        """How large an error in each component may be, on a step from `y0` to `y1`."""
+        return _UNCONTROLLED_SHARE * jnp.abs(y1 - y0)
 
     def too_tight(self, y: Array) -> Array:
         """For each component, whether rounding puts its tolerance out of reach."""
@@ -73,6 +83,28 @@ class Control(eqx.Module):
         return []
 
 
+class WrappedControl(Control):
+    """Acts as `control` does, but for what a subclass overrides."""
+
+    control: Control
+
+    def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
+        return self.control.start(setting, slope)
+
+    def fresh_length(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
+        return self.control.fresh_length(system, rest, y, slope)
+
+    def scale(self, y0: Array, y1: Array) -> Array:
+        return self.control.scale(y0, y1)
+
+
+class ControllerState(eqx.Module):
+    """The step that a controller would take next, and the errors that it remembers."""
+
+    _length: Array
+    _history: Any
+
+
 class AbstractStepSizeController(eqx.Module):
     """Chooses the steps of a solve."""
 
@@ -81,7 +113,7 @@ class AbstractStepSizeController(eqx.Module):
         return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float) else x, self)
 
     def given_times(self) -> list:
-        """The arrays of times that it holds."""
+        """The arrays of times that fix its steps."""
         return []
 
     @abc.abstractmethod

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import reduce_last
-from .base import Setting
+from ...solvers.system import System
+from ..time import Interval
 from .tolerance import Tolerance
 
 # So that a quiet start does not skip what the field does next.
@@ -18,10 +19,9 @@ _ERROR_TARGET = 0.5  # of the tolerance; the estimate leaves out a method's smal
 
 
 def estimate_first_step(
-    setting: Setting, slope: Array, tolerance: Tolerance, order: Array
+    system: System, interval: Interval, y: Array, slope: Array, tolerance: Tolerance, order: Array
 ) -> Array:
     """A step whose error should be well within the tolerance. It costs one field evaluation."""
-    interval, y = setting.interval, setting.y0
     span = jnp.where(jnp.isfinite(interval.length), interval.length, 1).astype(y.dtype)
 
     def in_tolerances(*vectors: Array) -> Array:
@@ -36,10 +36,8 @@ def estimate_first_step(
     probe = float(jnp.finfo(y.dtype).eps) ** 0.5 * reach
 
     h = interval.direction * probe.astype(interval.direction.dtype)
-    later = setting.system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
-    (turn,) = in_tolerances(
-        setting.system.differential_rows(later) - setting.system.times_mass(slope)
-    )
+    later = system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
+    (turn,) = in_tolerances(system.differential_rows(later) - system.times_mass(slope))
     # The rate that the first two derivatives suggest, times the probe. A step of length h then
     # errs by about size (h rate)^order.
     rate = jnp.maximum(probe * (speed / size), jnp.sqrt(probe * (turn / size)))

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._plumbing import select
 from ...errors import causes
 from ..faults import Fault, fault_where
 from ..time import Time, as_time_array
@@ -55,26 +54,13 @@ class StepTo(AbstractStepSizeController):
     def fit(self, setting: Setting) -> Control:
         if setting.dt0 is not None:
             raise ValueError("`StepTo` fixes every step, the first too. Pass `dt0=None`.")
-        return _GridControl(self.ts)
+        return _GridControl(jnp.full_like(setting.interval.direction, jnp.inf), self.ts)
 
 
-class _GridControl(Control):
-    """Proposes unlimited steps and lets the stops cut them. Its state indexes the next stop."""
+class _GridControl(_ConstantControl):
+    """Proposes unlimited steps, which the stops then cut."""
 
     ts: Time
-
-    def start(self, setting: Setting, slope: Array) -> tuple[Array, Array, int]:
-        return jnp.full_like(setting.interval.direction, jnp.inf), jnp.int32(1), 0
-
-    def judge(self, trial: Trial, state: Array) -> Verdict:
-        unlimited = jnp.full_like(trial.length, jnp.inf)
-        return Verdict(
-            trial.usable, unlimited, state + trial.usable.astype(state.dtype), causes.NONE
-        )
-
-    def next_stop(self, state: Array, end: Time) -> tuple[Time, Array]:
-        is_last = state >= len(self.ts.value) - 1
-        return select(is_last, end, self.ts.at(state)), is_last
 
     def faults(self, setting: Setting) -> list[Fault]:
         interval, ts = setting.interval, self.ts

@@ -17,7 +17,9 @@ from jaxtyping import PyTree
 
 from ..._plumbing import select
 from ...errors import causes
+from ...solvers.system import System
 from ..faults import Fault, fault_where
+from ..time import Interval, as_time_array
 from .base import AbstractAdaptiveStepSizeController, Control, Setting, Trial, Verdict
 from .first_step import estimate_first_step
 from .rough import at_least, at_most, rough_exp, rough_log
@@ -27,6 +29,10 @@ from .tolerance import Tolerance, rms_norm
 _LEAST_REMEMBERED_RATIO = 1e-2
 # A rejected step shrinks by at least this, even with `safety=1`.
 _LEAST_RETREAT = 0.95
+
+
+def _times(name: str) -> Callable:
+    return lambda times: None if times is None else as_time_array(times, name)
 
 
 class PIDController(AbstractAdaptiveStepSizeController):
@@ -51,6 +57,8 @@ class PIDController(AbstractAdaptiveStepSizeController):
         factormax: The greatest such ratio.
         safety: The share of the longest acceptable step to aim for.
         error_order: The power of the step in the error estimate; by default the solver's.
+        step_ts: Times to step to, as in `ClipStepSizeController`.
+        jump_ts: Times at which the field jumps, likewise.
     """
 
     rtol: PyTree
@@ -66,6 +74,8 @@ class PIDController(AbstractAdaptiveStepSizeController):
     factormax: ArrayLike = 10.0
     safety: ArrayLike = 0.9
     error_order: ArrayLike | None = None
+    step_ts: Any = eqx.field(default=None, kw_only=True, converter=_times("step_ts"))
+    jump_ts: Any = eqx.field(default=None, kw_only=True, converter=_times("jump_ts"))
 
     def __check_init__(self) -> None:
         if not callable(self.norm):
@@ -86,7 +96,8 @@ class PIDController(AbstractAdaptiveStepSizeController):
         if setting.error_order is None:
             raise ValueError(
                 f"`solver={type(setting.solver).__name__}()` has no error estimate, which a "
-                "`PIDController` needs. Use `Heun()` or `Tsit5()`, or take fixed steps."
+                "`PIDController` needs. Use `Heun()` or `Tsit5()`, wrap it in `HalfSolver`, or "
+                "take fixed steps."
             )
 
         def real(value: ArrayLike) -> Array:
@@ -109,7 +120,7 @@ class PIDController(AbstractAdaptiveStepSizeController):
             dtmax=length(self.dtmax),
             force_dtmin=self.force_dtmin,
             follows_solver=self.error_order is None,
-            finest=setting.solver.finest_tolerance,
+            finest=setting.solver.innermost.finest_tolerance,
         )
 
 
@@ -156,12 +167,19 @@ class _PIDControl(Control):
 
     def start(self, setting: Setting, slope: Array) -> tuple[Array, _History, int]:
         if setting.dt0 is None:
-            length = estimate_first_step(setting, slope, self.tolerance, self.order)
+            length = self.fresh_length(setting.system, setting.interval, setting.y0, slope)
         else:
-            length = jnp.abs(setting.dt0)
+            length = self.bounded(jnp.abs(setting.dt0))
         zero = jnp.zeros_like(self.order)
         history = _History(zero, None if self.gains[2] is None else zero, jnp.zeros_like(length))
-        return self._bounded(length), history, int(setting.dt0 is None)
+        return length, history, int(setting.dt0 is None)
+
+    def fresh_length(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
+        length = estimate_first_step(system, rest, y, slope, self.tolerance, self.order)
+        return self.bounded(length)
+
+    def scale(self, y0: Array, y1: Array) -> Array:
+        return self.tolerance.scale(y0, y1)
 
     def judge(self, trial: Trial, state: _History) -> Verdict:
         assert trial.error is not None
@@ -194,7 +212,7 @@ class _PIDControl(Control):
         most = jnp.where(accept, self.factormax, _LEAST_RETREAT)
         most = jnp.where(trial.usable, most, self.factormin)
         shortest, longest = (
-            self._bounded(trial.length, factor) for factor in (self.factormin, most)
+            self.bounded(trial.length, factor) for factor in (self.factormin, most)
         )
         length = trial.length * rough_exp(growth).astype(trial.length.dtype)
         length = at_most(at_least(length, shortest), longest)
@@ -206,7 +224,7 @@ class _PIDControl(Control):
     def too_tight(self, y: Array) -> Array:
         return self.tolerance.is_below(self.finest, y)
 
-    def _bounded(self, length: Array, factor: ArrayLike = 1) -> Array:
+    def bounded(self, length: Array, factor: ArrayLike = 1) -> Array:
         length = length * jnp.asarray(factor, length.dtype)
         # The cap keeps the time finite when the end is not.
         length = at_most(length, jnp.finfo(self.order.dtype).max.astype(length.dtype) / 2**32)

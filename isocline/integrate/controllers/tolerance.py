@@ -1,12 +1,10 @@
 """Tolerances, and the size of an error measured against them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
@@ -14,6 +12,7 @@ from ..._plumbing import Traced
 from ...errors import causes
 from ...solvers.layout import Layout
 from ...solvers.mass import Noise
+from ...solvers.states import spread_over_state
 from ..faults import Fault, fault_where
 from .rough import at_least
 
@@ -74,32 +73,3 @@ class Tolerance(eqx.Module):
         good = (rtol >= 0) & (atol >= 0) & (rtol + atol > 0) & jnp.isfinite(rtol)
         culprit = jnp.where((atol >= 0), rtol, atol)
         return fault_where(causes.TOLERANCE, ~good, culprit)
-
-
-def spread_over_state(given: PyTree, name: str, layout: Layout, y: Array) -> Array:
-    """A scalar, or one number for each component of the flat state."""
-
-    def as_array(value: Any) -> Array:
-        numbers = jax.tree.leaves(value)
-        if not numbers or not all(eqx.is_array_like(x) and np.isrealobj(x) for x in numbers):
-            raise TypeError(f"`{name}` must be a real number, array or pytree, not {value!r}.")
-        return jnp.asarray(value).astype(layout.dtype)
-
-    if given is None or (eqx.is_array_like(given) and np.ndim(given) == 0):
-        return as_array(given)
-
-    def cover(value: Any, state: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(as_array(value), leaf.shape), state)
-
-    state = layout.unflatten(y)
-    try:
-        if jax.tree.structure(given).num_leaves > layout.structure.num_leaves:
-            # Lists of numbers stand for arrays.
-            return layout.spread(jax.tree.map(lambda x, value: cover(value, x), state, given))
-        return layout.spread(jax.tree.map(cover, given, state))
-    except ValueError:
-        raise ValueError(
-            f"`{name}` does not fit the state, whose leaves have shapes "
-            f"{jax.tree.map(lambda leaf: str(leaf.shape), state)}. Give a scalar, an array that "
-            "broadcasts to each leaf, or a pytree of those with the structure of `y0`."
-        ) from None

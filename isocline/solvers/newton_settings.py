@@ -2,24 +2,25 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..solvers.base import AbstractSolver
-from ..solvers.newton import Newton
-from ..solvers.system import System
-from .controllers.base import AbstractStepSizeController
-from .controllers.pid import PIDController
-from .controllers.tolerance import spread_over_state
+from .base import AbstractSolver
+from .newton import Newton
+from .states import spread_over_state
+from .system import System
 
 _ADAPTIVE_ITERATIONS, _FIXED_ITERATIONS = 7, 50
 
 
-def with_newton(
-    system: System, solver: AbstractSolver, controller: AbstractStepSizeController, y0: Array
-) -> System:
-    """Each tolerance is the tighter of the root finder's and the controller's, or near rounding."""
+def with_newton(system: System, solver: AbstractSolver, controller: Any, y0: Array) -> System:
+    """Each tolerance is the tighter of the root finder's and the controller's, or near rounding.
+
+    With fixed steps, `controller` is None.
+    """
+    solver = solver.innermost
     if not solver.reads_tolerances:
         return system
     root_finder = getattr(solver, "root_finder", None)
@@ -29,7 +30,7 @@ def with_newton(
         flat = [spread_over_state(x, name, system.layout, y0) for x in given if x is not None]
         return functools.reduce(jnp.minimum, flat) if flat else None
 
-    is_fixed, rtol = not isinstance(controller, PIDController), tolerance("rtol")
+    is_fixed, rtol = controller is None, tolerance("rtol")
     newton = Newton(
         rtol=jnp.asarray(jnp.finfo(y0.dtype).eps ** 0.6, y0.dtype) if rtol is None else rtol,
         atol=tolerance("atol"),

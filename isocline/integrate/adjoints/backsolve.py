@@ -1,0 +1,100 @@
+"""The adjoint equation beside a second, backward solve for the state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._plumbing import Traced, require_instance
+from ...solvers.base import AbstractSolver
+from ..controllers import AbstractStepSizeController, ConstantStepSize
+from ..controllers.clip import split_times, unclipped
+from ..controllers.tolerance import rms_norm
+from ..plan import Plan
+from ..recorders import AtTimes, Recorder, Recording
+from ..request import step_limit
+from ..stops import GivenTimes
+from ..time import Time
+from .backward import AbstractBackwardAdjoint
+from .continuous import (
+    Method,
+    save_times,
+)
+
+
+class BacksolveAdjoint(AbstractBackwardAdjoint):
+    """Gradients in constant memory, by solving for the state again, backwards, beside the adjoint.
+
+    That is unstable wherever the solution forgets its past, so it is not for stiff or strongly
+    damped problems. With adaptive steps, a backward solve that strays from the saved states fails.
+    Its forward mode is that of `ForwardSensitivity`.
+
+    Args:
+        **kwargs: `solver`, `stepsize_controller`, `dt0`, `max_steps` and `throw` for the backward
+            solve, where they should differ from the forward one's. `adjoint` has no effect.
+    """
+
+    _retraces = True
+    kwargs: dict[str, Any]
+
+    def __init__(self, **kwargs: Any):
+        known = {"solver", "stepsize_controller", "dt0", "max_steps", "throw", "adjoint"}
+        if unknown := sorted(kwargs.keys() - known):
+            raise ValueError(f"`BacksolveAdjoint` takes {sorted(known)}, but was given {unknown}.")
+        if "solver" in kwargs:
+            require_instance(kwargs["solver"], "solver", AbstractSolver, "Tsit5()")
+        controller = kwargs.get("stepsize_controller", ConstantStepSize())
+        kind = AbstractStepSizeController
+        require_instance(controller, "stepsize_controller", kind, "PIDController(...)")
+        step_limit(kwargs.get("max_steps"), saves_each_step=False)
+        self.kwargs = kwargs
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        if plan.setting.system.mass is not None:
+            raise ValueError(
+                "`BacksolveAdjoint` cannot take a `mass_matrix`. Use the default adjoint, "
+                "`InterpolatingAdjoint` or `ForwardSensitivity`."
+            )
+
+    def _method(self, plan: Plan) -> Method:
+        same, dt0 = super()._method(plan), self.kwargs.get("dt0", plan.setting.dt0)
+        dtype = plan.setting.interval.direction.dtype
+        controller, *own = unclipped(self.kwargs.get("stepsize_controller", same.controller))
+        steps, jumps = lax.stop_gradient(split_times(own[0], own[1], dtype))
+        return Method(
+            self.kwargs.get("solver", same.solver),
+            controller,
+            None if dt0 is None else jnp.abs(jnp.asarray(dt0, dtype)),
+            self.kwargs.get("max_steps", same.max_steps),
+            GivenTimes(same.breaks.steps + steps, same.breaks.jumps + jumps),
+        )
+
+    def _throws(self, plan: Plan) -> bool:
+        return self.kwargs.get("throw", plan.throw)
+
+    def _recorders(self, plan: Plan) -> list[Recorder]:
+        state = Traced(lambda t, y: y, plan.setting.interval.start.value, plan.setting.y0)
+        return [AtTimes(user.times, state, user.interval) for user in save_times(plan)]
+
+    def _saved(
+        self, plan: Plan, own: list[Recording], which: int, times: Time
+    ) -> tuple[Array, Array]:
+        ys = own[which].entries[:-1]
+        return ys, jax.vmap(plan.setting.system.field)(times.value, ys)
+
+    def _at_end(self, plan: Plan, own: list[Recording], t: Time, y: Array) -> tuple[Array, Array]:
+        return y[None], plan.setting.system.field(t.value, y)[None]
+
+    def _recall(self, plan: Plan, own: list[Recording], t: Array, retraced: Array) -> Array:
+        return retraced
+
+
+def adjoint_rms_seminorm(parts: tuple) -> Array:
+    """A `norm` for the controller of a `BacksolveAdjoint` that ignores the parameters' gradients.
+
+    Their errors do not feed back into the solve, so this saves steps: Kidger, Chen & Lyons (2021),
+    ICML, PMLR 139, 5443-5452.
+    """
+    return rms_norm(parts[:2])

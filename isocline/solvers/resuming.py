@@ -1,0 +1,72 @@
+"""What one solve, or one step taken by hand, hands to the next."""
+
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from .base import AbstractSolver
+
+
+class SolverState(eqx.Module):
+    """What a solver has learnt: the past of `BDF`, or the method that `Auto` is using.
+
+    It notes where it was taken, so a past is never used after the state or the time has changed.
+    """
+
+    _t: Array
+    _y: Array
+    _heading: Array  # the direction of time; 0 if the past does not lead smoothly to this point
+    _memory: Any
+
+    @classmethod
+    def of(
+        cls, solver: "AbstractSolver", state: Any, t: Array, y: Array, heading: Array
+    ) -> "SolverState":
+        return cls(*lax.stop_gradient((t, y, heading)), solver.memory(state))
+
+
+def resumed(
+    solver: "AbstractSolver",
+    fresh: Any,
+    given: SolverState,
+    t: Array,
+    y: Array,
+    heading: Array,
+    made_jump: ArrayLike,
+) -> Any:
+    """The stepper's `fresh` state at `(t, y)`, with what it can use of the `given` one."""
+    own = solver.memory(fresh)
+    if own is None or given._memory is None:
+        return fresh
+    if not has_form_of(given._memory, own):
+        raise ValueError(
+            "`solver_state` is from another kind of solver, or from a state of another size or "
+            "precision. Pass the one that this solve goes on from, or leave it out."
+        )
+    goes_on = (given._t.astype(t.dtype) == t) & jnp.all(given._y == y)
+    goes_on &= (given._heading.astype(heading.dtype) == heading) & ~jnp.asarray(made_jump)
+    return solver.recalling(fresh, given._memory, goes_on)
+
+
+def has_form_of(tree: Any, model: Any) -> bool:
+    def form(tree: Any) -> tuple:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+    return form(tree) == form(model)
+
+
+def require_resumable(solver_state: Any, made_jump: Any) -> None:
+    if solver_state is not None and not isinstance(solver_state, SolverState):
+        raise TypeError(
+            f"`solver_state` is a `{type(solver_state).__name__}`. Pass what `solver.init` or "
+            "`solver.step` gave, or `sol.solver_state` from `SaveAt(solver_state=True)`."
+        )
+    is_flag = eqx.is_array_like(made_jump) and jax.typeof(made_jump).shape == ()
+    if made_jump is not None and not (is_flag and jnp.result_type(made_jump) == jnp.bool_):
+        raise TypeError(f"`made_jump` must be True, False or None, not {made_jump!r}.")
