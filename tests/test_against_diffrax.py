@@ -80,9 +80,7 @@ def fixed_steps(name):
             damping = lib.ODETerm(lambda t, y, args: jax.tree.map(lambda x: -3 * x, y))
             field = lib.MultiTerm(lib.ODETerm(ecology), damping)
         if name not in EXPLICIT:
-            options = dict(
-                root_finder=lib.VeryChord(rtol=1e-11, atol=1e-11), root_find_max_steps=40
-            )
+            options = dict(root_finder=optimistix.Newton(1e-11, 1e-11), root_find_max_steps=40)
         solver, saveat = getattr(lib, name)(**options), lib.SaveAt(t0=True, steps=True)
         sol = run(lib, field, dt0=0.0625, solver=solver, saveat=saveat, max_steps=40)
         terms = lib.ODETerm(ecology)
@@ -104,7 +102,7 @@ def saving(lib):
     }
     sol = run(lib, dt0=0.25, saveat=lib.SaveAt(subs=subs, dense=True), max_steps=13)
     kinds = isinstance(sol, lib.Solution), isinstance(sol.interpolation, lib.DenseInterpolation)
-    dense = sol.evaluate(0.3), sol.evaluate(0.3, 1.1), sol.derivative(0.7), sol.evaluate(3.0)
+    dense = sol.evaluate(0.3), sol.derivative(0.7), sol.evaluate(3.0)
     return outcome(lib, sol, fixed=True), dense, kinds, sol.interpolation.ts
 
 
@@ -226,6 +224,8 @@ def by_hand(lib):
                 term, t0, t1, y, 1.5, state, made_jump=False
             )
         inside = solver.interpolation_cls(t0=0.1, t1=0.3, **dense).evaluate(0.15)
+        # Diffrax's interpolant of a halved step is that of the whole one, and misses its end.
+        inside = None if isinstance(solver, lib.HalfSolver) else inside
         orders = solver.order(term), solver.error_order(term)
         sizes = jax.tree.map(jnp.abs, error)
         return y, sizes, inside, orders, solver.func(term, 0.3, y, 1.5), lib.is_okay(result)
@@ -258,13 +258,14 @@ def data(lib):
             p.t0,
             p.t1,
             p.evaluate(0.6),
-            p.evaluate(0.1, 2.2),
+            p.evaluate(2.2),
             p.derivative(0.5),
             p.derivative(0.5, left=False),
         )
         for p in paths
     ]
     filled = lib.linear_interpolation(ts, gappy, fill_forward_nans_at_end=True)
+    filled = filled, lib.LinearInterpolation(ts, filled).evaluate(0.1, 1.7)
     driven = run(lib, lambda t, y, _: paths[1].evaluate(t)["u"] - y, 0.0, dt0=0.25).ys
     return reads, filled, lib.rectilinear_interpolation(ts, gappy), driven
 

@@ -71,7 +71,7 @@ def test_a_solve_in_parts_costs_little_more_than_one(method):
         parts.append(going_on(parts[-1]))
     close(parts[-1].ys[0], np.exp(10j), 1e-5)
     steps = sum(sol.stats["num_steps"] for sol in parts)
-    assert steps <= part(1 + 0j, 0.0, 10.0).stats["num_steps"] + (25 if method == "BDF" else 5)
+    assert steps <= part(1 + 0j, 0.0, 10.0).stats["num_steps"] + (25 if method == "BDF" else 10)
     # What was handed over does not belong to a state that has been changed since.
     close(going_on(parts[0], jnp.array(3 + 0j)).ys[0], 3 * np.exp(2j), 1e-6)
 

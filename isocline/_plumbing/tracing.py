@@ -12,6 +12,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from .sharding import hoist_constants, vary, varying_axes
 
+_FREE_OPERATIONS = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze"}
+
 
 class Traced(eqx.Module):
     """A function of arrays whose closure has become pytree leaves.
@@ -57,6 +59,12 @@ class Traced(eqx.Module):
         unfenced, result = self._evaluate, copy.copy(self)
         object.__setattr__(result, "_evaluate", evaluate)
         return result
+
+    @property
+    def operations(self) -> int:
+        """The size of its program, which says what a copy of it costs to compile."""
+        names = (equation.primitive.name for equation in equations(self.jaxpr))
+        return sum(name not in _FREE_OPERATIONS for name in names)
 
     def reads(self, position: int) -> bool:
         """Whether the function looks at its array argument at `position` at all."""

@@ -20,6 +20,9 @@ from .sighting import sight
 from .stride import next_stop
 from .time import Interval, Time
 
+# A step that a stop cut below this share of its length says nothing about the next.
+_SLIVER = 0.25
+
 
 class _Outcome(NamedTuple):
     there: Position
@@ -36,7 +39,8 @@ def meet_breaks(
     """The attempt and its verdict, once stops and events have had their say."""
     here, accept = progress.position, running & verdict.accept
     there = _past_stop(problem, stride, stride.lands)
-    length = _beside_stops(problem, progress, stride, verdict, there)
+    verdict = _beside_stops(problem, progress, stride, verdict, there)
+    length = verdict.length
     is_eventful = _is_jump(problem, here, stride.lands)
     if problem.conditions is not None:
         there, is_quiet = _glanced_at(problem, stride.step, there)
@@ -113,17 +117,18 @@ def _is_jump(problem: Problem, here: Position, has_landed: Array) -> Array:
 
 def _beside_stops(
     problem: Problem, progress: Progress, stride: Stride, verdict: Verdict, there: Position
-) -> Array:
-    """The next length, such that a step cut short by a stop does not hold back the later ones."""
-    length, attempted = verdict.length, jnp.abs(stride.step.piece.h)
+) -> Verdict:
+    """The verdict, such that a step cut short by a stop does not hold back the later ones."""
     if problem.stops is None or not problem.control.adaptive:
-        return length
+        return verdict
     if problem.solver.is_multistep:  # it recovers slowly from a sliver, so it leaves none
         remaining = problem.interval.distance(there.t, next_stop(problem, there)[0])
-        halves = verdict.accept & (length < remaining) & (remaining < 2 * length)
-        return lax.stop_gradient(jnp.where(halves, remaining / 2, length))
-    had_room = stride.lands & verdict.accept & (length >= attempted)
-    return jnp.where(had_room, jnp.maximum(length, progress.length), length)
+        halves = verdict.accept & (verdict.length < remaining) & (remaining < 2 * verdict.length)
+        length = jnp.where(halves, remaining / 2, verdict.length)
+        return verdict._replace(length=lax.stop_gradient(length))
+    is_sliver = jnp.abs(stride.step.piece.h) < _SLIVER * progress.length
+    unchanged = verdict._replace(length=progress.length, state=progress.controller)
+    return select(verdict.accept & is_sliver, unchanged, verdict)
 
 
 def _glanced_at(problem: Problem, step: Step, there: Position) -> tuple[Position, Array]:

@@ -14,8 +14,6 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
-from .._plumbing import vary_like
-
 
 class AbstractProgressMeter(eqx.Module):
     """Shows how far a solve has come. Its state is a pytree of arrays."""
@@ -55,16 +53,16 @@ class TextProgressMeter(AbstractProgressMeter):
         return _on_host(_print, jnp.float32(0))
 
     def step(self, state: Array, progress: Array) -> Array:
-        progress = vary_like(jnp.asarray(progress).astype(jnp.float32), state)
+        progress = jnp.asarray(progress).astype(jnp.float32)
         is_due = progress - state >= jnp.asarray(self.minimum_increase).astype(jnp.float32)
-        # Reading `state` orders the calls.
-        return lax.cond(is_due, lambda: _on_host(_print, progress, state), lambda: state)
+        _if_due(is_due, _print, progress)
+        return jnp.where(is_due, progress, state)
 
     def close(self, state: Array) -> None:
-        lax.cond(state < 1, lambda: _on_host(_print, jnp.ones_like(state), state), lambda: state)
+        _if_due(state < 1, _print, jnp.ones_like(state))
 
 
-def _print(progress: np.ndarray, *_: Any) -> np.ndarray:
+def _print(progress: np.ndarray) -> np.ndarray:
     print(f"{100 * float(progress):.2f}%", flush=True)
     return progress
 
@@ -95,9 +93,8 @@ class TqdmProgressMeter(AbstractProgressMeter):
         return _Bar(_on_host(_open_bar, jnp.int32(0)), jnp.int32(0))
 
     def step(self, state: _Bar, progress: Array) -> _Bar:
-        is_due = state.steps % self.refresh_steps == 0
-        key = lax.cond(is_due, lambda: _on_host(_move_bar, state.key, progress), lambda: state.key)
-        return _Bar(key, state.steps + 1)
+        _if_due(state.steps % self.refresh_steps == 0, _move_bar, state.key, progress)
+        return state._replace(steps=state.steps + 1)
 
     def close(self, state: _Bar) -> None:
         _on_host(_close_bar, state.key)
@@ -111,10 +108,9 @@ def _open_bar(_: np.ndarray) -> np.int32:
     return np.int32(key)
 
 
-def _move_bar(key: np.ndarray, progress: Any) -> np.ndarray:
+def _move_bar(key: np.ndarray, progress: Any) -> None:
     if (bar := _BARS.get(int(key))) is not None:  # the devices of a mesh may share a key
         bar.update(min(100 * float(progress), 100) - bar.n)
-    return key
 
 
 def _close_bar(key: np.ndarray) -> np.ndarray:
@@ -124,7 +120,11 @@ def _close_bar(key: np.ndarray) -> np.ndarray:
     return key
 
 
-def _on_host(function: Callable, first: Array, *others: Array) -> Array:
-    """`function(first, *others)`, which is like `first`."""
-    shape = jax.ShapeDtypeStruct(first.shape, first.dtype)
-    return vary_like(io_callback(function, shape, first, *others), first)
+def _on_host(function: Callable, x: Array) -> Array:
+    """`function(x)`, which is like `x`. What reads the result comes after the call."""
+    return io_callback(function, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+def _if_due(is_due: Array, function: Callable, *arguments: Array) -> None:
+    # Not an `io_callback`, which `vmap` refuses inside a branch.
+    lax.cond(is_due, lambda: jax.debug.callback(function, *arguments), lambda: None)

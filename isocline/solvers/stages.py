@@ -61,7 +61,7 @@ def entry(table: np.ndarray, i: Index, dtype: np.dtype) -> Any:
 
 def slopes_at(system: System, ts: list[Array], ys: list[Array]) -> list[Array]:
     """The field at several points."""
-    if len(ts) * system.operations <= _MOST_OPERATIONS_WRITTEN_OUT / 2:
+    if len(ts) * system.field.operations <= _MOST_OPERATIONS_WRITTEN_OUT / 2:
         return list(map(system.field, ts, ys))
     return list(lax.map(lambda point: system.field(*point), (jnp.stack(ts), jnp.stack(ys))))
 
@@ -75,7 +75,9 @@ def extend(
 ) -> tuple[Stages, Carry]:
     """Runs `stage(i, stages, carry)` for each `i` that is missing from the first `count`."""
     known = len(stages.vectors)
-    if (count - known) * system.operations <= _MOST_OPERATIONS_WRITTEN_OUT or count - known < 2:
+    if (
+        count - known
+    ) * system.field.operations <= _MOST_OPERATIONS_WRITTEN_OUT or count - known < 2:
         for i in range(known, count):
             stages, carry = stage(i, stages, carry)
         return stages, carry

@@ -6,14 +6,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from .._plumbing import Traced, equations
+from .._plumbing import Traced
 from ..linalg.sparse.structure import Structure
 from ..linalg.systems.stepping import Divisor, Matrix, step_matrix, times
 from .layout import Layout
 from .mass import Constraints, Mass
 from .newton import Newton
-
-_FREE_OPERATIONS = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze"}
 
 
 class Parts(NamedTuple):
@@ -68,12 +66,6 @@ class System(eqx.Module):
     @property
     def is_autonomous(self) -> bool:
         return not self.field.reads(0)
-
-    @property
-    def operations(self) -> int:
-        """The size of the field's program, which says what a copy of it costs to compile."""
-        names = (equation.primitive.name for equation in equations(self.field.jaxpr))
-        return sum(name not in _FREE_OPERATIONS for name in names)
 
     @property
     def implicit(self) -> "System":

@@ -2,7 +2,7 @@
 
 A replay is compiled apart from the solve and may round differently, so it may not repeat the same
 steps. It is therefore aimed at a time rather than a count, under the solve's own error control.
-The event that ended a step is not searched for again: the position after the step says which it was.
+The event that ended a step is not searched for again: the position after it says which it was.
 """
 
 import dataclasses

@@ -78,6 +78,11 @@ class Conditions(eqx.Module):
         return bool(self._of_kind(_REAL))
 
     @property
+    def operations(self) -> int:
+        """The size of the real conditions' programs."""
+        return sum(member.test.operations for member in self._of_kind(_REAL) if member.test)
+
+    @property
     def has_effects(self) -> bool:
         return any(member.effect is not None for member in self.members)
 

@@ -32,7 +32,7 @@ class _Root(NamedTuple):
 def cut(
     system: System, conditions: Conditions, piece: Piece, leader: Array, theta: Array
 ) -> tuple[Time, Array]:
-    """The point at `theta`, which moves with the zero of the real entry `leader` if there is one."""
+    """The point at `theta`, which moves with the zero of the real entry `leader`, if any."""
     y = piece.curve.value(theta.astype(piece.curve.y0.dtype))
     if conditions.has_real:
         field = lax.stop_gradient(system.field) if system.mass is None else None

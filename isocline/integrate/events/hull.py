@@ -7,14 +7,16 @@ coefficients say how far off it may be.
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...solvers.stages import combined
+from ...solvers.stages import Stages
 
 LEAST_DEGREE = 4
 _DOUBT = 2, 8  # the weights of the last two Chebyshev coefficients
@@ -32,30 +34,38 @@ def _weights(degree: int) -> np.ndarray:
     bernstein = np.array([math.comb(degree, i) for i in k]) * x**k * (1 - x) ** (degree - k)
     chebyshev = np.polynomial.chebyshev.chebvander(2 * x[:, 0] - 1, degree)
     tail = np.array(_DOUBT)[:, None] * np.linalg.inv(chebyshev)[-2:]
-    return np.vstack([np.linalg.inv(bernstein), tail])
+    weights = np.vstack([np.linalg.inv(bernstein), tail])
+    return np.where(np.abs(weights) < 1e-12, 0, weights)
 
 
 class Hull(NamedTuple):
-    """Of several functions, side by side."""
+    """Of several functions, side by side. Its sums are written out, so that XLA fuses them."""
 
-    coefficients: Array
+    coefficients: list[Array]
     doubt: Array
 
     @classmethod
-    def of(cls, samples: Array) -> "Hull":
-        """Row i of `samples` holds the values at node i."""
-        largest = float(jnp.finfo(samples.dtype).max) ** 0.5  # a threshold may be infinite
-        samples = jnp.clip(samples, -largest, largest)
-        sums = combined(_weights(len(samples) - 1), samples - samples[:1])
-        return cls(samples[:1] + sums[:-2], jnp.abs(sums[-2]) + jnp.abs(sums[-1]))
+    def of(cls, samples: list[Array]) -> "Hull":
+        """`samples[i]` holds the values at node i."""
+        largest = float(jnp.finfo(samples[0].dtype).max) ** 0.5  # a threshold may be infinite
+        first, *others = (jnp.where(jnp.isinf(x), jnp.sign(x) * largest, x) for x in samples)
+        changes = Stages([other - first for other in others])
+        *rises, before_last, last = map(changes.combine, _weights(len(others))[1:, 1:])
+        return cls([first, *(first + rise for rise in rises)], jnp.abs(before_last) + jnp.abs(last))
 
     def keeps_its_sign(self) -> Array:
-        leads = jnp.sign(self.coefficients[:1]) * self.coefficients
-        return jnp.all(leads > self.doubt[None], axis=0)
+        return self._have_one_sign(self.coefficients)
 
     def is_monotone(self) -> Array:
-        rises = jnp.diff(self.coefficients, axis=0)
-        return jnp.all(jnp.sign(rises[:1]) * rises > self.doubt[None], axis=0)
+        return self._have_one_sign([b - a for a, b in itertools.pairwise(self.coefficients)])
 
-    def is_within(self, low: Array, high: Array) -> Array:
-        return jnp.all((self.coefficients >= low[None]) & (self.coefficients <= high[None]), axis=0)
+    def is_within(self, side: Array, low: Array, high: Array) -> Array:
+        """Whether it lies between `low` and `high`, once multiplied by `side`."""
+        return _all((side * x >= low) & (side * x <= high) for x in self.coefficients)
+
+    def _have_one_sign(self, values: list[Array]) -> Array:
+        return _all(x > self.doubt for x in values) | _all(x < -self.doubt for x in values)
+
+
+def _all(flags: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.logical_and, flags)

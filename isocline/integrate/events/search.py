@@ -16,13 +16,14 @@ from jax import Array, lax
 
 from ..._plumbing import any_member, row, select, this_member, vary_like
 from ..recorders import Step
-from .conditions import Conditions
+from .conditions import Conditions, any_of
 from .hull import LEAST_DEGREE, Hull, nodes
 from .watch import CLEAR, Bearing, Margins, Watch, is_wanted
 
 # Samples are believed in a window this narrow; and after this many windows, in a wider one.
 _NARROW, _PATIENCE, _NARROW_AFTERWARDS = 2.0**-20, 192, 2.0**-7
 _MOST_GROWTH = 4  # of a window, over a whole step in which nothing happened
+_MOST_OPERATIONS_WRITTEN_OUT = 200  # in the copies of the conditions for one step
 _MOST_REFINEMENTS = 200
 
 Values = Callable[[Array], Array]
@@ -61,14 +62,17 @@ def _sampled(values: Values, first: Array, thetas: Array) -> Array:
 def glance(conditions: Conditions, step: Step, watch: Watch) -> tuple[Watch, Array]:
     """The watch at the end of a step, and whether that is all there is to know."""
     bearing, length = watch.bearing, jnp.abs(step.piece.h)
-    thetas = jnp.asarray(nodes(_degree(step)), step.piece.h.dtype)
-    samples = _sampled(values_along(conditions, step), bearing.values, thetas)
+    thetas, values = nodes(_degree(step)).astype(length.dtype), values_along(conditions, step)
+    if len(thetas) * conditions.operations <= _MOST_OPERATIONS_WRITTEN_OUT:
+        samples = [bearing.values, *(values(jnp.asarray(theta)) for theta in thetas[1:])]
+    else:
+        samples = list(_sampled(values, bearing.values, jnp.asarray(thetas)))
     is_quiet = (bearing.state == CLEAR) & Hull.of(samples).keeps_its_sign()
     later = watch._replace(
         bearing=bearing._replace(values=samples[-1]),
         horizon=jnp.maximum(watch.horizon, _MOST_GROWTH * length),
     )
-    return later, jnp.all(is_quiet) & (length <= watch.horizon)
+    return later, ~any_of(~is_quiet) & (length <= watch.horizon)
 
 
 class _Bracket(NamedTuple):
@@ -136,9 +140,9 @@ def search(
 
 def _is_plain(samples: Array, bearing: Bearing, margins: Margins, start: Array) -> Array:
     """For each condition, whether the samples of a window tell all that it does there."""
-    hull, (low, high) = Hull.of(samples), bearing.band(margins)
+    hull, (low, high) = Hull.of(list(samples)), bearing.band(margins)
     is_flat = jnp.all(jnp.abs(samples) <= margins.noise[None], axis=0)
-    lies_still = Hull(bearing.side[None] * hull.coefficients, hull.doubt).is_within(low, high)
+    lies_still = hull.is_within(bearing.side, low, high)
     # A hop off the surface can be too short for any fit of a long window to show.
     may_hide_a_hop = (start == 0) & (bearing.side * samples[-1] < low)
     return jnp.where(
