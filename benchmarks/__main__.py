@@ -10,6 +10,7 @@ import jax
 
 from . import (
     compile_time,
+    events,
     gradients,
     large,
     linear_algebra,
@@ -30,6 +31,7 @@ SUITES = {
     "scaling": scaling,
     "compile": compile_time,
     "gradients": gradients,
+    "events": events,
     "linalg": linear_algebra,
 }
 

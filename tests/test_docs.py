@@ -82,3 +82,19 @@ def test_the_feed_of_the_reaction_diffusion_system_is_fitted(tmp_path):
     )
     assert abs(float(re.search(r"Fitted feed: (\S+),", output)[1]) - 0.9) < 0.01
     assert picture.stat().st_size > 10_000
+
+
+@pytest.mark.thorough
+def test_the_ball_hits_its_mark_and_then_comes_to_rest():
+    output = run(ROOT / "examples" / "bouncing_ball.py")
+    found, quotient = map(
+        float, re.search(r"Derivative: (\S+), by differences: (\S+)", output).groups()
+    )
+    assert "at 12.000000 m" in output and abs(found - quotient) < 1e-5
+    assert "Events piled up" in output
+
+
+@pytest.mark.thorough
+def test_the_doses_give_back_the_parameters_within_their_error_bars():
+    rows = run(ROOT / "examples" / "dosing.py").splitlines()[1:]
+    assert len(rows) == 5 and max(abs(float(row.split()[-1])) for row in rows) < 3

@@ -87,7 +87,7 @@ def reach_of(problem: Problem, position: Position, steps: Array, is_last: Array)
     shift = jnp.where(
         is_last, slack, jnp.where(problem.conditions.acts(watch.hit.fired), -slack, 0)
     )
-    return Reach(Time(t.value, t.offset + interval.direction * shift), steps, watch.count)
+    return Reach(Time(t.value, t.offset + interval.direction * shift), steps, watch.events)
 
 
 def ended_at_jump(problem: Problem, end: Progress) -> Array:
@@ -161,7 +161,7 @@ def _attend(
         watch = watch._replace(horizon=seen.horizon)
         there = restarted.position._replace(watch=watch)
 
-        cause = jnp.where(watch.count > conditions.capacity, causes.EVENT_LIMIT, restarted.cause)
+        cause = jnp.where(watch.events > conditions.capacity, causes.EVENT_LIMIT, restarted.cause)
         is_nan = jnp.any(jnp.isnan(watch.bearing.values)) & (cause == causes.NONE)
         cause = jnp.where(stands, jnp.where(is_nan, causes.NONFINITE_CONDITION, cause), causes.NONE)
         cause = jnp.where(seen.cause == causes.NONE, cause, seen.cause)

@@ -109,7 +109,7 @@ def watch_after(
     both = bearing, nothing
     if can_restart(problem):
         both = when(restarted.happened, looked_again, both, y)
-    count = here.watch.count + hit.fired.any().astype(jnp.int32)
+    count = here.watch.events + hit.fired.any().astype(jnp.int32)
     return Watch(both[0], here.watch.horizon, both[1], hit, count)
 
 
@@ -129,7 +129,7 @@ def open_watch(problem: Problem, position: Position, slope: Array) -> tuple[Rest
     if not conditions.can_act_at_start:
         return Restart(position._replace(watch=watch), slope, jnp.array(False), cause), position.y
 
-    position = met = position._replace(watch=watch._replace(count=zero))
+    position = met = position._replace(watch=watch._replace(events=zero))
     here, lead = position, None
     if stops is not None:  # a dose at the start has the derivative of one just after it
         lead = valued_as(stops.times.at(0).since(position.t), jnp.zeros_like(start.t))

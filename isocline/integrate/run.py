@@ -29,7 +29,7 @@ def run(request: Request, adjoint: AbstractAdjoint) -> Solution:
         result = RESULTS.where(has_ended, RESULTS.event_occurred, diagnosis.result)
         diagnosis = dataclasses.replace(diagnosis, result=result)
         event_mask = conditions.ending(select(has_ended, watch.hit.fired, conditions.nothing()))
-        counts = {"num_events": watch.count}
+        counts = {"num_events": watch.events}
     event_ts, event_ys, event_masks = events or (None, None, None)
     handed = {
         "controller_state": lambda: ControllerState(end.length, end.controller),

@@ -95,6 +95,42 @@ def training_step(x, throw):
     return optax.apply_updates(weights, updates), state
 
 
+def with_events(solver, term=iso.ODETerm(field), **more):
+    """Every kind of condition, with jumps and doses whose times are differentiated."""
+
+    def run(y0, throw):
+        events = [
+            iso.Event(lambda t, y, args: y - 0.5, affect=lambda t, y, args, fired: y + fired),
+            iso.doses(y0, jnp.outer(y0, y0)),
+            iso.Event(iso.steady_state_event()),
+        ]
+        controller = iso.PIDController(1e-4, 1e-6, step_ts=[0.3], jump_ts=y0 / 2)
+        return solving(solver, controller, term=term, event=events, **more)(y0, throw)
+
+    return run
+
+
+def driven_by_data(y0, throw):
+    ts = jnp.cumsum(jnp.abs(y0))
+    cubic = iso.CubicInterpolation(ts, iso.backward_hermite_coefficients(ts, y0))
+    line = iso.LinearInterpolation(
+        *iso.rectilinear_interpolation(ts, iso.linear_interpolation(ts, y0))
+    )
+    term = iso.ODETerm(lambda t, y, args: cubic.evaluate(t) - line.derivative(t) * y)
+    tableau = iso.ButcherTableau.from_matrix([[0, 0], [1, 0]], [0.5, 0.5])
+    return solving(iso.HalfSolver(iso.runge_kutta(tableau)), term=term)(y0, throw)
+
+
+def by_hand_and_resumed(y0, throw):
+    terms, solver = (iso.ODETerm(field),) * 2, iso.SemiImplicitEuler()
+    state = solver.init(terms, 0.0, 0.1, (y0, y0), None)
+    (y, _), _, _, state, _ = solver.step(terms, 0.0, 0.1, (y0, y0), None, state, False)
+    saveat = iso.SaveAt(t1=True, solver_state=True, controller_state=True, made_jump=True)
+    return solving(iso.Heun(), saveat=saveat, solver_state=state, adjoint=iso.ImplicitAdjoint())(
+        y, throw
+    )
+
+
 def checked(y, throw):
     return iso.errors.error_if(y, y < 0, "negative") if throw else y
 
@@ -121,6 +157,9 @@ CASES = {
     "ForwardSensitivity": (gradient(solving(iso.Heun(), adjoint=iso.ForwardSensitivity())), 2),
     "InterpolatingAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.InterpolatingAdjoint())), 2),
     "BacksolveAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.BacksolveAdjoint())), 2),
+    "events gradient": (gradient(with_events(iso.Heun())), 2),
+    "data gradient": (gradient(driven_by_data), 3),
+    "by hand, ImplicitAdjoint": (gradient(by_hand_and_resumed), 2),
     "error_if": (checked, 3),
 }
 
@@ -143,6 +182,9 @@ VARIANTS = {
     },
     "Rodas gradient, DAE": (gradient(solving(iso.Rodas5P(), term=SINGULAR)), 2),
     "Radau gradient, DAE": (gradient(solving(iso.Radau5(), term=SINGULAR)), 2),
+    "batched events, dense": (batched(with_events(iso.Tsit5(), saveat=EVERYTHING)), 2),
+    "Rodas events gradient": (gradient(with_events(iso.Rodas3P())), 2),
+    "BDF events gradient, DAE": (gradient(with_events(iso.BDF(), SINGULAR)), 2),
     "blocks gradient": (gradient(solving(iso.BDF(), term=IN_BLOCKS)), 140),
     "banded Radau gradient": (gradient(solving(iso.Radau5(), term=BANDED)), 3),
     "GMRES ESDIRK gradient": (gradient(solving(iso.TRBDF2(linear_solver=GMRES))), 3),

@@ -64,7 +64,7 @@ class _Arrival(NamedTuple):
         grid, watch = problem.solver.grid(position.stepper), position.watch
         if watch is None:
             return cls(grid, position.stop, None, None)
-        earlier = watch.count - watch.hit.fired.any().astype(jnp.int32)
+        earlier = watch.events - watch.hit.fired.any().astype(jnp.int32)
         return cls(grid, position.stop, watch.hit, earlier)
 
 
@@ -153,7 +153,7 @@ def _follows_same_breaks(checkpoint: Checkpoint, cursor: _Cursor, gap: Array) ->
     position, (_, stop, hit, earlier_events) = checkpoint.position, cursor.arrival
     if position.watch is None or hit is None:
         return True
-    is_same = (position.watch.count == earlier_events) & (gap >= 0)
+    is_same = (position.watch.events == earlier_events) & (gap >= 0)
     return is_same if stop is None else is_same & (~hit.is_cut | (position.stop == stop))
 
 
@@ -269,9 +269,11 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
         after, _, length = advance(problem, before, [])
         checkpoint = Checkpoint.of(before, length)
         accepted = after.accepted > before.accepted
-        if after.position.watch is not None:  # one event more must be the cursor's, found early
+        watch, earlier_events = after.position.watch, cursor.arrival.earlier_events
+        if watch is not None and earlier_events is not None:
+            # One event more must be the cursor's, found a little early.
             gap = lax.stop_gradient(problem.interval.distance(before.position.t, cursor.t))
-            is_beyond = after.position.watch.count > cursor.arrival.earlier_events
+            is_beyond = watch.events > earlier_events
             checkpoint = checkpoint._replace(
                 length=jnp.where(is_beyond, jnp.maximum(length, gap), length)
             )

@@ -63,7 +63,8 @@ def listed(conditions: Conditions, layout: Layout, recording: Recording, start: 
         values, is_filled = (t, layout.unflatten(y)), slot < recording.filled
         padding = jax.tree.map(lambda buffer: buffer[0], unused(values, 1))
         fired = select(is_filled, fired, conditions.nothing())
-        return Events(*select(is_filled, values, padding), conditions.masks(fired))
+        t, y = select(is_filled, values, padding)
+        return Events(t, y, conditions.masks(fired))
 
     entries = jax.tree.map(lambda buffer: buffer[:-1], recording.entries)
     return jax.vmap(one)(jnp.arange(conditions.capacity, dtype=jnp.int32), entries)

@@ -86,7 +86,7 @@ class _Window(NamedTuple):
     start: Array
     width: Array
     bearing: Bearing  # at its start
-    count: Array
+    turns: Array
     is_going: Array
     has_fallen: Array
     bracket: _Bracket
@@ -104,7 +104,7 @@ def search(
         end = jnp.minimum(start + window.width, 1)
         thetas = jnp.append(start + (end - start) * shares[:-1], end)
         samples = _sampled(values, bearing.values, thetas)
-        narrow = jnp.where(window.count < _PATIENCE, _NARROW * start + eps, _NARROW_AFTERWARDS)
+        narrow = jnp.where(window.turns < _PATIENCE, _NARROW * start + eps, _NARROW_AFTERWARDS)
         is_believed = jnp.all(_is_plain(samples, bearing, margins, start)) | (end - start <= narrow)
 
         crosses = jnp.any(_fires(conditions, bearing, samples[:-1], samples[1:]), axis=1)
@@ -115,12 +115,12 @@ def search(
             end,
             jnp.maximum(2 * (end - start), window.width),
             select(is_found, bearing, later),
-            window.count + 1,
+            window.turns + 1,
             ~is_found & ~has_fallen & (end < 1),
             ~is_found & has_fallen,
             select(is_found, bracket, _Bracket(end, end, samples[-1], samples[-1])),
         )
-        halved = window._replace(width=(end - start) / 2, count=window.count + 1)
+        halved = window._replace(width=(end - start) / 2, turns=window.turns + 1)
         return select(this_member(window.is_going), select(is_believed, passed, halved), window)
 
     zero, one, no = jnp.zeros((), dtype), jnp.ones((), dtype), jnp.array(False)
@@ -169,7 +169,7 @@ class _Closing(NamedTuple):
     last_moved: Array  # the end that did: 0 or 1
     widths: Array  # of the last three brackets
     zeros: Array  # how many probes gave exactly zero
-    count: Array
+    turns: Array
     is_going: Array
 
 
@@ -203,15 +203,15 @@ def _closed_in(
         )
         moved = is_past.astype(jnp.int32)
         kept = jnp.where(moved == closing.last_moved, closing.weights / 2, 1)
-        count = closing.count + 1
+        turns = closing.turns + 1
         narrowed = _Closing(
             bracket,
             jnp.where(jnp.arange(2, dtype=jnp.int32) == moved, 1, kept),
             moved,
             jnp.append(closing.widths[1:], high - low),
             closing.zeros + is_zero.astype(jnp.int32),
-            count,
-            is_open(bracket) & ~(checks_zero & ~is_past) & (count < _MOST_REFINEMENTS),
+            turns,
+            is_open(bracket) & ~(checks_zero & ~is_past) & (turns < _MOST_REFINEMENTS),
         )
         return select(this_member(closing.is_going), narrowed, closing)
 

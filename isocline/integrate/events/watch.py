@@ -69,7 +69,7 @@ class Watch(NamedTuple):
     horizon: Array  # the longest window of time whose samples may be believed
     pending: Fired  # set off by an effect, to fire before time moves on
     hit: Hit  # of the step that led here
-    count: Array  # of all events so far
+    events: Array  # how many so far
 
 
 class Moment(NamedTuple):
@@ -85,7 +85,7 @@ def margins_at(
     rounding = _NOISE_ULPS * jnp.finfo(y.dtype).eps * jnp.abs(y)
     # With one choice of signs, the changes of two components could cancel.
     sizes = rounding, _BLUR_TOLERANCES * scale
-    changes = [(0, signs * size) for size in sizes for signs in (1, irregular(y))]
+    changes: list = [(0, signs * size) for size in sizes for signs in (1, irregular(y))]
     changes.append((interval.slack(t), jnp.zeros_like(y)))
     moves = jnp.nan_to_num(jnp.abs(rates(conditions.real, t, y, changes)), nan=0, posinf=0)
     noise = jnp.maximum(moves[0], moves[1]) + moves[4]

@@ -1,0 +1,69 @@
+"""What it costs to watch a cheap condition that never fires."""
+
+import functools
+from pathlib import Path
+
+import jax
+
+import isocline
+
+from . import plots
+from .problems import PROBLEMS, Problem
+from .report import Results, Target, log, ratio_table
+from .settings import Settings
+from .timing import best_times
+
+TITLE = "A condition that never fires"
+# Each problem with the multiple of its interval to solve over.
+_CASES = {
+    "lotka_volterra": ("lotka_volterra", 1),
+    "lorenz": ("lorenz", 1),
+    "lorenz, ten times as long": ("lorenz", 10),
+    "robertson": ("robertson", 1),
+    "hires": ("hires", 1),
+}
+_EVENTS = {
+    "No event": None,
+    "Real": isocline.Event(lambda t, y, args: y[0] - 1e3),
+    "Real, with an effect": isocline.Event(
+        lambda t, y, args: y[0] - 1e3, affect=lambda t, y, _: -y
+    ),
+    "Boolean": isocline.Event(lambda t, y, args: y[0] > 1e3),
+}
+TARGETS = tuple(Target((name,), ("Real",), ("No event",), 1 / 1.5) for name in _CASES)
+
+
+def measure(settings: Settings) -> Results:
+    results: Results = {}
+    for title, (name, multiple) in _CASES.items():
+        if name in settings.problems:
+            log(f"watching {title}")
+            calls = [_call(PROBLEMS[name], multiple, event) for event in _EVENTS.values()]
+            times = best_times(calls, 4 * settings.rounds)
+            results[title] = {label: {"seconds": time} for label, time in zip(_EVENTS, times)}
+    return results
+
+
+def describe(results: Results) -> str:
+    return "Tsit5 at 1e-8, or Rodas5P at 1e-6 if stiff.\n\n" + ratio_table(results, "No event")
+
+
+def plot(results: Results, folder: Path) -> None:
+    plots.bars(results, "Time (s)", folder / "events.png")
+
+
+def _call(problem: Problem, multiple: int, event: isocline.Event | None):
+    solver, rtol = (isocline.Rodas5P(), 1e-6) if problem.stiff else (isocline.Tsit5(), 1e-8)
+    solve = functools.partial(
+        isocline.diffeqsolve,
+        *(isocline.ODETerm(problem.f), solver, problem.t0, multiple * problem.t1, None),
+        stepsize_controller=isocline.PIDController(rtol, rtol * problem.atol_scale),
+        event=event,
+        throw=False,
+    )
+    inputs = jax.device_put((problem.y0, problem.args))
+    if not isocline.is_successful(solve(*inputs).result):
+        raise RuntimeError(f"The solve of {problem.name} did not reach its end.")
+    compiled = jax.jit(lambda *inputs: solve(*inputs).ys)
+    compiled(*inputs).block_until_ready()
+    return lambda: compiled(*inputs).block_until_ready()
