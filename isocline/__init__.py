@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from . import _absent, errors, linalg
+from . import _absent, analysis, errors, linalg, plot
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
 from .integrate.adjoints import (
     AbstractAdjoint,
@@ -141,6 +141,7 @@ __all__ = [
     "Vern9",
     "VeryChord",
     "adjoint_rms_seminorm",
+    "analysis",
     "backward_hermite_coefficients",
     "diffeqsolve",
     "doses",
@@ -151,6 +152,7 @@ __all__ = [
     "is_successful",
     "linalg",
     "linear_interpolation",
+    "plot",
     "rectilinear_interpolation",
     "runge_kutta",
     "solve",

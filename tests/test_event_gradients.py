@@ -290,3 +290,41 @@ def test_the_implicit_adjoint_refuses_an_end_that_depends_on_the_path():
     assert np.isnan(jax.grad(spared)(2.0, False))
     with pytest.raises(RuntimeError, match="not isolated"):
         jax.block_until_ready(jax.grad(spared)(2.0, True))
+
+
+@pytest.mark.thorough
+def test_the_implicit_adjoint_refuses_a_conserved_sum_that_a_source_has_changed():
+    def at_rest(source):
+        def field(t, y, source):
+            return jnp.stack([y[1] - y[0] + source * jnp.exp(-20 * t), y[0] - y[1]])
+
+        return come_to_rest(field, jnp.array([1.0, 0.0]), source, throw=False)[0]
+
+    assert np.isnan(jax.grad(at_rest)(0.04))
+
+
+@sliced("method", ["Tsit5", "Rodas5P"], thorough=["Tsit5"])
+def test_the_time_at_which_a_nonnegative_tank_runs_empty(method):
+    def empty(q):
+        options = dict(args=q, event=iso.Event(lambda t, y, q: y), nonnegative=True, tol=1e-9)
+        return solve(
+            lambda t, y, q: -q * (1 + y), 1.0, 0.0, 5.0, solver=named(method), **options
+        ).ts[0]
+
+    q = np.array([0.7, 0.9, 1.3])
+    close(jax.vmap(jax.value_and_grad(empty))(q), (np.log(2) / q, -np.log(2) / q**2), 1e-5)
+
+
+@pytest.mark.thorough
+def test_cells_that_fire_together_keep_their_own_derivatives():
+    def final(drive):
+        event = iso.Event(
+            lambda t, v, _: v - 1, affect=lambda t, v, _, fired: jnp.where(fired, 0, v)
+        )
+        return solve(lambda t, v, i: i - v, jnp.zeros(2), 0.0, 2.0, args=drive, event=event).ys[0]
+
+    def exact(drive):
+        return drive * (1 - jnp.exp(jnp.log(drive / (drive - 1)) - 2))
+
+    drive = jnp.full(2, 1.5)
+    close(jax.jacrev(final)(drive), jax.jacfwd(exact)(drive), atol=1e-6)

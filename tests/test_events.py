@@ -382,3 +382,53 @@ def test_events_under_shard_map_and_strict_promotion():
         times, rates = sharded(jax.vmap(jax.value_and_grad(last_bounce)))(gravity)
     close((times, rates), (2 * np.sqrt(10 / gravity), -np.sqrt(10 / gravity**3)), 1e-4)
     assert not has_callback(last_bounce, gravity[0])
+
+
+@pytest.mark.thorough
+def test_a_ball_stays_above_a_moving_table_in_float32_far_from_zero():
+    def lowest(phase):
+        def table(t):
+            return 0.1 * jnp.sin(2 * (t - 1e5) + phase)
+
+        def bounce(t, y, args):
+            speed = jax.grad(table)(t)
+            return jnp.stack([y[0], speed - 0.9 * (y[1] - speed)])
+
+        ts = np.linspace(1e5, 1e5 + 10, 81, dtype=np.float32)
+        event = iso.Event(lambda t, y, args: y[0] - table(t), affect=bounce)
+        options = dict(event=event, rtol=1e-5, solver=iso.Tsit5(), throw=False)
+        return jnp.min(iso.solve(falling, np.float32([5, 0]), ts, 10.0, **options).ys[:, 0])
+
+    assert np.all(jax.vmap(lowest)(np.linspace(0, 6, 32, dtype=np.float32)) > -0.11)
+
+
+@pytest.mark.thorough
+def test_a_condition_that_an_effect_has_stopped_can_go_on_later():
+    """A tank is shut when it is full, and opened again at t = 3."""
+    events = [
+        iso.Event(lambda t, y, args: y[0] - 1, affect=lambda t, y, args: y.at[1].set(0)),
+        iso.Event.at([3.0], lambda t, y, args: y.at[1].set(1)),
+    ]
+    filling = lambda t, y, args: jnp.stack([y[1], 0.0])  # noqa: E731
+    close(solve(filling, jnp.array([0.0, 1.0]), 0.0, 5.0, event=events).ys[0], [3, 1])
+
+
+@pytest.mark.thorough
+def test_a_dose_that_lands_on_a_threshold_sets_it_off():
+    events = [iso.doses([1.0], 0.5), iso.Event(lambda t, y, args: y - 1, direction=True)]
+    close(
+        solve_fixed(lambda t, y, _: 0.5, 0.0, 0.0, 3.0, 0.25, event=events, solver=iso.Euler()).ts,
+        1,
+    )
+
+
+@pytest.mark.thorough
+def test_drops_are_located_to_rounding_and_can_be_solved_on_from():
+    def two_impacts(drop):
+        options = dict(args=10.0, event=iso.Event(height))
+        first = solve(falling, jnp.stack([drop, 0.0]), 0.0, 9.0, **options)
+        second = solve(falling, first.ys[0] * jnp.array([1, -1]), first.ts[0], 9.0, **options)
+        return first.ts[0], second.ts[0]
+
+    drops = np.random.default_rng(0).uniform(1, 9, 5000)
+    close(jax.vmap(two_impacts)(drops), (np.sqrt(drops / 5), 3 * np.sqrt(drops / 5)), 1e-12)

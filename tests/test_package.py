@@ -15,7 +15,7 @@ import isocline as iso
 from .support import each_family, solve
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["_plumbing", "errors", "linalg", "solvers", "integrate"]
+LAYERS = ["_plumbing", "errors", "linalg", "solvers", "integrate", "analysis"]
 
 
 def test_importing_changes_no_setting_and_starts_no_backend():
@@ -38,7 +38,9 @@ def test_imports_run_one_way_and_use_public_api(layer):
         depth = len(path.relative_to(ROOT / "isocline").parts)
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.level == depth:
-                assert node.module.partition(".")[0] in LAYERS[: LAYERS.index(layer)], path
+                assert (node.module or node.names[0].name).partition(".")[0] in LAYERS[
+                    : LAYERS.index(layer)
+                ], path
 
 
 @each_family

@@ -1,9 +1,18 @@
 """What `vmap`, `shard_map` and tracing ask of a loop, kept out of the numerical code."""
 
 from .analytic import frechet
-from .arguments import accepted_keywords, require_arguments, require_instance
+from .arguments import accepted_keywords, positive_integer, require_arguments, require_instance
 from .arrays import all_finite, irregular, reduce_last, row, set_row
-from .batching import any_member, frozen_unless, least_member, repeat, select, this_member, when
+from .batching import (
+    any_member,
+    frozen_unless,
+    if_needed,
+    least_member,
+    repeat,
+    select,
+    this_member,
+    when,
+)
 from .implicit import (
     differentiated_as,
     implicit,
@@ -27,12 +36,14 @@ __all__ = [
     "frechet",
     "frozen_unless",
     "full_precision",
+    "if_needed",
     "implicit",
     "implicit_in",
     "in_lanes",
     "irregular",
     "least_member",
     "linear_solve",
+    "positive_integer",
     "reduce_last",
     "repeat",
     "require_arguments",

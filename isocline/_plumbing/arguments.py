@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 
 def require_instance(value: Any, name: str, kind: type, example: str) -> None:
     if isinstance(value, kind):
@@ -45,3 +47,9 @@ def accepted_keywords(function: Callable, keywords: dict[str, Any]) -> dict[str,
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     names = (keywords.keys() if takes_any else {p.name for p in parameters}) - filled
     return {name: value for name, value in keywords.items() if name in names}
+
+
+def positive_integer(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"`{name}` must be a positive Python integer, not {value!r}.")
+    return int(value)

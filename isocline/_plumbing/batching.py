@@ -88,6 +88,13 @@ def when(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) 
     return lax.cond(any_member(flag), for_those_that_need_it, lambda: otherwise)
 
 
+def if_needed(flag: Array, compute: Callable[[], Tree], model: Any) -> Tree:
+    """`when`, with zeros otherwise."""
+    traced = jax.jit(compute)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), traced.eval_shape())
+    return when(flag, traced, zeros, model)
+
+
 def repeat(start: Any, stop: Any, body: Callable[[Array, Tree], Tree], carry: Tree, model: Any):
     """`lax.fori_loop` with a 32-bit index and a carry that varies like `model`."""
     if isinstance(stop, int) and stop <= start:

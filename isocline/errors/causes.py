@@ -210,3 +210,84 @@ INCONSISTENT_RESTART = _cause(
     "`mass_matrix @ y` held fixed. Let `affect` give the algebraic variables a closer guess, and "
     "check that a solution exists.",
 )
+
+# Those of `isocline.analysis`.
+NONFINITE_POINT = _cause(
+    RESULTS.nonfinite_input,
+    "",
+    "The state, a time or a parameter's range is non-finite. Give values with no NaN or infinity.",
+)
+NONFINITE_JACOBIAN = _cause(
+    RESULTS.nonfinite,
+    "That was at t = {time}.",
+    "The vector field or its Jacobian is non-finite at the given state. Check `args`, and look for "
+    "a root, logarithm or division that leaves its domain.",
+)
+SINGULAR_PENCIL = _cause(
+    RESULTS.singular,
+    "That was at t = {time}.",
+    "The algebraic equations do not determine the algebraic variables at this state, so the index "
+    "is above 1 there. Differentiate the constraints until those variables appear.",
+)
+EIGENVALUES_FAILED = _cause(RESULTS.not_converged, "")
+ARNOLDI_FAILED = _cause(
+    RESULTS.not_converged,
+    "The largest residual was {rough_value} times that allowed.",
+    "The Arnoldi iteration did not converge. Raise `basis` or `max_restarts`: the rightmost "
+    "eigenvalues of a stiff system are slow to find. Or leave `count` out, to get all of them.",
+)
+NO_STEADY_STATE = _cause(
+    RESULTS.no_steady_state, "Where the search ended, the field was {rough_value} in y{component}."
+)
+DEGENERATE_STEADY_STATE = _cause(
+    RESULTS.singular,
+    "",
+    "The Jacobian is singular at the steady state, even with the conserved sums held fixed: it is "
+    "a bifurcation point, or one of a family. It has no derivative, and its eigenvalues do not say "
+    "whether it is stable. With `throw=False`, `.y` holds it all the same.",
+)
+BRANCH_LOST = _cause(
+    RESULTS.step_vanished,
+    "It got to the parameter value {time}.",
+    "The branch of steady states could not be followed further. It ends there, has a corner, or "
+    "leaves the field's domain. With `throw=False` you get the part before.",
+)
+BRANCH_TOO_LONG = _cause(
+    RESULTS.max_steps_reached,
+    "It got to the parameter value {time}.",
+    "The branch did not leave the parameter's range within `max_points`. Raise that or `max_step`, "
+    "unless the states grow without bound. With `throw=False` you get the part so far.",
+)
+TOO_MANY_BIFURCATIONS = _cause(
+    RESULTS.too_many_events,
+    "It has {rough_value}.",
+    "The branch has more bifurcations than `max_bifurcations`. Raise that.",
+)
+EMPTY_RANGE = _cause(
+    RESULTS.invalid_input,
+    "The offending value is {value}.",
+    "A `period`, `duration` or `max_step` must be positive, a `transient` not negative, and `p1` "
+    "must differ from `p0`.",
+)
+ORBIT_OPEN = _cause(
+    RESULTS.orbit_not_closed, "The last try missed its start by {rough_value} of the state's size."
+)
+ORBIT_COLLAPSED = _cause(
+    RESULTS.orbit_not_closed,
+    "",
+    "The search for a closed orbit ended at a steady state. If there is an orbit, start nearer to "
+    "it, and give a `period` within a third of the true one.",
+)
+ORBIT_UNSOLVED = _cause(
+    RESULTS.orbit_not_closed,
+    "",
+    "The equation could not be solved over one `period` from the guess. Call `isocline.solve` from "
+    "`y0` to see why; if that succeeds, raise `max_steps` or `rtol`.",
+)
+ORBIT_IN_A_FAMILY = _cause(
+    RESULTS.singular,
+    "",
+    "The orbit closes, but has a multiplier of 1 too many. It is at a bifurcation, or one of a "
+    "family, as in a system that conserves energy. It has no derivative. With `throw=False`, the "
+    "result holds it all the same.",
+)

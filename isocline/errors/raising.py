@@ -70,6 +70,13 @@ def guard(tree: Tree, cause: Array, messages: Sequence[str]) -> Tree:
     return _guard(tree, cause, tuple(messages), _mode()) if checks_are_on() else tree
 
 
+def throws(throw: Any) -> bool:
+    """Whether a call with this argument raises on failure."""
+    if not isinstance(throw, bool):
+        raise TypeError(f"`throw` must be True or False, not {throw!r}.")
+    return throw and checks_are_on()
+
+
 def checks_are_on() -> bool:
     return _mode() != "off"
 

@@ -73,6 +73,14 @@ class RESULTS(eqx.Enumeration):
         "`max_events` if they are all meant; otherwise end the solve, or switch the model's mode, "
         "before they accumulate."
     )
+    no_steady_state = (
+        "No steady state was found, by Newton's method or by following the flow. If there is one, "
+        "start from a closer guess, such as the end of a solve, or raise `max_steps`."
+    )
+    orbit_not_closed = (
+        "No closed orbit was found near the guess. If there is one, start from a later state of a "
+        "solve, and give a `period` within a third of the true one."
+    )
 
 
 def is_successful(result: RESULTS) -> Array:

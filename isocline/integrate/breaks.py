@@ -161,7 +161,8 @@ def _attend(
         watch = watch._replace(horizon=seen.horizon)
         there = restarted.position._replace(watch=watch)
 
-        cause = jnp.where(watch.events > conditions.capacity, causes.EVENT_LIMIT, restarted.cause)
+        is_full = conditions.is_limited & (watch.events > conditions.capacity)
+        cause = jnp.where(is_full, causes.EVENT_LIMIT, restarted.cause)
         is_nan = jnp.any(jnp.isnan(watch.bearing.values)) & (cause == causes.NONE)
         cause = jnp.where(stands, jnp.where(is_nan, causes.NONFINITE_CONDITION, cause), causes.NONE)
         cause = jnp.where(seen.cause == causes.NONE, cause, seen.cause)

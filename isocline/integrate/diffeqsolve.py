@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import equinox as eqx
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from .._plumbing import require_instance
-from ..errors.causes import CAUSES, NONE
-from ..errors.raising import checks_are_on, guard, raises_on_host
+from ..errors.diagnosis import thrown
+from ..errors.raising import throws
 from ..solvers.base import AbstractSolver
 from ..solvers.terms import AbstractTerm
 from .adjoints import AbstractAdjoint, RecursiveCheckpointAdjoint
@@ -74,11 +73,8 @@ def diffeqsolve(
         SolverError: If the solve fails and `throw` is true. Inside a transformation the error is
             the one that `equinox.error_if` raises.
     """
-    if not isinstance(throw, bool):
-        raise TypeError(f"`throw` must be True or False, not {throw!r}.")
-
     require_instance(adjoint, "adjoint", AbstractAdjoint, "RecursiveCheckpointAdjoint()")
-    throw = throw and checks_are_on()
+    throw = throws(throw)
     request = make_request(
         terms,
         solver,
@@ -97,17 +93,9 @@ def diffeqsolve(
         resumption=Resumption.of(solver_state, controller_state, made_jump),
     )
     solution = run(request, adjoint)
-    return _thrown(solution) if throw else solution
+    return thrown(solution, solution._diagnosis, _outputs) if throw else solution
 
 
-def _thrown(solution: Solution) -> Solution:
-    cause = solution._diagnosis.cause
-    if raises_on_host(cause):
-        return solution if int(cause) == NONE else solution.check()
-
-    def outputs(solution: Solution) -> tuple:
-        saved = solution.ts, solution.ys, solution.interpolation
-        return *saved, solution.event_ts, solution.event_ys, solution.stats, solution.result
-
-    guarded = guard(outputs(solution), cause, [known.advice for known in CAUSES])
-    return eqx.tree_at(outputs, solution, guarded, is_leaf=lambda node: node is None)
+def _outputs(solution: Solution) -> tuple:
+    saved = solution.ts, solution.ys, solution.interpolation
+    return *saved, solution.event_ts, solution.event_ys, solution.stats, solution.result

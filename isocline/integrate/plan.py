@@ -16,6 +16,7 @@ from ..solvers.base import Work
 from ..solvers.consistency import slope_at
 from ..solvers.interpolant import Interpolant
 from ..solvers.resuming import SolverState, has_form_of, resumed
+from .attempts import AttemptLog, Attempts, attempts_of
 from .controllers.base import AbstractStepSizeController, Setting
 from .dense import DenseInterpolation, dense_output
 from .events.log import Events, listed
@@ -38,6 +39,7 @@ class Outputs(NamedTuple):
     saved: list[tuple[Array, PyTree]]  # times and values, for each `SubSaveAt`
     interpolation: DenseInterpolation | None
     events: Events | None
+    attempts: Attempts | None
     solver_state: SolverState | None
 
 
@@ -134,7 +136,9 @@ class Plan(eqx.Module):
             dense = dense_output(system, pieces, accepted, tangent, covered, y if breaks else None)
         if problem.conditions is not None:
             events = listed(problem.conditions, system.layout, next(remaining), prelude)
-        return vary_like(Outputs(saved, dense, events, self._solver_state(last)), y)
+        is_logged = any(isinstance(recorder, AttemptLog) for recorder in problem.recorders)
+        attempts = attempts_of(next(remaining)) if is_logged else None
+        return vary_like(Outputs(saved, dense, events, attempts, self._solver_state(last)), y)
 
     def has_ended_by_event(self, position: Position) -> Array:
         conditions, watch = self.problem.conditions, position.watch

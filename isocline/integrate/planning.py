@@ -9,6 +9,7 @@ from jax import lax
 from .._plumbing import vary, varying_axes
 from ..errors import causes
 from ..solvers.base import within
+from .attempts import AttemptLog
 from .controllers.base import Control, Setting
 from .equation import pose
 from .events.conditions import trace_conditions
@@ -57,6 +58,8 @@ def _make_plan(request: Request) -> Plan:
         point = system, t0, y0, request.args
         conditions = trace_conditions(watchlist, stops_of_events, *point, _context(request))
         recorders.append(EventLog(watchlist.capacity))
+    if request.dense or any(saving.every for saving in savings):
+        recorders.append(AttemptLog(max_steps))
     control = request.controller.fit(setting)
     fault = _input_fault(setting, faults, control, savings, _can_end_early(request))
     return Plan(

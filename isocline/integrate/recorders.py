@@ -90,6 +90,7 @@ class Recorder(eqx.Module):
         """What goes in a slot that is due in this step."""
 
     interpolates: ClassVar[bool] = True  # whether an entry looks inside its step
+    has_derivatives: ClassVar[bool] = True
 
     def empty(self, example: Step) -> Recording:
         return Recording(jnp.int32(0), unused(self.entry(jnp.int32(0), example), self.slots + 1))

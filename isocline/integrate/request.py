@@ -102,12 +102,14 @@ def make_request(
         require_instance(meter, "progress_meter", AbstractProgressMeter, "TextProgressMeter()")
     controller, step_ts, jump_ts = unclipped(controller)
     watchlist = None if event is None else Watchlist.of(event, saveat)
+    if max_steps is None and watchlist is not None and not watchlist.is_limited:
+        raise ValueError("With `max_events=None`, give a `max_steps`: events could go on for ever.")
     subs = jax.tree.leaves(saveat.subs, is_leaf=is_sub)
     max_steps = step_limit(max_steps, saveat.dense or any(sub.steps for sub in subs))
 
     times = {"t0": t0, "t1": t1} | ({} if dt0 is None else {"dt0": dt0})
     for name, time in times.items():
-        _require_scalar_time(time, name)
+        require_scalar_time(time, name)
     given = [*times.values(), *(sub.ts for sub in subs), *controller.given_times()]
     y0 = as_state(y0, given)
     dtype = time_dtype(given, y0)
@@ -159,7 +161,7 @@ def step_limit(max_steps: Any, saves_each_step: bool) -> int | None:
     return limit
 
 
-def _require_scalar_time(time: Any, name: str) -> None:
+def require_scalar_time(time: Any, name: str) -> None:
     if not eqx.is_array_like(time):
         raise TypeError(f"`{name}` must be a real number, not {time!r}.")
     if type(time) not in (int, float):

@@ -10,9 +10,12 @@ from ..errors import causes
 from ..solvers.base import within
 from ..solvers.consistency import consistent, slope_at
 from .events.conditions import Fired
+from .events.ties import with_ties
 from .events.watch import Bearing, Hit, Moment, Watch, after_effect, first_bearing, margins_at
 from .problem import Position, Problem
 from .stops import limits_before
+
+_INSTANT = 1e-3  # of a probe
 
 
 class Restart(NamedTuple):
@@ -48,6 +51,8 @@ def restart(
         if problem.conditions is not None and fired is not None:
             moment = start.t.value if lead is None else start.t.value + lead
             y = problem.conditions.affected(moment, y, fired, here.stop)
+            if lead is None:
+                y = with_ties(system, problem.conditions, fired, moment, start.y, y)
         is_finite = all_finite(y)
         y, cause = consistent(system, t, probe, y)
         slope = slope_at(system, t, probe, y)
@@ -100,9 +105,21 @@ def watch_after(
             system, seen_time(problem, met._replace(stop=here.stop)), interval.probe, met.y
         )
         before, after = Moment(t, met.y, slope), Moment(t, y, restarted.slope)
-        margins = margins_at(conditions, interval, t, y, problem.control.scale(here.y, met.y))
+        instant = _INSTANT * interval.probe
+        ahead = y + instant.astype(y.dtype) * restarted.slope
+        seen = seen_time(problem, met) + instant
+        soon = Moment(t + instant, ahead, slope_at(system, seen, interval.probe, ahead))
+        margins = margins_at(conditions, t, y, problem.control.scale(here.y, met.y))
         own, crossed = after_effect(
-            conditions, interval, bearing, touched, before, after, margins, system.mass is not None
+            conditions,
+            interval,
+            bearing,
+            touched,
+            before,
+            after,
+            soon,
+            margins,
+            system.mass is not None,
         )
         return own, nothing._replace(real=crossed & ~hit.fired.real, boolean=turned_true)
 

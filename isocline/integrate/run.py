@@ -21,7 +21,7 @@ from .solution import Solution
 def run(request: Request, adjoint: AbstractAdjoint) -> Solution:
     with full_precision():
         plan = make_plan(request)
-        (saved, interpolation, events, solver_state), end = adjoint.execute(plan)
+        (saved, interpolation, events, attempts, solver_state), end = adjoint.execute(plan)
         diagnosis = diagnose(plan.problem, end, plan.setting.y0, request.args, plan.fault)
     conditions, watch, event_mask, counts = plan.problem.conditions, end.position.watch, None, {}
     if conditions is not None and watch is not None:
@@ -60,5 +60,6 @@ def run(request: Request, adjoint: AbstractAdjoint) -> Solution:
         event_ts=event_ts,
         event_ys=event_ys,
         event_masks=event_masks,
+        attempts=attempts,
         _diagnosis=diagnosis,
     )

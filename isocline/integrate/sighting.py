@@ -39,7 +39,7 @@ def sight(problem: Problem, here: Position, step: Step, lands: Array, wanted: Ar
     found = Crossing(jnp.ones_like(h), watch.bearing, watch.horizon, nothing.real, nothing.real, no)
     if conditions.has_real:
         scale = problem.control.scale(curve.y0, curve.y1)
-        margins = margins_at(conditions, problem.interval, start.value, curve.y0, scale)
+        margins = margins_at(conditions, start.value, curve.y0, scale)
         found = search(conditions, step, watch, margins, wanted & ~is_pending)
 
     is_located = any_of(found.fired)

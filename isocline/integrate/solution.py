@@ -9,8 +9,10 @@ from jaxtyping import PyTree
 
 from ..errors import RESULTS, SolverError, is_okay
 from ..errors.diagnosis import Diagnosis
+from .attempts import Attempts
 from .dense import DenseInterpolation
 from .paths import AbstractPath
+from .summary import summary
 
 
 class Solution(AbstractPath):
@@ -33,6 +35,8 @@ class Solution(AbstractPath):
         event_ts: The time of each event met, in order. Unused slots hold `inf`.
         event_ys: The state at each, before its effect.
         event_masks: Which conditions fired at each: a pytree like `cond_fn`, with a leading axis.
+        attempts: If `steps` or `dense` output was saved, the `ts`, `sizes` and `accepted` of every
+            step attempted.
     """
 
     t0: Array
@@ -49,6 +53,7 @@ class Solution(AbstractPath):
     event_ts: Array | None
     event_ys: PyTree
     event_masks: PyTree
+    attempts: Attempts | None
     _diagnosis: Diagnosis = eqx.field(repr=False)
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> PyTree:
@@ -69,6 +74,9 @@ class Solution(AbstractPath):
         if not jnp.all(is_okay(self.result)):
             raise SolverError(explanation, self.result, self)
         return self
+
+    def __repr__(self) -> str:
+        return summary(self) or eqx.tree_pformat(self)
 
     def _dense(self, method: str) -> DenseInterpolation:
         if self.interpolation is None:

@@ -34,17 +34,21 @@ def take_stride(
     span = Span(first, here.t.offset, h, last, is_last, limits)
     attempt = solver.attempt(system, span, here.y, here.stepper)
     there = _move(here, attempt, end)
+    ends = there.y, attempt.increment
+    is_searched = problem.conditions is not None and problem.conditions.has_real
     if system.nonnegative is not None:
         attempt, there = _cut_off(problem, here, attempt, there, last)
+        if not is_searched:  # lifting the curve too would move its zero
+            ends = there.y, attempt.increment
 
     inside = Interior(straight(solver, here.y), jnp.int32(0))
     compute = functools.partial(solver.interior, system, span, here.y, attempt)
-    if problem.conditions is not None and problem.conditions.has_real:
+    if is_searched:
         inside = compute()
     elif wishes := is_looked_into(end):
         inside = when(running & functools.reduce(jnp.logical_or, wishes), compute, inside, here.y)
 
-    curve = Interpolant(here.y, there.y, attempt.increment, inside.bends)
+    curve = Interpolant(here.y, *ends, inside.bends)
     work = attempt.work._replace(evaluations=attempt.work.evaluations + inside.evaluations)
     return Stride(Step(Piece(here.t, h, curve), end), there, attempt, work, lands, is_last)
 

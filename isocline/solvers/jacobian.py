@@ -165,3 +165,10 @@ def _repair(
     needed = any_member(broken)
     start = vary_like((jnp.int32(0), rows), y)
     return lax.while_loop(lambda carry: needed & (carry[0] < len(rows)), mend, start)[1]
+
+
+def dense_jacobian(system: System, t: Array, y: Array) -> Array:
+    """Of a system with no `algebra`, outside any step."""
+    jacobian = linearise(system, t, jnp.ones_like(t), y, system.field(t, y)).jacobian
+    assert isinstance(jacobian, Array)
+    return jacobian

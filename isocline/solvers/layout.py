@@ -91,6 +91,11 @@ class Layout:
             leaves.append(leaf.reshape(shape).astype(dtype))
         return jax.tree.unflatten(self.structure, leaves)
 
+    def split(self, values: Array) -> PyTree:
+        """One value for each entry, as a pytree like the state."""
+        parts = jnp.split(values, np.cumsum(self._sizes)[:-1])
+        return self.structure.unflatten([x.reshape(shape) for x, shape in zip(parts, self.shapes)])
+
     def time(self, t: Array) -> Array:
         """The time for users' functions: if wider than the state, as weak as a Python float."""
         return t if t.dtype == self.dtype else lax.full_like(0.0, t)

@@ -10,20 +10,25 @@ from jax import Array, lax
 from ..._plumbing import implicit_in
 from ...errors import causes
 from ...errors.raising import guard
-from ...solvers.equilibrium import Laws, Rest, dense
+from ...linalg.systems.stepping import magnitude_times
+from ...solvers.conservation import Laws
+from ...solvers.equilibrium import Rest, dense
+from ...solvers.system import System
 from ..plan import Outputs, Plan
 from ..problem import Progress
 from .base import AbstractAdjoint
 
 # The last state is at rest if Newton would move it by less than this share of the state's size.
 _NEAR_REST = 0.05
+_EARLY = 0.037  # a share of the solve at which a passing source may still show
 _NOT_AT_REST, _NOT_ISOLATED = 1, 2
 _MESSAGES = [
     "",
     "`ImplicitAdjoint` needs a solve that ends at a steady state, and this one does not. Solve to "
     "`t1=inf` with `Event(steady_state_event())`, or use the default adjoint.",
-    "The steady state is not isolated, even with the conserved sums held fixed. Where the solve "
-    "ends then depends on its path, which `ImplicitAdjoint` cannot see. Use the default adjoint.",
+    "The steady state is not isolated, or a dose or a source changed a conserved sum. Where the "
+    "solve ends then depends on its path, which `ImplicitAdjoint` cannot see. Use the default "
+    "adjoint.",
 ]
 
 
@@ -57,20 +62,34 @@ class ImplicitAdjoint(AbstractAdjoint):
 def _at_rest(plan: Plan, end: Progress) -> Array:
     def tangent(inputs: tuple, y: Array, change: tuple) -> Array:
         # All of this is traced only if the solve is differentiated.
-        system, y0, t, succeeded = inputs
-        laws = Laws.of(dense(system), t, jnp.stack([y0, (y0 + y) / 2, y]))
-        rest = lax.stop_gradient(Rest(dense(system), t, y0, laws))
-        correction, is_regular = rest.correction(lax.stop_gradient(y))
-        size = lax.stop_gradient(jnp.max(jnp.maximum(jnp.abs(y0), jnp.abs(y))))
-        fault = jnp.where(jnp.max(jnp.abs(correction)) > _NEAR_REST * size, _NOT_AT_REST, 0)
-        fault = jnp.where(succeeded, jnp.where(is_regular | (fault != 0), fault, _NOT_ISOLATED), 0)
+        system, y0, ts, succeeded = inputs
 
-        def state(system: Any, y0: Array) -> Array:
-            return Rest(dense(system), t, y0, laws).known_to_be(y, ~succeeded | (fault != 0))
+        def state(system: System, y0: Array) -> tuple[Array, Array]:
+            rest = Rest(dense(system), ts[-1], y0, Laws.of(dense(system), ts, y))
+            fault = jnp.where(succeeded, _fault(*lax.stop_gradient((rest, y)), has_effects), 0)
+            return rest.known_to_be(y, ~succeeded | (fault != 0)), fault
 
-        moved = jax.jvp(state, (system, y0), change[:2])[1]
+        _, moved, fault = jax.jvp(state, (system, y0), change[:2], has_aux=True)
         return moved * guard(jnp.ones((), y.dtype), fault, _MESSAGES) if throw else moved
 
     setting, throw = plan.setting, plan.throw
-    inputs = setting.system, setting.y0, end.position.t.value, end.status == causes.NONE
+    has_effects = plan.problem.conditions is not None and plan.problem.conditions.has_effects
+    t0, t1 = lax.stop_gradient(setting.interval.start.value), end.position.t.value
+    inputs = (
+        setting.system,
+        setting.y0,
+        jnp.stack([t0, t0 + _EARLY * (t1 - t0), t1]),
+        end.status == causes.NONE,
+    )
     return implicit_in(tangent, inputs, end.position.y)
+
+
+def _fault(rest: Rest, y: Array, has_effects: bool) -> Array:
+    correction, is_regular = rest.correction(y)
+    size = jnp.max(jnp.maximum(jnp.abs(rest.origin), jnp.abs(y)))
+    is_far = jnp.max(jnp.abs(correction)) > _NEAR_REST * size
+    fault = jnp.where(is_far, _NOT_AT_REST, jnp.where(is_regular, 0, _NOT_ISOLATED))
+    # The sums must have held all the way.
+    rounding = jnp.finfo(y.dtype).eps ** 0.5 * magnitude_times(rest.sums, jnp.full_like(y, size))
+    has_moved = has_effects | (jnp.abs(rest.residual(y)) > rounding)
+    return jnp.where(jnp.any(rest.laws.replaces & has_moved), _NOT_ISOLATED, fault)

@@ -217,7 +217,8 @@ def _through_step(
         def is_due(count: Array, recorder: Recorder = recorder) -> Array:
             return is_from_this_step(recorder, count)
 
-        count, sums = _through_entries(route, which, step, is_due, count, sums)
+        if recorder.has_derivatives:
+            count, sums = _through_entries(route, which, step, is_due, count, sums)
         remaining.append(count)
     parameters, position = through_stride((later.position, sums[1]))
     return remaining, Cotangents(list(map(jnp.add, sums[0], parameters)), position)

@@ -69,6 +69,7 @@ class Conditions(eqx.Module):
     members: list[_Condition]
     structure: Any = eqx.field(static=True)
     capacity: int = eqx.field(static=True)
+    is_limited: bool = eqx.field(static=True)
 
     def _of_kind(self, kind: int) -> list[_Condition]:
         return [member for member in self.members if member.kind == kind and member.size]
@@ -126,7 +127,10 @@ class Conditions(eqx.Module):
         return any_of(_joined([m.own(fired) for m in self.members if not m.effect], bool))
 
     def affected(self, t: Array, y: Array, fired: Fired, stop: Array | None) -> Array:
-        """The state after the effects of all that `fired`, in the order of the pytree."""
+        """The state after the effects of all that `fired`, in the order of the pytree.
+
+        `stop` says which known times did. Without it they are left out.
+        """
 
         def apply(member: _Condition, is_due: Array, y: Array) -> Array:
             effect, *point = frozen_unless(this_member(is_due), (member.effect, t, y))
@@ -135,7 +139,7 @@ class Conditions(eqx.Module):
             return effect(*point, entries)
 
         for member in self.members:
-            if member.effect is not None:
+            if member.effect is not None and (member.stops is None or stop is not None):
                 is_due = any_of(member.own(fired))
                 y = when(is_due, functools.partial(apply, member, is_due, y), y, y)
         return y
@@ -196,7 +200,7 @@ def trace_conditions(
             _Condition(test, own_stops, effect, kind, shape, counts[kind], entry.direction)
         )
         counts[kind] += math.prod(shape)
-    return Conditions(members, watchlist.structure, watchlist.capacity)
+    return Conditions(members, watchlist.structure, watchlist.capacity, watchlist.is_limited)
 
 
 def _arguments(system: System, t: Array, y: Array, args: Any) -> tuple:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import Traced, frozen_unless, implicit_in
+from ..._plumbing import Traced, frozen_unless, implicit_in, valued_as
 from ...solvers.system import System
+from ..nonnegative import at_least_zero
 from ..recorders import Piece
 from ..time import Time
 from .conditions import Conditions, rates
@@ -37,6 +38,8 @@ def cut(
     if conditions.has_real:
         field = lax.stop_gradient(system.field) if system.mass is None else None
         theta, y = implicit_in(_tangent, _Root(conditions, piece, leader, field), (theta, y))
+    if system.nonnegative is not None:
+        y = valued_as(y, at_least_zero(y, system.nonnegative))
     return piece.start.plus(theta * piece.h), y
 
 

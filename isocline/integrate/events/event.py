@@ -1,6 +1,6 @@
 """What the user asks to have watched."""
 
-import operator
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..._plumbing import require_instance
+from ..._plumbing import positive_integer, require_instance
 from ..time import Time, as_time_array
 
 _DIRECTIONS = {None: 0, True: 1, False: -1}
@@ -30,14 +30,15 @@ class Event(eqx.Module):
         affect: `affect(t, y, args)` returns the state to go on from: `y` itself to only record the
             event. None ends the solve. A pytree like `cond_fn` gives each condition its own. A
             function that takes the keyword `fired` gets a mask of the entries that did.
-        max_events: The room in `sol.event_ts`. One event more ends the solve as a failure.
+        max_events: The room in `sol.event_ts`. One event more ends the solve as a failure. With
+            None there is no limit, and only the first is listed.
     """
 
     cond_fn: PyTree
     root_finder: Any
     direction: PyTree
     affect: PyTree
-    max_events: int = eqx.field(static=True)
+    max_events: int | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -46,17 +47,17 @@ class Event(eqx.Module):
         direction: PyTree = None,
         *,
         affect: PyTree = None,
-        max_events: int = 256,
+        max_events: int | None = 256,
     ):
-        if not hasattr(max_events, "__index__") or operator.index(max_events) < 1:
-            raise ValueError(f"`max_events` must be a positive Python integer, not {max_events!r}.")
+        if max_events is not None:
+            max_events = positive_integer(max_events, "max_events")
         if root_finder is not None and not hasattr(root_finder, "rtol"):
             raise TypeError(
                 f"`root_finder` is {root_finder!r}. None is needed: pass `direction` and `affect` "
                 "by keyword."
             )
         self.cond_fn, self.root_finder, self.direction = cond_fn, root_finder, direction
-        self.affect, self.max_events = affect, operator.index(max_events)
+        self.affect, self.max_events = affect, max_events
         _entries(self, "")
 
     @classmethod
@@ -91,6 +92,7 @@ class Watchlist(eqx.Module):
     saveat: Any  # conditions may ask for it
     structure: Any = eqx.field(static=True)
     capacity: int = eqx.field(static=True)  # of the log
+    is_limited: bool = eqx.field(static=True)  # by that
 
     @classmethod
     def of(cls, event: PyTree, saveat: Any) -> "Watchlist | None":
@@ -104,12 +106,14 @@ class Watchlist(eqx.Module):
         if not any(entries):
             return None
         capacity = sum(
-            one.max_events if any(entry.affect is not None for entry in own) else 1
+            (one.max_events or 1) if any(entry.affect is not None for entry in own) else 1
             for (_, one), own in zip(events, entries)
         )
         conditions = jax.tree.map(lambda one: one.cond_fn, event, is_leaf=is_event)
         structure = jax.tree.structure(conditions, is_leaf=_is_condition)
-        return cls([entry for own in entries for entry in own], saveat, structure, capacity)
+        is_limited = all(one.max_events is not None for _, one in events)
+        flat = [entry for own in entries for entry in own]
+        return cls(flat, saveat, structure, capacity, is_limited)
 
     def known_times(self) -> list:
         return [e.cond_fn.ts for e in self.entries if isinstance(e.cond_fn, KnownTimes)]
@@ -123,7 +127,7 @@ class Watchlist(eqx.Module):
             return KnownTimes(Time.of(node.ts if len(node.ts) else [np.inf], dtype))
 
         entries = [Entry(lift(e.cond_fn), e.affect, e.direction, e.name) for e in self.entries]
-        return Watchlist(entries, self.saveat, self.structure, self.capacity)
+        return dataclasses.replace(self, entries=entries)
 
 
 def _is_condition(node: Any) -> bool:

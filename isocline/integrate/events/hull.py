@@ -50,8 +50,9 @@ class Hull(NamedTuple):
         largest = float(jnp.finfo(samples[0].dtype).max) ** 0.5  # a threshold may be infinite
         first, *others = (jnp.where(jnp.isinf(x), jnp.sign(x) * largest, x) for x in samples)
         changes = Stages([other - first for other in others])
-        *rises, before_last, last = map(changes.combine, _weights(len(others))[1:, 1:])
-        return cls([first, *(first + rise for rise in rises)], jnp.abs(before_last) + jnp.abs(last))
+        *rises, _, lower, highest = map(changes.combine, _weights(len(others))[1:, 1:])
+        inner = [first + rise for rise in rises]
+        return cls([first, *inner, others[-1]], jnp.abs(lower) + jnp.abs(highest))
 
     def keeps_its_sign(self) -> Array:
         return self._have_one_sign(self.coefficients)

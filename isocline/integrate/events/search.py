@@ -54,6 +54,11 @@ def _degree(step: Step) -> int:
     return max(len(step.piece.curve.bends) + 1, LEAST_DEGREE)
 
 
+def _settled(values: Array) -> Array:
+    """XLA may compute a value anew for each use, and round it to both sides of zero."""
+    return lax.optimization_barrier(values)
+
+
 def _sampled(values: Values, first: Array, thetas: Array) -> Array:
     # The first value is carried over: computed again, it could round to the other side of zero.
     return jnp.concatenate([first[None], jax.vmap(values)(thetas[1:])])
@@ -67,6 +72,7 @@ def glance(conditions: Conditions, step: Step, watch: Watch) -> tuple[Watch, Arr
         samples = [bearing.values, *(values(jnp.asarray(theta)) for theta in thetas[1:])]
     else:
         samples = list(_sampled(values, bearing.values, jnp.asarray(thetas)))
+    samples[-1] = _settled(samples[-1])
     is_quiet = (bearing.state == CLEAR) & Hull.of(samples).keeps_its_sign()
     later = watch._replace(
         bearing=bearing._replace(values=samples[-1]),
@@ -103,7 +109,7 @@ def search(
         start, bearing = window.start, window.bearing
         end = jnp.minimum(start + window.width, 1)
         thetas = jnp.append(start + (end - start) * shares[:-1], end)
-        samples = _sampled(values, bearing.values, thetas)
+        samples = _settled(_sampled(values, bearing.values, thetas))
         narrow = jnp.where(window.turns < _PATIENCE, _NARROW * start + eps, _NARROW_AFTERWARDS)
         is_believed = jnp.all(_is_plain(samples, bearing, margins, start)) | (end - start <= narrow)
 
@@ -196,7 +202,7 @@ def _closed_in(
             low + jnp.where(lags, 0.5, share) * (high - low), low + margin, high - margin
         )
 
-        probe = values(theta)
+        probe = _settled(values(theta))
         is_past = jnp.any(_fires(conditions, bearing, at_low, probe))
         bracket = select(
             is_past, _Bracket(low, theta, at_low, probe), _Bracket(theta, high, probe, at_high)

@@ -1,0 +1,131 @@
+"""A few eigenpairs of a real operator, by Arnoldi's method with thick restarts.
+
+Morgan (1996), On restarting the Arnoldi method for large nonsymmetric eigenvalue problems, Math.
+Comp. 65, 1213-1230. The images of the basis are kept beside it, so residuals are the true ones,
+however ill-conditioned the vectors that a restart keeps.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .. import linalg
+from .._plumbing import (
+    any_member,
+    irregular,
+    repeat,
+    row,
+    select,
+    set_row,
+    this_member,
+    vary_like,
+    when,
+)
+from ..linalg.core.matrices import product
+from ..linalg.core.routes import Method
+from ..linalg.core.scalars import by_parts, magnitude
+from ..linalg.sparse.gmres import norm
+from .modes import order_by, reordered
+
+_RESIDUAL_ULPS = 64  # of the operator's size
+_RELATIVE_DIGITS = 0.75  # the share of an eigenvalue's own digits that is enough
+
+Merit = Callable[[Array], Array]
+
+
+class Search(NamedTuple):
+    count: int
+    merit: Merit
+    size: int  # of the basis
+    most_restarts: int
+    method: Method
+
+
+class Pairs(NamedTuple):
+    values: Array
+    vectors: Array  # in rows
+    misfit: Array  # the largest residual, over that allowed
+
+
+class _Space(NamedTuple):
+    basis: Array  # orthonormal rows
+    images: Array
+    onward: Array  # the direction to extend it in
+    is_split: Array  # whether the last vector kept is half of a conjugate pair
+    pairs: Pairs
+    restarts: Array
+
+
+def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pairs:
+    """The `search.count` pairs of greatest merit."""
+    kept = (search.size + search.count) // 2
+
+    def cycle(space: _Space) -> _Space:
+        basis, images = _extended(
+            apply, space, jnp.where(any_member(space.restarts > 0), kept - 1, 0)
+        )
+        small = linalg.eig(product(basis, images.T), method=search.method, throw=False)
+        order = order_by(small[0], search.merit(small[0]))[:kept]
+        values, weights = reordered(small[0], order), reordered(small[1], order).T
+
+        def combined(rows: Array) -> Array:
+            return by_parts(lambda part: product(part, rows), weights[: search.count])
+
+        wanted, vectors = values[: search.count], combined(basis)
+        residuals = combined(images) - wanted[:, None] * vectors
+        residuals = jnp.concatenate([residuals.real, residuals.imag])
+        eps, extent = float(jnp.finfo(like.dtype).eps), jnp.max(magnitude(small[0]))
+        allowed = _RESIDUAL_ULPS * eps * extent + eps**_RELATIVE_DIGITS * magnitude(wanted)
+        misfits = lax.map(norm, residuals) / (jnp.tile(allowed, 2) + jnp.finfo(like.dtype).tiny)
+
+        real = jnp.where((values.imag < 0)[:, None], weights.imag, weights.real)
+        turn = linalg.qr(real.T, method=search.method, throw=False)[0].T
+        restarted = _Space(
+            *(
+                jnp.pad(product(turn, x), ((0, search.size - kept), (0, 0)))
+                for x in (basis, images)
+            ),
+            onward=row(residuals, jnp.argmax(misfits)),
+            is_split=values.imag[-1] > 0,
+            pairs=Pairs(wanted, vectors, jnp.max(misfits)),
+            restarts=space.restarts + 1,
+        )
+        return select(this_member(is_going(space)), restarted, space)
+
+    def is_going(space: _Space) -> Array:
+        return (space.pairs.misfit > 1) & (space.restarts <= search.most_restarts)
+
+    rows = jnp.zeros((search.size, like.size), like.dtype)
+    vectors = lax.complex(rows[: search.count], rows[: search.count])
+    nothing = Pairs(vectors[:, 0], vectors, jnp.full((), jnp.inf, like.dtype))
+    start = _Space(rows, rows, irregular(like), jnp.array(True), nothing, jnp.int32(0))
+    return lax.while_loop(lambda x: any_member(is_going(x)), cycle, vary_like(start, like)).pairs
+
+
+def _extended(apply: Callable[[Array], Array], space: _Space, first: Array) -> tuple[Array, Array]:
+    """The basis and its images, filled from row `first`. That row stays unless it `is_split`."""
+    last_kept, places = row(space.basis, first), jnp.arange(len(space.basis), dtype=jnp.int32)
+
+    def orthogonal(vector: Array, basis: Array) -> Array:
+        return vector - product(product(basis, vector), basis)
+
+    def extend(j: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
+        basis, images = both
+        turns = first + (~space.is_split).astype(jnp.int32)
+        vector = jnp.where(j == turns, space.onward, row(images, jnp.maximum(j - 1, 0)))
+        vector = jnp.where(j < turns, last_kept, vector)
+        once = orthogonal(vector, basis)
+        # If the space is invariant, any new direction will do.
+        is_spent = ~(norm(once) > _RESIDUAL_ULPS * jnp.finfo(vector.dtype).eps * norm(vector))
+        fresh = jnp.sin(
+            (j + space.restarts + 7).astype(vector.dtype) * irregular(vector) * len(vector)
+        )
+        once = when(is_spent, lambda: orthogonal(fresh, basis), once, basis)
+        vector = orthogonal(once / norm(once), basis)
+        vector /= norm(vector)
+        return set_row(basis, j, vector), set_row(images, j, apply(vector))
+
+    start = jnp.where((places < first)[:, None], space.basis, 0), space.images
+    return repeat(first.astype(jnp.int32), jnp.int32(len(places)), extend, start, space.basis)

@@ -1,0 +1,93 @@
+"""Where an eigenvalue crosses the imaginary axis, between two points of a curve.
+
+In order of their real parts, the one that crosses has a fixed place, and its real part is a
+continuous function of the arclength. Folds and Hopf points are both zeros of that function.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._plumbing import any_member, implicit_in, row, select, this_member, vary_like
+from ..linalg.core.routes import Method
+from .curve import Curve, Point
+
+_MOST_ITERATIONS = 60
+
+
+class Crossing(NamedTuple):
+    u: Array
+    frequency: Array  # angular; zero for a real eigenvalue
+    is_fold: Array
+
+
+def locate(curve: Curve, before: Point, after: Point, wanted: Array, method: Method) -> Crossing:
+    index, chord = jnp.minimum(before.unstable, after.unstable), after.u - before.u
+    normal = before.normal / jnp.where(wanted, jnp.sum(before.normal * chord), 1)
+
+    def eigenvalue(curve: Curve, u: Array, index: Array) -> tuple[Array, Array]:
+        values = curve.modes(u, method).values
+        return row(values.real, index), jnp.abs(row(values.imag, index))
+
+    def probe(share: Array) -> tuple[Array, Array]:
+        frozen, guess = lax.stop_gradient(curve), before.u + share * chord
+        u, has_converged = frozen.corrected(guess, normal, before.scale)
+        u = jnp.where(has_converged, u, guess)  # another branch crosses here
+        return u, eigenvalue(frozen, u, index)[0]
+
+    u = _zero_of(probe, before.u, wanted)
+    is_fold = (before.tangent[-1] > 0) != (after.tangent[-1] > 0)
+    is_real = eigenvalue(lax.stop_gradient(curve), u, index)[1] == 0
+
+    def tangent(inputs: tuple, u: Array, change: tuple) -> Array:
+        """Along the curve as far as it takes to keep the real part at zero."""
+        own, normal, index = inputs
+        zero, no = jnp.zeros_like(u[0]), jnp.array(False)
+
+        def at(curve: Curve, level: Array) -> tuple[Array, Array]:
+            moved = curve.known_to_be(u, normal, level, no)
+            return moved, eigenvalue(curve, moved, index)[0]
+
+        along, rate = jax.jvp(lambda level: at(own, level), (zero,), (zero + 1,))[1]
+        across, drift = jax.jvp(lambda curve: at(curve, zero), (own,), (change[0],))[1]
+        return across - drift / rate * along
+
+    # Where two branches cross, a change of the model may pull them apart.
+    u = implicit_in(tangent, (curve, normal, index), u, ~wanted | (is_real & ~is_fold))
+    return Crossing(u, eigenvalue(curve, u, index)[1], is_real & is_fold)
+
+
+class _Bracket(NamedTuple):
+    shares: Array  # of the way: the far end, and the latest
+    values: Array
+    u: Array
+    turns: Array
+    is_going: Array
+
+
+def _zero_of(probe: Callable, start: Array, wanted: Array) -> Array:
+    """By the Illinois method. Its first two turns look at the ends."""
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def narrow(last: _Bracket) -> _Bracket:
+        (far, near), (at_far, at_near) = last.shares, last.values
+        secant = jnp.clip(near + (far - near) * at_near / (at_near - at_far), 0, 1)
+        share = jnp.where(last.turns < 2, last.turns.astype(start.dtype), secant)
+        u, value = probe(share)
+        flips = (last.turns < 2) | (jnp.sign(value) != jnp.sign(at_near))
+        is_settled = (last.turns >= 2) & ~(jnp.abs(share - near) > 4 * eps)
+        narrowed = _Bracket(
+            jnp.stack([jnp.where(flips, near, far), share]),
+            jnp.stack([jnp.where(flips, at_near, at_far / 2), value]),
+            jnp.where(jnp.isfinite(value), u, last.u),
+            last.turns + 1,
+            ~is_settled & (value != 0) & (last.turns < _MOST_ITERATIONS),
+        )
+        return select(this_member(last.is_going), narrowed, last)
+
+    zeros = jnp.zeros(2, start.dtype)
+    first = vary_like(_Bracket(zeros, zeros, start, jnp.int32(0), wanted), start)
+    return lax.while_loop(lambda bracket: any_member(bracket.is_going), narrow, first).u

@@ -1,0 +1,104 @@
+"""The eigenvalues of a linearised system P y' = J y, apart from constraints and conserved sums.
+
+Each of those takes one equation away. The others, in the variables x = P y, form a plain matrix.
+Its spare rows get an eigenvalue far to the left, which is dropped afterwards.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .. import linalg
+from ..errors import causes
+from ..linalg.core.matrices import product
+from ..linalg.core.routes import Method
+from ..linalg.core.scalars import by_parts, size, where
+from ..solvers.conservation import Laws
+from ..solvers.system import System
+from .model import is_finite
+from .outcome import first_cause
+
+# A real part within this many roundings of the eigenvalue's size counts as zero.
+_NEUTRAL_ULPS = 64
+
+
+class Reduced(NamedTuple):
+    matrix: Array
+    spare: Array  # how many rows are
+    cause: Array
+
+    @classmethod
+    def of(cls, system: System, jacobian: Array, laws: Laws | None, method: Method) -> "Reduced":
+        n, broken = len(jacobian), (~is_finite(jacobian), causes.NONFINITE_JACOBIAN)
+        if system.mass is None and laws is None:
+            return cls(jacobian, jnp.int32(0), first_cause(broken))
+        fixing, is_spare = jnp.eye(n, dtype=jacobian.dtype), jnp.zeros(n, bool)
+        if system.mass is not None:
+            assert isinstance(system.mass.projector, Array)
+            fixing, is_spare = system.mass.projector, system.mass.is_algebraic
+        rows = jnp.where(is_spare[:, None], jacobian, fixing)
+        if laws is not None:
+            rows = jnp.where(laws.replaces[:, None], product(laws.rows, fixing), rows)
+            is_spare |= laws.replaces
+        free = jnp.diag((~is_spare).astype(rows.dtype))
+        lift = linalg.solve(rows, free, method=method, throw=False)
+        matrix = jnp.where(is_spare[:, None], 0, product(jacobian, lift))
+
+        bound = lax.stop_gradient(jnp.max(jnp.sum(jnp.abs(matrix), axis=1)))
+        matrix -= jnp.diag(jnp.where(is_spare, jnp.where(bound > 0, 2 * bound, 1), 0))
+        cause = first_cause(broken, (~is_finite(lift), causes.SINGULAR_PENCIL))
+        return cls(matrix, jnp.sum(is_spare, dtype=jnp.int32), cause)
+
+
+class Modes(NamedTuple):
+    values: Array  # from the rightmost; then zeros, which stand for the spare rows
+    is_spare: Array
+    cause: Array
+
+    @classmethod
+    def of(cls, system: System, jacobian: Array, laws: Laws | None, method: Method) -> "Modes":
+        reduced = Reduced.of(system, jacobian, laws, method)
+        values = linalg.eigvals(reduced.matrix, method=method, throw=False)
+        is_spare = jnp.arange(len(values), dtype=jnp.int32) >= len(values) - reduced.spare
+        cause = first_cause(
+            (reduced.cause != causes.NONE, reduced.cause),
+            (~is_finite(values.real), causes.EIGENVALUES_FAILED),
+        )
+        return cls(where(is_spare, 0, ranked(values, values.real)), is_spare, cause)
+
+    @property
+    def _noise(self) -> Array:
+        return _NEUTRAL_ULPS * jnp.finfo(self.values.dtype).eps * size(self.values)
+
+    @property
+    def are_stable(self) -> Array:
+        return jnp.all(self.is_spare | (self.values.real < -self._noise))
+
+    @property
+    def unstable(self) -> Array:
+        """How many are."""
+        return jnp.sum(self.values.real > self._noise, dtype=jnp.int32)
+
+    def listed(self, laws: Laws | None, rank: int | None) -> Array:
+        """With a zero for each law. Without a `rank`, each algebraic equation leaves a −inf."""
+        zeros = 0 if laws is None else jnp.sum(laws.replaces, dtype=jnp.int32)
+        is_infinite = jnp.cumsum(self.is_spare, dtype=jnp.int32) > zeros
+        values = where(is_infinite, -jnp.inf, self.values)
+        return ranked(values, values.real)[:rank]
+
+
+def order_by(values: Array, merit: Array) -> Array:
+    """From the greatest `merit` down. A conjugate pair stays together, the upper one first."""
+    keys = -merit, -values.real, -jnp.abs(values.imag), -values.imag
+    places = lax.iota(jnp.int32, len(values))
+    return lax.sort((*lax.stop_gradient(keys), places), num_keys=len(keys))[-1]
+
+
+def ranked(values: Array, merit: Array) -> Array:
+    return reordered(values, order_by(values, merit))
+
+
+def reordered(array: Array, order: Array) -> Array:
+    """`array[..., order]`."""
+    return by_parts(lambda part: part[..., order], array)
