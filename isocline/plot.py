@@ -30,7 +30,7 @@ Component = int | str
 _MOST_IN_LEGEND = 12
 _POINTS_PER_STEP, _MOST_POINTS = 8, 20_000
 _GRID = 200
-_LOG_SPREAD = 1e3  # values this far apart get a logarithmic axis
+_LOG_SPREAD = 30  # values this far apart get a logarithmic axis
 
 
 def trajectories(
@@ -192,7 +192,8 @@ def eigenvalues(
 
     ax, axes = _axes(ax), []
     for set_scale, low, high in ((ax.set_xscale, left, right), (ax.set_yscale, -height, height)):
-        if max(-low, high) > _LOG_SPREAD**0.5 * unit:
+        if max(-low, high) > _LOG_SPREAD * unit:
+            low, high = 2 * low, 2 * high
             set_scale("symlog", linthresh=10 ** np.ceil(np.log10(unit)), linscale=2)
         axes.append(unit * np.sinh(np.linspace(*np.arcsinh([low / unit, high / unit]), 2 * _GRID)))
     x, y = np.meshgrid(*axes)
@@ -220,7 +221,9 @@ def eigenvalues(
     ax.axhline(0, color="0.6", linewidth=0.5)
     ax.axvline(0, color="0.6", linewidth=0.5)
     symbol = "λ" if solver is None and np.all(step == 1) else "hλ"
-    ax.set(xlim=(left, right), ylim=(-height, height), xlabel=f"Re {symbol}", ylabel=f"Im {symbol}")
+    ax.set(
+        xlim=axes[0][[0, -1]], ylim=axes[1][[0, -1]], xlabel=f"Re {symbol}", ylabel=f"Im {symbol}"
+    )
     ax.legend(loc="upper left")
     return ax
 

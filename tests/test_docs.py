@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -98,3 +99,25 @@ def test_the_ball_hits_its_mark_and_then_comes_to_rest():
 def test_the_doses_give_back_the_parameters_within_their_error_bars():
     rows = run(ROOT / "examples" / "dosing.py").splitlines()[1:]
     assert len(rows) == 5 and max(abs(float(row.split()[-1])) for row in rows) < 3
+
+
+@pytest.mark.thorough
+def test_the_pendulum_is_stabilised():
+    output = run(ROOT / "examples" / "stabilise.py")
+    assert "growth rate +" in output.splitlines()[0] and "Stable: True" in output
+
+
+@pytest.mark.thorough
+def test_the_folds_of_the_reactor(tmp_path):
+    output = run(ROOT / "examples" / "bifurcations.py", "--picture", tmp_path / "reactor.png")
+    # At a fold, 14 x (1 − x) = 3 for the conversion x.
+    x = 0.5 + np.array([-1, 1]) * np.sqrt(0.25 - 3 / 14)
+    folds = [float(p) for p in re.findall(r"Fold at Da = (\S+)", output)]
+    np.testing.assert_allclose(folds, x / (1 - x) * np.exp(-14 * x / 3), atol=1e-8)
+    assert "Stable: True" in output and (tmp_path / "reactor.png").stat().st_size > 10_000
+
+
+@pytest.mark.thorough
+def test_robertson_is_stiff_in_its_trace_species(tmp_path):
+    output = run(ROOT / "examples" / "why_stiff.py", "--picture", tmp_path / "stiff.png")
+    assert "belongs to y['B']" in output and "Use Rodas5P()" in output

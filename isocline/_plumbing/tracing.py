@@ -67,10 +67,19 @@ class Traced(eqx.Module):
         return sum(name not in _FREE_OPERATIONS for name in names)
 
     def reads(self, position: int) -> bool:
-        """Whether the function looks at its array argument at `position` at all."""
-        argument = self.jaxpr.invars[position]
-        used = [var for equation in self.jaxpr.eqns for var in equation.invars]
-        return any(var is argument for var in (*used, *self.jaxpr.outvars))
+        """Whether its result depends on its array argument at `position` at all."""
+        return _live_inputs(self.jaxpr)[position]
+
+
+def _live_inputs(jaxpr: Jaxpr) -> list[bool]:
+    live = {id(var) for var in jaxpr.outvars}
+    for equation in reversed(jaxpr.eqns):
+        if any(id(var) in live for var in equation.outvars):
+            used = [True] * len(equation.invars)
+            if equation.primitive.name == "jit":
+                used = _live_inputs(equation.params["jaxpr"].jaxpr)
+            live.update(id(var) for var, is_used in zip(equation.invars, used) if is_used)
+    return [id(var) in live for var in jaxpr.invars]
 
 
 def _is_replicated(constant: Any, axes: frozenset) -> bool:

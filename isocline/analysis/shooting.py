@@ -23,6 +23,7 @@ from .flow import Stepping, linearised_term, plain_term, scale_of
 
 _MOST_ITERATIONS, _LEAST_DAMPING = 40, 1 / 64
 _LONGEST_MOVE, _LONGEST_PERIOD_MOVE = 1.0, 0.25  # relative to the state, and to the period
+_MOST_DOUBT = 0.1
 # An orbit is closed within this many tolerances. Singular values below that are noise too.
 CLOSED_TOLERANCES = 100
 # Where to look for the nearest return, in periods; and how many to wait for a second search.
@@ -174,10 +175,11 @@ def _newton(shooting: Shooting, start: Array, scale: Array, wanted: Array) -> _I
         u = last.u + last.damping * last.change * jnp.append(scale, last.u[-1])
         shot = shooting.shot(u.at[-1].set(jnp.where(is_going, u[-1], 0)), scale)
         gap = jnp.where(shot.has_succeeded, jnp.max(jnp.abs(shot.residual)), jnp.inf)
-        # Least squares, which also closes in on a member of a family of orbits.
-        change = -_least_squares(
-            shot.matrix, shot.residual, CLOSED_TOLERANCES * rtol, shooting.method
-        )
+        # Leaving out what the gap does not determine closes in on a member of a family of orbits,
+        # where Newton's method would shrink it to a point.
+        doubt = 0 if shooting.is_forced else jnp.minimum(gap / 2, _MOST_DOUBT)
+        floor = jnp.maximum(CLOSED_TOLERANCES * rtol, doubt)
+        change = -_least_squares(shot.matrix, shot.residual, floor, shooting.method)
         excess = jnp.maximum(
             jnp.max(jnp.abs(change)) / _LONGEST_MOVE, jnp.abs(change[-1]) / _LONGEST_PERIOD_MOVE
         )

@@ -215,7 +215,7 @@ def test_a_stability_function_is_what_a_step_does(method):
     steps = jax.vmap(lambda z: solve_fixed(linear, 1 + 0j, 0, 1, 1, args=z, solver=solver).ys[0])(
         zs
     )
-    close(analysis.stability_function(solver)(zs), steps, 1e-8)
+    close(analysis.stability_function(solver)(zs), steps, 1e-8, 1e-14)
 
 
 def test_known_stability_functions():

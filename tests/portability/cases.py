@@ -131,6 +131,58 @@ def by_hand_and_resumed(y0, throw):
     )
 
 
+def rightmost_at_the_end(y0, throw):
+    def rightmost(y0):
+        end = solving(iso.Rodas5P())(y0, throw).ys[-1]
+        return iso.analysis.spectrum(field, 1.0, end, throw=throw).eigenvalues.real[0]
+
+    return jax.value_and_grad(rightmost)(y0)
+
+
+def analysing(function):
+    """The gradient of all that `function(y, throw=...)` returns."""
+
+    def total(y, throw):
+        leaves = jax.tree.leaves(function(y, throw=throw))
+        return sum(
+            jnp.sum(x.real).astype(y.dtype) for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)
+        )
+
+    return lambda y, throw: jax.grad(total)(y, throw)
+
+
+def turning(t, y, args):
+    return args * y[::-1] - jnp.outer(y, y) @ y
+
+
+def stiffness(y, throw):
+    solution = solving(iso.Euler(), iso.ConstantStepSize(), 0.5)(y, throw)
+    return iso.analysis.stiffness(SINGULAR, solution, throw=throw)
+
+
+ANALYSES = {
+    "Arnoldi": (lambda y, **o: iso.analysis.spectrum(turning, 0, y, y, count=1, basis=8, **o), 12),
+    "steady_state": (lambda y, **o: iso.analysis.steady_state(turning, y, y, **o), 2),
+    "stiffness": (stiffness, 2),
+    "continuation": (
+        lambda y, **o: iso.analysis.continuation(turning, y, 0, 1, lambda p: p + y, **o),
+        2,
+    ),
+    "periodic_orbit": (
+        lambda y, **o: iso.analysis.periodic_orbit(turning, y, 1, y, solver=iso.Heun(), **o),
+        2,
+    ),
+    "lyapunov_exponents": (
+        lambda y, **o: iso.analysis.lyapunov_exponents(turning, y, 1, y, solver=iso.Heun(), **o),
+        2,
+    ),
+    "stability_function": (
+        lambda y, throw: iso.analysis.stability_function(iso.Radau5())(jax.lax.complex(y, y)),
+        2,
+    ),
+}
+
+
 def checked(y, throw):
     return iso.errors.error_if(y, y < 0, "negative") if throw else y
 
@@ -160,6 +212,7 @@ CASES = {
     "events gradient": (gradient(with_events(iso.Heun())), 2),
     "data gradient": (gradient(driven_by_data), 3),
     "by hand, ImplicitAdjoint": (gradient(by_hand_and_resumed), 2),
+    "solve, spectrum, gradient": (rightmost_at_the_end, 2),
     "error_if": (checked, 3),
 }
 
@@ -185,6 +238,7 @@ VARIANTS = {
     "batched events, dense": (batched(with_events(iso.Tsit5(), saveat=EVERYTHING)), 2),
     "Rodas events gradient": (gradient(with_events(iso.Rodas3P())), 2),
     "BDF events gradient, DAE": (gradient(with_events(iso.BDF(), SINGULAR)), 2),
+    **{f"{name} gradient": (analysing(run), size) for name, (run, size) in ANALYSES.items()},
     "blocks gradient": (gradient(solving(iso.BDF(), term=IN_BLOCKS)), 140),
     "banded Radau gradient": (gradient(solving(iso.Radau5(), term=BANDED)), 3),
     "GMRES ESDIRK gradient": (gradient(solving(iso.TRBDF2(linear_solver=GMRES))), 3),

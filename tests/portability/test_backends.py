@@ -34,7 +34,7 @@ GROUPS = [
     ("float32", list(CASES), []),
     ("float32", LINALG, []),
     ("float64", ["first example", "large stiff", "svd, float32", "solve, complex batch"], []),
-    ("float64", ["small stiff", "stiff gradient", "training step"], [pytest.mark.thorough]),
+    ("float64", ["solve, spectrum, gradient", "training step"], [pytest.mark.thorough]),
     (
         "float64",
         ["eigvals", "qr, complex batch", "cholesky, complex batch"],
