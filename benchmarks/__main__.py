@@ -10,6 +10,7 @@ import jax
 
 from . import (
     compile_time,
+    ensembles,
     events,
     gradients,
     large,
@@ -32,6 +33,7 @@ SUITES = {
     "compile": compile_time,
     "gradients": gradients,
     "events": events,
+    "ensembles": ensembles,
     "linalg": linear_algebra,
 }
 

@@ -118,11 +118,11 @@ def _measured(name: str, points: int, rounds: int) -> dict[str, Any]:
         "step_seconds": seconds / steps,
         "compile_seconds": compile_seconds,
         "temporary_gigabytes": kept["program"].memory_analysis().temp_size_in_bytes / 1e9,
-        "peak_gigabytes": _peak_bytes() / 1e9,
+        "peak_gigabytes": peak_bytes() / 1e9,
     }
 
 
-def _peak_bytes() -> float:
+def peak_bytes() -> float:
     status = Path("/proc/self/status")
     if status.exists():  # there `ru_maxrss` is inherited from the parent
         return 1024 * float(status.read_text().partition("VmHWM:")[2].split()[0])

@@ -4,6 +4,7 @@ import typing as _typing
 
 from . import _absent, analysis, errors, linalg, plot
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
+from .errors.tally import Tally, tally
 from .integrate.adjoints import (
     AbstractAdjoint,
     BacksolveAdjoint,
@@ -25,6 +26,7 @@ from .integrate.controllers import (
 )
 from .integrate.dense import DenseInterpolation
 from .integrate.diffeqsolve import diffeqsolve
+from .integrate.ensembles import ensemble
 from .integrate.events import Event, doses, steady_state_event
 from .integrate.meters import (
     AbstractProgressMeter,
@@ -134,6 +136,7 @@ __all__ = [
     "SolverError",
     "StepTo",
     "SubSaveAt",
+    "Tally",
     "TextProgressMeter",
     "TqdmProgressMeter",
     "Tsit5",
@@ -145,6 +148,7 @@ __all__ = [
     "backward_hermite_coefficients",
     "diffeqsolve",
     "doses",
+    "ensemble",
     "errors",
     "find_sparsity",
     "is_event",
@@ -157,6 +161,7 @@ __all__ = [
     "runge_kutta",
     "solve",
     "steady_state_event",
+    "tally",
     "with_stepsize_controller_tols",
 ]
 

@@ -195,7 +195,9 @@ def eigenvalues(
         if max(-low, high) > _LOG_SPREAD * unit:
             low, high = 2 * low, 2 * high
             set_scale("symlog", linthresh=10 ** np.ceil(np.log10(unit)), linscale=2)
-        axes.append(unit * np.sinh(np.linspace(*np.arcsinh([low / unit, high / unit]), 2 * _GRID)))
+        axes.append(
+            unit * np.sinh(np.linspace(np.arcsinh(low / unit), np.arcsinh(high / unit), 2 * _GRID))
+        )
     x, y = np.meshgrid(*axes)
     excess = (
         x

@@ -1,5 +1,11 @@
 """What many tests share. Fields are defined once so that solves share their compilation."""
 
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,7 +78,7 @@ def solve_fixed(field, y0, t0, t1, dt0, **options):
 
 def sharded(function, in_specs=P("device"), out_specs=P("device")):
     """`function` over two devices, with `shard_map`'s default checks."""
-    mesh = jax.make_mesh((2,), ("device",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((2,), ("device",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs))
 
 
@@ -162,3 +168,27 @@ def bouncing(restitution, **options):
         return jnp.stack([y[0], -restitution * y[1]])
 
     return iso.Event(height, affect=bounce, **options)
+
+
+def on_two_hosts(arguments_for):
+    """The outputs of two Python processes, given `arguments_for(address, index)`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return outputs_of(*(arguments_for(address, str(index)) for index in range(2)))
+
+
+def outputs_of(*commands):
+    """Runs Python with each list of arguments, all at once, and stops them whatever happens."""
+    root = Path(__file__).parents[1]
+    options = dict(cwd=root, env=os.environ | {"PYTHONPATH": str(root)}, text=True)
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    children = [subprocess.Popen([sys.executable, *own], **options, **pipes) for own in commands]
+    try:
+        outputs = [child.communicate(timeout=900) for child in children]
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+    assert not any(child.returncode for child in children), [errors for _, errors in outputs]
+    return [text for text, _ in outputs]

@@ -1,25 +1,19 @@
 """The manual's code and the examples run."""
 
 import importlib.util
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from .support import on_two_hosts, outputs_of
+
 ROOT = Path(__file__).parents[1]
 
 
 def run(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    child = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=900
-    )
-    assert child.returncode == 0, child.stderr
-    return child.stdout
+    return outputs_of(arguments)[0]
 
 
 @pytest.mark.thorough
@@ -121,3 +115,25 @@ def test_the_folds_of_the_reactor(tmp_path):
 def test_robertson_is_stiff_in_its_trace_species(tmp_path):
     output = run(ROOT / "examples" / "why_stiff.py", "--picture", tmp_path / "stiff.png")
     assert "belongs to y['B']" in output and "Use Rodas5P()" in output
+
+
+@pytest.mark.thorough
+def test_training_is_the_same_on_one_device_and_on_two_hosts():
+    command = [ROOT / "examples" / "data_parallel.py", "--steps", "40"]
+    alone = run(*command)
+    shared, _ = on_two_hosts(
+        lambda address, index: [
+            *command,
+            "--coordinator",
+            address,
+            "--hosts",
+            "2",
+            "--index",
+            index,
+        ]
+    )
+    (before, after), both = (
+        [float(x) for x in re.findall(r"loss (\S+)", text)] for text in (alone, shared)
+    )
+    np.testing.assert_allclose(both, [before, after], rtol=1e-2)
+    assert after < before / 3 and "2 devices on 2 hosts" in shared

@@ -24,7 +24,7 @@ from .implicit import (
 )
 from .lanes import in_lanes
 from .sharding import vary, vary_like, varying_axes
-from .tracing import Traced, equations, full_precision
+from .tracing import Traced, equations, full_precision, is_outside_transformations
 
 __all__ = [
     "Traced",
@@ -41,6 +41,7 @@ __all__ = [
     "implicit_in",
     "in_lanes",
     "irregular",
+    "is_outside_transformations",
     "least_member",
     "linear_solve",
     "positive_integer",

@@ -22,9 +22,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import Primitive, unmapped_aval
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
 
+from .batching import batch_size
+from .schedules import (
+    Batches,
+    Schedule,
+    batched_types,
+    over_batches,
+    register_lowerings,
+    scheduled,
+    to_leading,
+)
 from .tracing import full_precision
 
 Leaves = list[Array]
@@ -33,6 +43,8 @@ Indices = tuple[int, ...]
 
 class Sweeps(abc.ABC):
     """A function from a list of arrays to a list of floating ones. It must hold no tracer."""
+
+    schedule = Schedule()
 
     @abc.abstractmethod
     def run(self, x: Leaves) -> tuple[Leaves, Any]:
@@ -70,8 +82,8 @@ def as_function_of(function: Callable[[Leaves], Any], x: Leaves, indices: Indice
 
 def differentiable(sweeps: Sweeps, x: Leaves) -> tuple[Leaves, Any]:
     """`sweeps.run(x)`, with derivatives. A call that is not differentiated records nothing."""
-    plain = jax.custom_jvp(sweeps.run)
-    recording = jax.custom_jvp(sweeps.record)
+    plain = jax.custom_jvp(scheduled(sweeps.run, sweeps.schedule))
+    recording = jax.custom_jvp(scheduled(sweeps.record, sweeps.schedule))
 
     def rule(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[tuple, tuple]:
         (x,), (dx,) = primals, tangents
@@ -113,9 +125,7 @@ class _Form:
     tape_structure: Any
     directions: tuple[Indices, ...]  # the leaves of `x` that each `v` moves
     wanted: Indices | None = None  # the leaves of `x` that Q gives; None for P
-    # For each `vmap`, outermost first: its size, and the axis of each leaf of `x` and the tape.
-    # Slots and results always have a leading axis for each.
-    batches: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
+    batches: Batches = ()  # of `x` and the tape; slots and results have every batch axis
 
     def split(self, operands: Sequence) -> tuple[list, list[list]]:
         remaining = iter(operands)
@@ -131,16 +141,11 @@ class _Form:
         types = (
             self.output_types if self.wanted is None else [self.input_types[i] for i in self.wanted]
         )
-        for size, _ in reversed(self.batches):
-            types = [unmapped_aval(size, 0, kind) for kind in types]
-        return list(types)
+        return batched_types(types, self.batches)
 
-    def evaluate(self, *operands: Array) -> Leaves:
-        function = self._evaluate_member
-        for _, axes in reversed(self.batches):
-            function = jax.vmap(function, in_axes=(list(axes), 0))
+    def evaluate(self, most: int | None, *operands: Array) -> Leaves:
         with full_precision():
-            return function(*self.split(operands))
+            return over_batches(self._evaluate_member, self.batches, most)(*self.split(operands))
 
     def _evaluate_member(self, fixed: Leaves, slots: list[Leaves]) -> Leaves:
         x, tape_leaves = fixed[: len(self.input_types)], fixed[len(self.input_types) :]
@@ -165,8 +170,11 @@ class _Form:
 _derivative_p = Primitive("solve_derivative")
 _derivative_p.multiple_results = True
 _derivative_p.def_abstract_eval(lambda *_, form: form.result_types())
-_derivative_p.def_impl(lambda *operands, form: jax.jit(form.evaluate)(*operands))
-mlir.register_lowering(_derivative_p, mlir.lower_fun(lambda *xs, form: form.evaluate(*xs)))
+register_lowerings(
+    _derivative_p,
+    lambda most, *operands, form: form.evaluate(most, *operands),
+    lambda form: form.sweeps.schedule,
+)
 
 
 def _bind(form: _Form, fixed: Leaves, slots: list[Leaves]) -> Leaves:
@@ -219,12 +227,12 @@ def _transpose(cotangents: Sequence, *operands: Any, form: _Form) -> list:
 
 
 def _batch(operands: Sequence, axes: Sequence, *, form: _Form) -> tuple[Leaves, list[int]]:
-    size = next(leaf.shape[axis] for leaf, axis in zip(operands, axes) if axis is not None)
+    size = batch_size(operands, axes)
     fixed, slots = form.split(list(zip(operands, axes)))
-    batch = (size, tuple(None if axis is None else 0 for _, axis in fixed))
+    fixed, batch = to_leading([leaf for leaf, _ in fixed], [axis for _, axis in fixed], size)
     results = _bind(
         dataclasses.replace(form, batches=(batch, *form.batches)),
-        [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in fixed],
+        fixed,
         [[batching.bdim_at_front(leaf, axis, size) for leaf, axis in slot] for slot in slots],
     )
     return results, [0] * len(results)

@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.core
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_params
 
 from .sharding import hoist_constants, vary, varying_axes
 
@@ -102,3 +102,9 @@ def full_precision() -> contextlib.AbstractContextManager:
     if jax.default_matmul_precision.value is None:
         return jax.default_matmul_precision("highest")
     return contextlib.nullcontext()
+
+
+def is_outside_transformations() -> bool:
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here == get_opaque_trace_state()

@@ -36,7 +36,7 @@ Merit = Callable[[Array], Array]
 
 
 class Search(NamedTuple):
-    count: int
+    wanted: int  # how many pairs
     merit: Merit
     size: int  # of the basis
     most_restarts: int
@@ -59,8 +59,8 @@ class _Space(NamedTuple):
 
 
 def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pairs:
-    """The `search.count` pairs of greatest merit."""
-    kept = (search.size + search.count) // 2
+    """The `search.wanted` pairs of greatest merit."""
+    kept = (search.size + search.wanted) // 2
 
     def cycle(space: _Space) -> _Space:
         basis, images = _extended(
@@ -71,9 +71,9 @@ def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pai
         values, weights = reordered(small[0], order), reordered(small[1], order).T
 
         def combined(rows: Array) -> Array:
-            return by_parts(lambda part: product(part, rows), weights[: search.count])
+            return by_parts(lambda part: product(part, rows), weights[: search.wanted])
 
-        wanted, vectors = values[: search.count], combined(basis)
+        wanted, vectors = values[: search.wanted], combined(basis)
         residuals = combined(images) - wanted[:, None] * vectors
         residuals = jnp.concatenate([residuals.real, residuals.imag])
         eps, extent = float(jnp.finfo(like.dtype).eps), jnp.max(magnitude(small[0]))
@@ -98,7 +98,7 @@ def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pai
         return (space.pairs.misfit > 1) & (space.restarts <= search.most_restarts)
 
     rows = jnp.zeros((search.size, like.size), like.dtype)
-    vectors = lax.complex(rows[: search.count], rows[: search.count])
+    vectors = lax.complex(rows[: search.wanted], rows[: search.wanted])
     nothing = Pairs(vectors[:, 0], vectors, jnp.full((), jnp.inf, like.dtype))
     start = _Space(rows, rows, irregular(like), jnp.array(True), nothing, jnp.int32(0))
     return lax.while_loop(lambda x: any_member(is_going(x)), cycle, vary_like(start, like)).pairs

@@ -121,7 +121,7 @@ def _of_operator(model: Model, search: Search) -> Spectrum:
         point, right = inputs
         fixed, values = lax.stop_gradient((point, values))
         # One more, in case the last has the same merit as the next.
-        wider = search._replace(count=search.count + 1)
+        wider = search._replace(wanted=search.wanted + 1)
         left = arnoldi(transpose_of(fixed.jacobian(), fixed.y), fixed.y, wider)
         gaps = size(values[:, None] - left.values[None])
         dual = reordered(left.vectors.T, jnp.argmin(gaps, axis=1)).T

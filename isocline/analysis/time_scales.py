@@ -112,7 +112,7 @@ def stiffness(
     if ts is None and solution.interpolation is not None:
         ts = solution.interpolation.ts
         ys = solution.evaluate(jnp.where(jnp.isfinite(ts), ts, solution.t0))
-    if not eqx.is_array(ts) or ts.ndim != 1:
+    if not isinstance(ts, Array | np.ndarray) or ts.ndim != 1:
         raise ValueError(
             "`solution` must hold one series of states. Solve with `SaveAt(ts=...)` or "
             "`SaveAt(steps=True)` and no `subs`; for a batch, use `jax.vmap`."

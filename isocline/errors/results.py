@@ -3,6 +3,8 @@
 import equinox as eqx
 from jax import Array
 
+NAMES: list[str] = []  # of the codes, in their order
+
 
 class RESULTS(eqx.Enumeration):
     """How a computation ended. Compare with `==`; `RESULTS[result]` is the message.
@@ -81,6 +83,7 @@ class RESULTS(eqx.Enumeration):
         "No closed orbit was found near the guess. If there is one, start from a later state of a "
         "solve, and give a `period` within a third of the true one."
     )
+    NAMES.extend([name for name in locals() if not name.startswith("_")])
 
 
 def is_successful(result: RESULTS) -> Array:

@@ -1,6 +1,6 @@
 """The public call."""
 
-from typing import Any
+from typing import Any, Literal
 
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
@@ -36,6 +36,7 @@ def diffeqsolve(
     max_steps: int | None = 4096,
     throw: bool = True,
     nonnegative: PyTree = False,
+    lockstep: int | Literal["auto", "all"] = "auto",
     progress_meter: AbstractProgressMeter = NoProgressMeter(),
     solver_state: Any = None,
     controller_state: Any = None,
@@ -64,6 +65,8 @@ def diffeqsolve(
             there a failed solve's values are NaN.
         nonnegative: True, or a mask shaped like `y0`, for components that cannot be negative. The
             field never sees them so, and they rest at zero while it points below.
+        lockstep: Under `vmap`, how many members step together; the others wait their turn. "auto"
+            takes all on an accelerator, and on a CPU as few as is fastest.
         progress_meter: `TextProgressMeter()` or `TqdmProgressMeter()`, which call the host.
         solver_state: That of an earlier solve, which this one goes on from. See `SaveAt`.
         controller_state: Likewise. With `dt0=None` it gives the first step.
@@ -89,6 +92,7 @@ def diffeqsolve(
         throw=throw,
         nonnegative=nonnegative,
         event=event,
+        lockstep=lockstep,
         meter=progress_meter,
         resumption=Resumption.of(solver_state, controller_state, made_jump),
     )

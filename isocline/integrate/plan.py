@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from .._plumbing import all_finite, select, vary_like
+from .._plumbing.schedules import Schedule
 from ..errors import causes
 from ..solvers.base import Work
 from ..solvers.consistency import slope_at
@@ -66,6 +67,7 @@ class Plan(eqx.Module):
     dense: bool = eqx.field(static=True)
     throw: bool = eqx.field(static=True)
     saves_solver_state: bool = eqx.field(static=True)
+    schedule: Schedule = eqx.field(static=True)
 
     def execute(self) -> tuple[Outputs, Progress]:
         origin = self.origin()

@@ -15,6 +15,7 @@ from .equation import pose
 from .events.conditions import trace_conditions
 from .events.log import EventLog
 from .faults import Fault, fault_where, first_fault
+from .lockstep import schedule_for
 from .plan import Plan
 from .problem import Problem
 from .recorders import Pieces
@@ -75,6 +76,7 @@ def _make_plan(request: Request) -> Plan:
         request.dense,
         request.throw,
         "solver_state" in request.hands_over,
+        schedule_for(system, solver, control.adaptive, request.lockstep),
     )
 
 

@@ -19,6 +19,7 @@ from .controllers import AbstractStepSizeController
 from .controllers.base import ControllerState
 from .controllers.clip import split_times, unclipped
 from .events.event import Watchlist
+from .lockstep import as_lockstep
 from .meters import AbstractProgressMeter, NoProgressMeter
 from .nonnegative import as_mask
 from .saveat import SaveAt, SubSaveAt, is_sub
@@ -72,6 +73,7 @@ class Request(eqx.Module):
     watchlist: Watchlist | None = None
     meter: AbstractProgressMeter | None = None
     resumption: Resumption = Resumption()
+    lockstep: int | str = eqx.field(default="all", static=True)
     hands_over: tuple[str, ...] = eqx.field(default=(), static=True)  # fields of `Resumption`
 
 
@@ -92,6 +94,7 @@ def make_request(
     event: Any,
     meter: Any,
     resumption: Resumption,
+    lockstep: Any,
 ) -> Request:
     require_instance(solver, "solver", AbstractSolver, "Tsit5()")
     as_term(term, solver)
@@ -137,6 +140,7 @@ def make_request(
         watchlist=watchlist and watchlist.lifted(dtype),
         meter=None if isinstance(meter, NoProgressMeter) else meter,
         resumption=resumption,
+        lockstep=as_lockstep(lockstep),
         hands_over=tuple(name for name in Resumption._fields if getattr(saveat, name)),
     )
 

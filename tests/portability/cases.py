@@ -252,3 +252,26 @@ UNPORTABLE = {
     "default precision": (lambda y, throw: jnp.outer(y, y) @ y, 3),
     "JAX's eig": (lambda y, throw: jnp.linalg.eigvals(jnp.outer(y, y)), 3),
 }
+
+
+def over_chips(ys, throw, mesh, in_step=False):
+    """A stiff ensemble and its gradient, in a parameter that all members share and in their own."""
+
+    def loss(rate, ys):
+        def member(y):
+            term = iso.ODETerm(lambda t, y, args: rate * field(t, y, args))
+            return solving(iso.Rodas3P(), term=term)(jnp.stack([y, 2 * y]), throw).ys
+
+        values = (
+            jax.vmap(member)(ys) if in_step else iso.ensemble(member, ys, mesh=mesh, chunk_size=64)
+        )
+        return jnp.sum(values), values
+
+    return jax.grad(loss, (0, 1), has_aux=True)(1.0, ys)
+
+
+# These take a mesh of four chips, over which their vector is split.
+SHARDED = {
+    "sharded ensemble": (over_chips, 1000),
+    "sharded vmap": (lambda ys, throw, mesh: over_chips(ys, throw, mesh, in_step=True), 16),
+}

@@ -20,22 +20,24 @@ os.environ.update(
 import jax  # noqa: E402
 from jax.experimental import topologies  # noqa: E402
 
-from .cases import CASES, UNPORTABLE, VARIANTS  # noqa: E402
-from .findings import findings  # noqa: E402
+from .cases import CASES, SHARDED, UNPORTABLE, VARIANTS  # noqa: E402
+from .findings import collectives_in_loops, findings  # noqa: E402
 from .linalg_cases import LINALG_CASES  # noqa: E402
 
 
 def main(dtype, *names):
     jax.config.update("jax_enable_x64", dtype == "float64")
-    device = topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
-    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
+    devices = topologies.get_topology_desc("v5e:2x2", "tpu").devices
     for name in names:
-        function, size = (CASES | LINALG_CASES | UNPORTABLE | VARIANTS)[name]
+        function, size = (CASES | LINALG_CASES | UNPORTABLE | VARIANTS | SHARDED)[name]
+        mesh = jax.sharding.Mesh(devices if name in SHARDED else devices[:1], ("chips",))
+        sharding = jax.NamedSharding(mesh, jax.P("chips") if name in SHARDED else jax.P())
+        function = functools.partial(function, mesh=mesh) if name in SHARDED else function
         y = jax.ShapeDtypeStruct((size,), dtype, sharding=sharding)
         try:
             lowered = jax.jit(functools.partial(function, throw=True)).lower(y)
             found = findings(lowered.as_text())
-            lowered.compile()
+            found += collectives_in_loops(lowered.compile().as_text())
         except Exception as error:
             found = [f"refused: {error}"]
         print("outcome", json.dumps({name: found}), flush=True)

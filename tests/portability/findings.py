@@ -20,3 +20,21 @@ def complex128_aborts(stablehlo):
     named = r"stablehlo\.(?:convert|abs|divide|sign) .*complex<f64>"
     scatter = r"\}\) : \(tensor<[\dx]*complex<f64>>, tensor<[\dx]*i\d\d>"
     return re.findall(f"{named}|{scatter}", stablehlo)
+
+
+def in_loops(hlo):
+    """The lines of a compiled program that lie inside a loop."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", hlo, re.S | re.M))
+    waiting, inside = re.findall(r"(?:body|condition)=%([\w.-]+)", hlo), set()
+    while waiting:
+        if (name := waiting.pop()) in bodies and name not in inside:
+            inside.add(name)
+            waiting += re.findall(r"%([\w.-]+)", bodies[name])
+    return [line.strip() for name in sorted(inside) for line in bodies[name].splitlines()]
+
+
+def collectives_in_loops(hlo):
+    kinds = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)[\w-]*\("
+    return [
+        f"collective in a loop: {line[:200]}" for line in in_loops(hlo) if re.search(kinds, line)
+    ]

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from .cases import CASES, UNPORTABLE, VARIANTS
+from .cases import CASES, SHARDED, UNPORTABLE, VARIANTS
 from .findings import complex128_aborts, findings
 from .linalg_cases import CALLS, LINALG_CASES
 
@@ -95,6 +95,15 @@ def test_the_checks_can_fail():
     assert "callback" in outcomes["callback"][0]
     assert outcomes["default precision"][0].startswith("reduced precision")
     assert outcomes["JAX's eig"][0].startswith("refused")
+
+
+@needs_libtpu
+@pytest.mark.thorough
+def test_the_chips_of_an_ensemble_do_not_talk_while_they_step():
+    outcomes = compile_for_tpu("float32", list(SHARDED))
+    assert outcomes["sharded ensemble"] == []
+    # Under a plain `vmap` they must, to agree that all members have finished.
+    assert outcomes["sharded vmap"][0].startswith("collective in a loop")
 
 
 def lowered(case, dtype, platform):

@@ -12,6 +12,7 @@ from jax import Array
 
 from ..._plumbing import varying_axes
 from ..._plumbing.derivatives import Indices, Leaves, Sweeps, as_function_of, differentiable
+from ..._plumbing.schedules import Schedule
 from ...errors import causes
 from ..plan import Outputs, Plan
 from ..problem import Progress
@@ -68,8 +69,10 @@ def floating(tree: Any) -> Any:
 class _PlanSweeps(Sweeps):
     """An adjoint and a plan, as a function of the plan's arrays."""
 
-    def __init__(self, rebuild: Callable[[Leaves], tuple[AbstractSweepingAdjoint, Plan]]):
-        self.rebuild = rebuild
+    def __init__(
+        self, rebuild: Callable[[Leaves], tuple[AbstractSweepingAdjoint, Plan]], schedule: Schedule
+    ):
+        self.rebuild, self.schedule = rebuild, schedule
         self.output_structure: Any = None  # known once it has been traced
 
     @classmethod
@@ -83,7 +86,7 @@ class _PlanSweeps(Sweeps):
         def rebuild(x: Leaves) -> tuple[AbstractSweepingAdjoint, Plan]:
             return structure.unflatten([other if i is None else x[i] for i, other in recipe])
 
-        return cls(rebuild), list(arrays.values())
+        return cls(rebuild, plan.schedule), list(arrays.values())
 
     def unflatten_outputs(self, floats: Leaves) -> Outputs:
         return self.output_structure.unflatten(floats)

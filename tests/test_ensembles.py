@@ -1,0 +1,189 @@
+"""Batches: their schedule, and ensembles over cores, devices and hosts."""
+
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import isocline as iso
+
+from .ensemble_child import STARTS
+from .support import close, named, on_two_hosts, outputs_of, sliced, solve, square
+
+YS = np.linspace(0.1, 0.7, 7)
+
+
+def member(y0, rate=1.0, solver=iso.Tsit5(), **options):
+    return solve(square, y0, args=rate, solver=solver, **{"throw": False, **options})
+
+
+def exact(y0, rate=1.0):
+    return y0 / (1 - rate * y0)
+
+
+def mesh_of(shape, kind=AxisType.Auto):
+    names = ("rows", "columns")[: len(shape)]
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+
+
+@sliced("lockstep", [("auto",), ("all",), (1,), (3,)], quick=[(3,)], thorough=[("all",)])
+def test_every_schedule_gives_the_values_and_derivatives_of_single_solves(lockstep):
+    def final(y0, rate):
+        return member(y0, rate, lockstep=lockstep).ys[0]
+
+    def table(function, rates):
+        return jax.vmap(jax.vmap(function, (0, None)), (None, 0))(YS, rates)
+
+    rates = np.array([0.5, 1.0])
+    close(table(jax.value_and_grad(final, 1), rates), table(jax.value_and_grad(exact, 1), rates))
+    close(
+        jax.jacfwd(lambda r: table(final, r))(rates), jax.jacfwd(lambda r: table(exact, r))(rates)
+    )
+
+
+def test_a_cpu_takes_few_members_at_a_time_and_an_accelerator_all():
+    def widest(platform, field=square, **options):
+        def run(y0):
+            return solve(field, y0, args=1.0, throw=False, **options).ys
+
+        export = jax.export.export(jax.jit(jax.vmap(run)), platforms=[platform])
+        text = export(jax.ShapeDtypeStruct((1000, 17), float)).mlir_module()
+        # Only the step controller reads the bits of a float.
+        return int(re.search(r"bitcast_convert \S+ : \(tensor<(?:(\d+)x)?f32>", text)[1] or 1)
+
+    network = lambda t, y, args: np.ones((17, 17)) @ y  # noqa: E731
+    assert widest("cpu") <= 64 and widest("tpu") == 1000
+    assert widest("cpu", network) == 1000 and widest("tpu", lockstep=10) == 10
+
+
+def test_a_field_that_sums_over_the_batch_keeps_it_in_step():
+    def run(y0):
+        field = lambda t, y, args: jax.lax.pmean(y, "batch") - y  # noqa: E731
+        return solve(field, y0, stepsize_controller=iso.ConstantStepSize(), dt0=0.1, lockstep=1).ys[
+            0
+        ]
+
+    close(jax.vmap(run, axis_name="batch")(YS), 0.4 + (YS - 0.4) / np.e)
+
+
+@sliced("kind", ["local", "Auto", "Explicit"], quick=["local"], thorough=["Explicit"])
+def test_an_ensemble_on_four_devices(kind):
+    mesh = None if kind == "local" else mesh_of((2, 2), getattr(AxisType, kind))
+
+    def loss(rate, ys):
+        options = dict(mesh=mesh, chunk_size=1)
+        finals = iso.ensemble(lambda one: member(one["y0"], rate).ys[0], {"y0": ys}, **options)
+        return jnp.sum(finals), finals
+
+    gradients, finals = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(1.0, YS)
+    close((finals, *gradients), (exact(YS), np.sum(exact(YS) ** 2), 1 / (1 - YS) ** 2))
+
+
+def test_each_device_gets_a_share_of_whole_solutions():
+    def from_key(key):
+        return member(jax.random.uniform(key, maxval=0.5))
+
+    keys = jax.device_put(jax.random.split(jax.random.key(0), 8), jax.devices("cpu")[1])
+    solutions = iso.ensemble(from_key, keys, mesh=mesh_of((4,)))
+    close(
+        solutions.ys[:, 0], exact(jax.vmap(lambda key: jax.random.uniform(key, maxval=0.5))(keys))
+    )
+    assert [shard.data.shape for shard in solutions.ys.addressable_shards] == [(2, 1)] * 4
+    assert iso.ensemble(jnp.sin, np.zeros((0, 3))).shape == (0, 3)
+
+
+def test_progress_is_shown_once(capsys):
+    close(
+        iso.ensemble(
+            jnp.sin, np.arange(16.0), chunk_size=2, progress_meter=iso.TextProgressMeter()
+        ),
+        np.sin(np.arange(16)),
+    )
+    jax.effects_barrier()
+    assert capsys.readouterr().out.split() == ["0.00%", "50.00%", "100.00%"]
+
+
+def test_memory_follows_the_chunk_and_not_the_batch():
+    def temporaries(size):
+        def loss(rate, ys):
+            return iso.ensemble(lambda y0: member(y0, rate, iso.Heun()).ys, ys, chunk_size=8).sum()
+
+        compiled = jax.jit(jax.grad(loss)).lower(1.0, np.zeros(size)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(6400) < 1.5 * temporaries(64)
+
+
+@sliced(
+    "method, how",
+    [
+        (method, how)
+        for method in "Tsit5 Rodas5P Kvaerno3 Radau5 BDF KenCarp3 Auto".split()
+        for how in ("shard_map", "jit")
+    ],
+    quick=[("Tsit5", "jit")],
+    thorough=[("BDF", "jit"), ("Auto", "shard_map")],
+)
+def test_every_family_works_on_sharded_inputs(method, how):
+    mesh, ys = mesh_of((4,)), np.linspace(0.1, 0.6, 8)
+
+    def finals(rate, ys):
+        return jax.vmap(lambda y0: member(y0, rate, named(method), throw=True).ys[0])(ys)
+
+    if how == "shard_map":
+        finals = jax.shard_map(finals, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P("rows"))
+
+    def values_and_gradient(rate, ys):
+        values, pullback = jax.vjp(finals, rate, ys)
+        return values, pullback(values)[0]
+
+    values, gradient = jax.jit(values_and_gradient)(
+        1.0, jax.device_put(ys, jax.NamedSharding(mesh, P("rows")))
+    )
+    close((values, gradient), (exact(ys), np.sum(exact(ys) ** 3)), 2e-5)
+    assert values.addressable_shards[0].data.shape == (2,)
+
+
+@pytest.mark.thorough
+def test_two_hosts_give_the_values_and_gradient_of_one_device():
+    command = ["-m", "tests.ensemble_child"]
+    texts = outputs_of(command) + on_two_hosts(lambda *place: [*command, *place])
+    alone, *hosts = (json.loads(re.search("outcome (.*)", text)[1]) for text in texts)
+    right = exact(STARTS[:-1])
+    close((alone["ys"], alone["gradient"]), (right, np.sum(right**2)), 1e-5)
+    for host in hosts:
+        close((host["ys"], host["gradient"]), (alone["ys"], alone["gradient"]), 1e-9)
+    assert [(one["devices"], one["failed"]) for one in (alone, *hosts)] == [(1, 1), (4, 1), (4, 1)]
+
+
+def test_a_tally_says_how_many_failed_and_why():
+    solutions = jax.vmap(member)(np.array([0.5, 2.0, np.nan, 3.0, 0.1]))
+    for tally in iso.tally(solutions), jax.jit(iso.tally)(solutions.result):
+        assert (tally.total, tally.failed, tally.counts["step_vanished"]) == (5, 3, 2)
+        first, *others = str(tally).splitlines()
+        assert first == "3 of 5 failed." and others[0].startswith(
+            "  2 step_vanished, first member 1"
+        )
+    assert "1 nonfinite_input, first member 2: `y0` is non-finite" in str(iso.tally(solutions))
+
+
+@pytest.mark.parametrize(
+    "call, error, words",
+    [
+        (lambda: iso.ensemble(YS, member), TypeError, "`fn`"),
+        (lambda: iso.ensemble(member, (YS, YS[1:])), ValueError, r"`batch\[1\]` has shape \(6,\)"),
+        (lambda: iso.ensemble(member, {"k": 1.0}), ValueError, "close over"),
+        (lambda: iso.ensemble(member, YS, mesh=jax.devices()), TypeError, "`mesh`"),
+        (lambda: iso.ensemble(member, YS, chunk_size=0), ValueError, "`chunk_size`"),
+        (lambda: member(0.5, lockstep="none"), ValueError, "`lockstep`"),
+        (lambda: iso.tally(YS), TypeError, "`results`"),
+    ],
+)
+def test_mistakes_are_explained(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
