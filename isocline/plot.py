@@ -30,6 +30,7 @@ Component = int | str
 _MOST_IN_LEGEND = 12
 _POINTS_PER_STEP, _MOST_POINTS = 8, 20_000
 _GRID = 200
+_NOISE_SHARE = 1e-14  # of the largest eigenvalue
 _LOG_SPREAD = 30  # values this far apart get a logarithmic axis
 
 
@@ -131,7 +132,7 @@ def phase_portrait(
     ax.streamplot(*grid, *slopes, color="0.75", linewidth=0.7, arrowsize=0.8)
     for i, slope, colour in zip(pair, slopes, ("C1", "C2")):
         if slope.min() < 0 < slope.max():
-            ax.contour(*grid, slope, [0], colors=colour, linestyles="dashed")
+            ax.contour(*grid, _without_poles(slope), [0], colors=colour, linestyles="dashed")
             ax.plot([], [], "--", color=colour, label=f"{names[i]}′ = 0")
     for *_, columns in curves:
         ax.plot(*columns[:, pair].T, "o-", color="C0", markevery=[0])
@@ -179,6 +180,7 @@ def eigenvalues(
     with np.errstate(invalid="ignore"):
         z = (values * step.reshape(step.shape + (1,) * (values.ndim - step.ndim))).ravel()
     z = z[np.isfinite(z)]
+    noise = _NOISE_SHARE * np.abs(z).max(initial=0)
     growth = jnp.exp if solver is None else stability_function(solver)
     # Room for an explicit method's whole region.
     reach = 0 if solver is None else 1.15 * (solver.stability_limit or 6)
@@ -187,7 +189,7 @@ def eigenvalues(
         min(-reach, 1.15 * z.real.min(initial=0)),
         max(reach / 2, 1.15 * z.real.max(initial=0)),
     )
-    unit = reach or np.abs(z[z != 0]).min(initial=max(-left, right, height) or 1)
+    unit = reach or np.abs(z[np.abs(z) > noise]).min(initial=max(-left, right, height) or 1)
     right, left, height = max(right, unit / 2), min(left, -unit), max(height, unit)
 
     ax, axes = _axes(ax), []
@@ -213,13 +215,15 @@ def eigenvalues(
         alpha=0.2,
         label="decaying" if solver is None else f"{_name(solver)} is stable",
     )
-    is_outside = z.real > 0 if solver is None else np.abs(np.asarray(growth(z))) > 1 + 1e-6
+    is_outside = z.real > noise if solver is None else np.abs(np.asarray(growth(z))) > 1 + 1e-6
     for own, style, name in (
         (~is_outside, "k.", "damped or neutral"),
         (is_outside, "C3x", "amplified"),
     ):
         if own.any():
             ax.plot(z[own].real, z[own].imag, style, label=name)
+    if ax.get_xscale() == "symlog":
+        ax.xaxis.get_major_locator().set_params(numticks=6)
     ax.axhline(0, color="0.6", linewidth=0.5)
     ax.axvline(0, color="0.6", linewidth=0.5)
     symbol = "λ" if solver is None and np.all(step == 1) else "hλ"
@@ -343,6 +347,17 @@ def _index(component: Component, names: list[str]) -> int:
     if isinstance(component, int) and -len(names) <= component < len(names):
         return component % len(names)
     raise ValueError(f"There is no component {component!r}. Give an index, or one of {names[:20]}.")
+
+
+def _without_poles(values: np.ma.MaskedArray) -> np.ma.MaskedArray:
+    """Masks the changes of sign at which the size peaks."""
+    is_pole = np.zeros(values.shape, bool)
+    for grid, mask in (values.filled(np.nan), is_pole), (values.filled(np.nan).T, is_pole.T):
+        a, b, c, d = grid[:-3], grid[1:-2], grid[2:-1], grid[3:]
+        peaks = (np.sign(b) != np.sign(c)) & (np.abs(b) > np.abs(a)) & (np.abs(c) > np.abs(d))
+        mask[1:-2] |= peaks
+        mask[2:-1] |= peaks
+    return np.ma.masked_where(is_pole, values)
 
 
 def _around(values: np.ndarray) -> tuple[float, float]:

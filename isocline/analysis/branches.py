@@ -53,8 +53,7 @@ class Branch(Outcome):
         stable: Likewise.
         folds: Where the branch turns back.
         hopfs: Where a pair of eigenvalues crosses the imaginary axis.
-        branch_points: Where a real one does and the branch goes straight on. Another branch, which
-            is not followed, crosses there.
+        branch_points: Where another branch, which is not followed, meets this one.
         result: A member of `RESULTS`.
     """
 
@@ -192,9 +191,10 @@ def _points(model: Model, curve: Curve, trace: Trace, ends: tuple[Array, Array])
 
 def _crossings(model: Model, curve: Curve, trace: Trace, most: int) -> tuple[Crossing, Array]:
     """The first `most`, and how many there are."""
-    unstable = trace.points.unstable[:-1]
+    unstable, heading = trace.points.unstable[:-1], trace.points.heading[:-1]
+    changes = (unstable[1:] != unstable[:-1]) | (heading[1:] != heading[:-1])
     is_inside = jnp.arange(1, len(unstable), dtype=jnp.int32) < trace.filled
-    passed = jnp.cumsum(is_inside & (unstable[1:] != unstable[:-1]), dtype=jnp.int32)
+    passed = jnp.cumsum(is_inside & changes, dtype=jnp.int32)
 
     def one(number: Array, curve: Curve, is_used: Array) -> Crossing:
         slot = jnp.sum(passed <= number, dtype=jnp.int32)

@@ -27,20 +27,32 @@ class Crossing(NamedTuple):
 def locate(curve: Curve, before: Point, after: Point, wanted: Array, method: Method) -> Crossing:
     index, chord = jnp.minimum(before.unstable, after.unstable), after.u - before.u
     normal = before.normal / jnp.where(wanted, jnp.sum(before.normal * chord), 1)
+    # Along the side branch of a pitchfork, the eigenvalue only touches the axis.
+    turns_back, only_touches = before.heading != after.heading, before.unstable == after.unstable
+    slopes = [
+        x.tangent / jnp.where(wanted, jnp.sum(normal * x.tangent), 1) for x in (before, after)
+    ]
+
+    def cubic(share: Array) -> Array:
+        bend = (1 - share) * (slopes[0] - chord) - share * (slopes[1] - chord)
+        return before.u + share * chord + share * (1 - share) * bend
 
     def eigenvalue(curve: Curve, u: Array, index: Array) -> tuple[Array, Array]:
-        values = curve.modes(u, method).values
-        return row(values.real, index), jnp.abs(row(values.imag, index))
+        modes = curve.modes(u, method)
+        return row(modes.values.real, index), row(modes.frequencies, index)
 
     def probe(share: Array) -> tuple[Array, Array]:
-        frozen, guess = lax.stop_gradient(curve), before.u + share * chord
+        frozen, (guess, slope) = (
+            lax.stop_gradient(curve),
+            jax.jvp(cubic, (share,), (1 + 0 * share,)),
+        )
         u, has_converged = frozen.corrected(guess, normal, before.scale)
-        u = jnp.where(has_converged, u, guess)  # another branch crosses here
-        return u, eigenvalue(frozen, u, index)[0]
+        u = jnp.where(has_converged & ~only_touches, u, guess)  # another branch may cross here
+        return u, jnp.where(only_touches, slope[-1], eigenvalue(frozen, u, index)[0])
 
     u = _zero_of(probe, before.u, wanted)
-    is_fold = (before.tangent[-1] > 0) != (after.tangent[-1] > 0)
-    is_real = eigenvalue(lax.stop_gradient(curve), u, index)[1] == 0
+    is_real = only_touches | (eigenvalue(lax.stop_gradient(curve), u, index)[1] == 0)
+    is_fold = is_real & turns_back & ~only_touches
 
     def tangent(inputs: tuple, u: Array, change: tuple) -> Array:
         """Along the curve as far as it takes to keep the real part at zero."""
@@ -57,7 +69,7 @@ def locate(curve: Curve, before: Point, after: Point, wanted: Array, method: Met
 
     # Where two branches cross, a change of the model may pull them apart.
     u = implicit_in(tangent, (curve, normal, index), u, ~wanted | (is_real & ~is_fold))
-    return Crossing(u, eigenvalue(curve, u, index)[1], is_real & is_fold)
+    return Crossing(u, jnp.where(is_real, 0, eigenvalue(curve, u, index)[1]), is_fold)
 
 
 class _Bracket(NamedTuple):

@@ -86,6 +86,11 @@ class Point(NamedTuple):
     is_oscillating: Array  # for each mode
 
     @property
+    def heading(self) -> Array:
+        """Whether the parameter is rising."""
+        return self.tangent[..., -1] > 0
+
+    @property
     def normal(self) -> Array:
         return self.tangent / self.scale**2
 
@@ -106,9 +111,12 @@ def follow(
     def point_at(u: Array, tangent: Array, size: Array) -> Point:
         size = jnp.maximum(size, jnp.max(jnp.abs(u[:-1])))
         scale, modes = jnp.append(jnp.full(u.size - 1, size), high - low), curve.modes(u, method)
-        tangent = jnp.where(modes.cause == causes.NONE, tangent, jnp.nan)
+        is_sound = (modes.cause == causes.NONE) & curve.rest._replace(t=u[-1]).keeps_its_laws(
+            u[:-1]
+        )
+        tangent = jnp.where(is_sound, tangent, jnp.nan)
         unit = tangent / jnp.sqrt(jnp.sum((tangent / scale) ** 2))
-        return Point(u, unit, scale, modes.unstable, modes.values.imag != 0)
+        return Point(u, unit, scale, modes.unstable, modes.frequencies > 0)
 
     def attempt(carry: tuple[Point, Array, Trace]) -> tuple[Point, Array, Trace]:
         here, step, (points, filled, cause) = carry

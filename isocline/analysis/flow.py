@@ -18,7 +18,8 @@ from ..solvers.system import System
 from ..solvers.terms import ODETerm
 from .model import as_scalar
 
-_SMALL_SHARE = 1e-6  # of the largest component
+# Below this share of the largest, or this many roundings of it, a component may be mere noise.
+_SMALL_SHARE, _NOISE_ULPS = 1e-6, 1000
 
 
 class Stepping(eqx.Module):
@@ -80,4 +81,5 @@ def scale_of(states: Array) -> Array:
     """A positive size for each component, from the finite rows of `states`."""
     peaks = jnp.max(jnp.where(jnp.isfinite(states), jnp.abs(states), 0), axis=0)
     largest = jnp.max(peaks)
-    return jnp.where(largest > 0, jnp.where(peaks > _SMALL_SHARE * largest, peaks, largest), 1)
+    share = min(_SMALL_SHARE, _NOISE_ULPS * float(jnp.finfo(states.dtype).eps))
+    return jnp.where(largest > 0, jnp.where(peaks > share * largest, peaks, largest), 1)

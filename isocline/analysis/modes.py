@@ -19,8 +19,8 @@ from ..solvers.system import System
 from .model import is_finite
 from .outcome import first_cause
 
-# A real part within this many roundings of the eigenvalue's size counts as zero.
-_NEUTRAL_ULPS = 64
+# Either part of a complex eigenvalue counts as zero within this many roundings of the largest.
+_NEUTRAL_ULPS = 16
 
 
 class Reduced(NamedTuple):
@@ -69,16 +69,26 @@ class Modes(NamedTuple):
 
     @property
     def _noise(self) -> Array:
-        return _NEUTRAL_ULPS * jnp.finfo(self.values.dtype).eps * size(self.values)
+        return _NEUTRAL_ULPS * jnp.finfo(self.values.dtype).eps * jnp.max(size(self.values))
+
+    @property
+    def frequencies(self) -> Array:
+        """Rounding can turn a double real eigenvalue into a pair."""
+        return jnp.where(jnp.abs(self.values.imag) > self._noise, jnp.abs(self.values.imag), 0)
+
+    @property
+    def _margin(self) -> Array:
+        """An undamped oscillation is neutral, whichever side rounding puts it on."""
+        return jnp.where(self.frequencies > 0, self._noise, 0)
 
     @property
     def are_stable(self) -> Array:
-        return jnp.all(self.is_spare | (self.values.real < -self._noise))
+        return jnp.all(self.is_spare | (self.values.real < -self._margin))
 
     @property
     def unstable(self) -> Array:
         """How many are."""
-        return jnp.sum(self.values.real > self._noise, dtype=jnp.int32)
+        return jnp.sum(self.values.real > self._margin, dtype=jnp.int32)
 
     def listed(self, laws: Laws | None, rank: int | None) -> Array:
         """With a zero for each law. Without a `rank`, each algebraic equation leaves a −inf."""

@@ -101,10 +101,11 @@ def _orbit(model: Model, period: Array, is_forced: bool, stepping: Stepping) -> 
         (found.gap >= closed, causes.ORBIT_OPEN),
     )
 
-    # A double multiplier is split by the root of the error.
     multipliers = linalg.eigvals(found.monodromy, method=model.method, throw=False)
-    is_one = magnitude(multipliers - 1) < jnp.sqrt(closed)
-    trivial = jnp.sum(laws.replaces, dtype=jnp.int32) + (not is_forced)
+    held = shooting.conserved(found.monodromy, found.scale)[1]
+    trivial = jnp.sum(held, dtype=jnp.int32) + (not is_forced)
+    # A double multiplier is split by the root of the error.
+    is_one = magnitude(multipliers - 1) < jnp.where(trivial > 0, jnp.sqrt(closed), closed)
     is_degenerate = (cause == causes.NONE) & (jnp.sum(is_one, dtype=jnp.int32) > trivial)
     cause = jnp.where(is_degenerate, causes.ORBIT_IN_A_FAMILY, cause)
 

@@ -16,7 +16,7 @@ from .. import linalg
 from .._plumbing import any_member, select, this_member, vary_like
 from ..integrate.nonnegative import at_least_zero
 from ..linalg.core.routes import Method
-from ..linalg.systems.stepping import times
+from ..linalg.systems.stepping import magnitude_times, times
 from ..solvers.equilibrium import Rest, solver_of
 from ..solvers.jacobian import dense_jacobian
 
@@ -24,7 +24,7 @@ _PLAIN, _FLOWING, _DAMPED, _GIVEN_UP = np.arange(4, dtype=np.int32)
 # The next correction may be this share of a step; flowing steps aim at the second.
 _MOST_CONTRACTION, _AIMED_CONTRACTION = 0.5, 0.2
 _MOST_GROWTH, _RETREAT = 10, 4
-_LEAST_DAMPING = 1e-8
+_LEAST_DAMPING, _ROUNDING_ULPS = 1e-8, 16
 _SMALL_SHARE = 1e-2  # of the largest component, below which one counts as small
 _SETTLED = 1e-4  # a flowing step this short, relative to the state, is followed by Newton's
 
@@ -76,9 +76,13 @@ def search(
         orientation = jnp.where(last.orientation == 0, sign, last.orientation)
         is_good &= jnp.isfinite(remainder) & (last.is_newton | (sign == orientation))
 
-        floor = eps * jnp.max(jnp.maximum(jnp.abs(guess), magnitude))
+        # Each component by itself, however small beside the others.
+        floor = eps * (jnp.abs(guess) + eps * jnp.max(magnitude))
         is_exact = jnp.all(jnp.abs(change) <= eps**0.75 * magnitude + floor)
-        has_stalled = (length < eps**0.5) & (contraction > _MOST_CONTRACTION)
+        rounding = _ROUNDING_ULPS * eps * magnitude_times(matrix, magnitude)
+        is_noise = jnp.all(jnp.abs(change) <= eps**0.5 * magnitude + floor)
+        is_noise |= jnp.all(jnp.abs(residual) <= rounding)
+        has_stalled = is_noise & (contraction > _MOST_CONTRACTION)
         growth = jnp.where(
             is_good, jnp.minimum(_AIMED_CONTRACTION / contraction, _MOST_GROWTH), 1 / _RETREAT
         )

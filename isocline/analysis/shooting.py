@@ -15,6 +15,7 @@ from .. import linalg
 from .._plumbing import any_member, implicit_in, row, select, this_member, vary_like
 from ..errors import is_successful
 from ..integrate.saveat import SaveAt
+from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
 from ..linalg.systems.stepping import times
 from ..solvers.consistency import slope_at
@@ -49,7 +50,7 @@ class Shooting(eqx.Module):
     method: Method = eqx.field(static=True)
 
     def shot(self, u: Array, scale: Array) -> Shot:
-        (system, t0, origin, laws), y, period = self.rest, u[:-1], u[-1]
+        (system, t0, origin, _), y, period = self.rest, u[:-1], u[-1]
         term, nothing = linearised_term(system, 1), jnp.zeros(0, y.dtype)
 
         def column(vector: Array) -> tuple[Array, Array, Array]:
@@ -60,22 +61,28 @@ class Shooting(eqx.Module):
         ends, columns, have_succeeded = jax.vmap(column)(jnp.diag(scale))
         monodromy, identity = (columns / scale[None]).T, jnp.eye(y.size, dtype=y.dtype)
         slope = period * slope_at(system, t0, lax.stop_gradient(period), y) / scale
-        sums = self.rest.sums * scale[None]
-        sums /= lax.stop_gradient(jnp.where(laws.replaces, jnp.max(jnp.abs(sums), axis=1), 1))[
-            :, None
-        ]
-
-        gap = jnp.where(laws.replaces, times(sums, (y - origin) / scale), (ends[0] - y) / scale)
-        rows = jnp.where(laws.replaces[:, None], sums, monodromy - identity)
+        sums, holds = self.conserved(monodromy, scale)
+        miss = (ends[0] - y) / scale
+        holds &= jnp.abs(times(sums, miss)) < CLOSED_TOLERANCES * self.stepping.rtol
+        gap = jnp.where(holds, times(sums, (y - origin) / scale), miss)
+        rows = jnp.where(holds[:, None], sums, monodromy - identity)
         speed = lax.stop_gradient(jnp.max(jnp.abs(slope)))
         if self.is_forced:
             in_period, phase = jnp.zeros_like(y), jnp.zeros_like(u).at[-1].set(1)
         else:
             # The flow carries the slope to the end, and damps the noise of a stiff one on the way.
-            in_period = jnp.where(laws.replaces, 0, times(monodromy, slope))
+            in_period = jnp.where(holds, 0, times(monodromy, slope))
             phase = lax.stop_gradient(jnp.append(slope, 0) / jnp.where(speed > 0, speed, 1))
         matrix = jnp.vstack([jnp.hstack([rows, in_period[:, None]]), phase[None]])
         return Shot(jnp.append(gap, 0), matrix, monodromy, speed, jnp.all(have_succeeded))
+
+    def conserved(self, monodromy: Array, scale: Array) -> tuple[Array, Array]:
+        """The laws in units of `scale`, and which held over the whole period."""
+        sums, replaces = self.rest.sums * scale[None], self.rest.laws.replaces
+        sums /= lax.stop_gradient(jnp.where(replaces, jnp.max(jnp.abs(sums), axis=1), 1))[:, None]
+        leaks = jnp.max(jnp.abs(product(sums, monodromy) - sums), axis=1)
+        noise = CLOSED_TOLERANCES * self.stepping.rtol * jnp.max(jnp.abs(monodromy))
+        return sums, replaces & (leaks < noise)
 
     def known_to_be(self, found: "Found", failed: Array) -> tuple[Array, Array]:
         """The orbit's `u` and its monodromy matrix, with their derivatives."""

@@ -13,7 +13,6 @@ from ..errors.diagnosis import labels_of
 from ..integrate.nonnegative import as_mask
 from ..linalg.core.matrices import entry
 from ..linalg.core.routes import Method
-from ..linalg.systems.stepping import magnitude_times
 from ..solvers.conservation import Laws
 from ..solvers.equilibrium import Rest
 from ..solvers.jacobian import dense_jacobian
@@ -99,13 +98,9 @@ def root_of(
     """The root from the guess `rest.origin`, and the cause of any failure."""
     system, t, guess, _ = rest
     y, has_converged = search(rest, guess, nonnegative, most, method)
-    # The equations that gave way to laws must hold too. And a singular root stops every strategy.
-    value, jacobian = system.field(t, y), dense_jacobian(system, t, y)
-    sizes = jnp.abs(y) + jnp.maximum(jnp.max(jnp.abs(y)), jnp.max(jnp.abs(guess)))
-    is_small = jnp.abs(value) <= jnp.finfo(y.dtype).eps ** 0.5 * magnitude_times(jacobian, sizes)
-    is_root = jnp.where(
-        has_converged, jnp.all(is_small | ~rest.laws.replaces), jnp.all(rest.residual(y) == 0)
-    )
+    # Newton's method cannot even start at a singular root.
+    is_root = jnp.where(has_converged, rest.keeps_its_laws(y), jnp.all(rest.residual(y) == 0))
+    value = system.field(t, y)
     return y, first_cause(
         (~is_finite(t, guess), causes.NONFINITE_POINT),
         (~is_finite(value), causes.NONFINITE_JACOBIAN),

@@ -133,13 +133,18 @@ class _Local(NamedTuple):
 
 def _stiffness(model: Model, t0: Array, ts: Array, ys: PyTree) -> Stiffness:
     system, t, y = model.flat()
-    layout, is_used, laws = system.layout, jnp.isfinite(ts), Laws.of(system, t, y)
+    layout, is_used = system.layout, jnp.isfinite(ts)
     states = jnp.where(is_used[:, None], jax.vmap(layout.flatten)(ys), lax.stop_gradient(y)[None])
     times = jnp.where(is_used, ts.astype(t.dtype), lax.stop_gradient(t))
+    last = jnp.maximum(jnp.sum(is_used, dtype=jnp.int32) - 1, 0)
+    laws = Laws.of(system, jnp.stack([t, row(times, last // 2), row(times, last)]), y)
+    heading = jnp.where(row(times, last) < t0.astype(t.dtype), -1, jnp.ones_like(t))
 
     def at(point: tuple[Array, Array, Array]) -> _Local:
         def compute() -> _Local:
-            return _local(model, *frozen_unless(this_member(point[0]), (system, laws, *point[1:])))
+            return _local(
+                model, *frozen_unless(this_member(point[0]), (system, laws, heading, *point[1:]))
+            )
 
         return if_needed(point[0], compute, y)
 
@@ -174,12 +179,13 @@ def _stiffness(model: Model, t0: Array, ts: Array, ys: PyTree) -> Stiffness:
     )
 
 
-def _local(model: Model, system: System, laws: Laws, t: Array, y: Array) -> _Local:
+def _local(model: Model, system: System, laws: Laws, heading: Array, t: Array, y: Array) -> _Local:
     jacobian = dense_jacobian(system, t, y)
+    laws = laws._replace(replaces=laws.replaces & laws.hold_for(jacobian))
     modes = Modes.of(system, jacobian, laws, model.method)
     is_live = size(modes.values) > _ZERO_SHARE * jnp.max(size(modes.values))
     rates = jnp.where(is_live, magnitude(where(is_live, modes.values, 1)), 0)
-    is_damped = modes.values.real < -_DAMPED_SHARE * rates
+    is_damped = heading * modes.values.real < -_DAMPED_SHARE * rates
 
     # Without the laws, each of which would take a component out.
     whole = Reduced.of(system, jacobian, None, model.method)

@@ -249,8 +249,9 @@ DEGENERATE_STEADY_STATE = _cause(
 BRANCH_LOST = _cause(
     RESULTS.step_vanished,
     "It got to the parameter value {time}.",
-    "The branch of steady states could not be followed further. It ends there, has a corner, or "
-    "leaves the field's domain. With `throw=False` you get the part before.",
+    "The branch of steady states could not be followed further. It ends there, has a corner, "
+    "leaves the field's domain, or stops conserving a sum. "
+    "With `throw=False` you get the part before.",
 )
 BRANCH_TOO_LONG = _cause(
     RESULTS.max_steps_reached,

@@ -19,6 +19,7 @@ _LAW_ULPS = 8
 _SUSPECT_PIVOT = 1e-3
 # Far from a poor guess one term can swamp the others, so there are states at two distances.
 _SAMPLE_SHARES = 0.3, 0.003
+_HELD_ULPS = 1000
 _FAVOUR = 1e-6
 
 
@@ -67,6 +68,16 @@ class Laws(NamedTuple):
         rows, replaces = when(is_suspect, lambda: _eliminated(system, span), none, y)
         # A law may weigh the components by parameters, such as volumes.
         return cls(implicit_in(_tangent, (samples, replaces), rows), replaces)
+
+    def hold_for(self, columns: Array) -> Array:
+        """For each row, whether any law in it holds for these changes of the field.
+
+        Samples can miss a term that acts only at some times, or beyond a threshold.
+        """
+        rows, columns = lax.stop_gradient((self.rows, columns))
+        sizes = jnp.sum(jnp.abs(rows), axis=1)[:, None] * jnp.max(jnp.abs(columns), axis=0)[None]
+        rounding = _HELD_ULPS * jnp.finfo(rows.dtype).eps * sizes
+        return ~jnp.any(jnp.abs(product(rows, columns)) > rounding, axis=1)
 
 
 def _eliminated(system: System, span: Array) -> Laws:

@@ -15,7 +15,7 @@ from jax import Array
 from .._plumbing import implicit_in, irregular
 from ..linalg.core.matrices import product
 from ..linalg.sparse.matrix import Sparse
-from ..linalg.systems.stepping import UnevenRows, factorise, times
+from ..linalg.systems.stepping import UnevenRows, factorise, magnitude_times, times
 from .conservation import Laws
 from .jacobian import dense_jacobian
 from .structuring import require_room
@@ -61,6 +61,14 @@ class Rest(NamedTuple):
     def residual(self, y: Array) -> Array:
         value = self.system.field(self.t, y)
         return jnp.where(self.laws.replaces, times(self.sums, y - self.origin), value)
+
+    def keeps_its_laws(self, y: Array) -> Array:
+        """At a root: whether the equations that gave way to laws hold too."""
+        value, jacobian = self.system.field(self.t, y), dense_jacobian(self.system, self.t, y)
+        sizes = jnp.abs(y) + jnp.maximum(jnp.max(jnp.abs(y)), jnp.max(jnp.abs(self.origin)))
+        rounding = jnp.finfo(y.dtype).eps ** 0.5 * magnitude_times(jacobian, sizes)
+        holds = (jnp.abs(value) <= rounding) & self.laws.hold_for(jacobian)
+        return jnp.all(holds | ~self.laws.replaces)
 
     def correction(self, y: Array) -> tuple[Array, Array]:
         """Newton's, and whether it leads to a root that is isolated and regular."""

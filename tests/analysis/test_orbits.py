@@ -150,3 +150,16 @@ def test_the_largest_exponent_of_a_stiff_dae_and_a_failure():
     close(analysis.lyapunov_exponents(term, np.ones(3), 10.0, 2.0, count=1).exponents, [-2], 1e-5)
     with pytest.raises(iso.SolverError, match="vanished"):
         analysis.lyapunov_exponents(lambda t, y, _: y**2, 1.0, 10.0, solver=TSIT5)
+
+
+@pytest.mark.thorough
+def test_a_valve_that_opens_briefly_is_no_conservation_law_and_a_trace_keeps_its_digits():
+    def field(t, y, args):
+        valve = jnp.maximum(0, -jnp.cos(2 * np.pi * t) - 0.8) ** 2
+        exchange, trace = 5 * jnp.sin(y[1] - y[0]), 1e-12 * jnp.sin(2 * np.pi * t) - y[2]
+        return jnp.stack([exchange + 100 * valve * (3 - y[0]), -exchange, trace])
+
+    orbit = analysis.periodic_orbit(
+        field, np.array([2.0, 2, 1e-12]), 1.0, forced=True, solver=TSIT5
+    )
+    close(orbit.y, [3, 3, -2e-12 * np.pi / (1 + 4 * np.pi**2)], 1e-7)

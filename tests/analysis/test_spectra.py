@@ -252,3 +252,17 @@ def test_known_stability_functions():
 def test_mistakes_are_explained(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.thorough
+def test_stiffness_that_grows_from_nothing_in_either_direction_of_time():
+    def field(t, y, args):
+        return -1e4 * t * (y - jnp.cos(t))
+
+    def analysed(sign):
+        solution = iso.solve(field, 1.0, sign * np.linspace(0, 10, 11), solver=iso.Rodas3P())
+        return analysis.stiffness(field, solution)
+
+    both = jax.vmap(analysed)(np.array([1.0, -1.0]))
+    close(both.eigenvalues[:, -1, 0], np.array([-1e5, 1e5]))
+    assert both.is_stiff.all()

@@ -221,3 +221,42 @@ def test_branches_that_turn_back_run_away_or_end():
     assert all((branches.result == code)[i] for i, code in enumerate(codes))
     close((found(branches.ps[0])[-1], found(branches.ys[0])[-1]), (0, -(0.5**0.5)))
     close(found(branches.ps[2])[-1], 0.5, 1e-3)
+
+
+@pytest.mark.thorough
+def test_a_trace_component_converges_in_float32():
+    def state(guess):
+        field = lambda t, y, _: jnp.stack([1 - y[0], 1e-9 * (y[0] - (y[1] * 1e9) ** 2)])  # noqa: E731
+        return analysis.steady_state(field, jnp.stack([1, guess])).y[1]
+
+    close(jax.vmap(state)(np.float32([1.5e-9, 3e-9, 1e-10])), 1e-9, 1e-5)
+
+
+@pytest.mark.thorough
+def test_branch_points_on_a_curve_and_from_the_side():
+    """A transcritical point, a pitchfork, and a double one that must not pass for a Hopf point."""
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
+    fields = [
+        lambda y, p: jnp.stack([p * y[0] * (1 - y[0]) - y[0], -y[1], -y[2]]),
+        lambda y, p: jnp.stack([(p - 1) * y[0] - y[0] ** 3, -y[1], -y[2]]),
+        lambda y, p: turn @ (jnp.stack([p - 1, p - 1, -7]) * (turn.T @ y)),
+    ]
+
+    def follow(which):
+        field = lambda t, y, p: jax.lax.switch(which, fields, y, p)  # noqa: E731
+        return analysis.continuation(field, np.array([0.6, 0, 0]), 2.3, 0.5, max_points=400)
+
+    branches = jax.lax.map(follow, jnp.arange(3))
+    close(found(branches.branch_points.ps), np.ones(3), 1e-7)
+    assert not len(found(branches.hopfs.ps)) and not len(found(branches.folds.ps))
+
+
+@pytest.mark.thorough
+def test_a_branch_ends_where_its_conserved_sum_starts_to_leak():
+    def tanks(t, y, pump):
+        flow = pump * y[0] - y[1]
+        return jnp.stack([-flow, flow - jnp.maximum(y[1] - 1.5, 0)])
+
+    branch = analysis.continuation(tanks, np.ones(2), 1.0, 10.0, throw=False)
+    assert branch.result == iso.RESULTS.step_vanished
+    close(found(branch.ps)[-1], 3, 1e-5)
