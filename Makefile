@@ -30,7 +30,7 @@ lint: $(VENV)/lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m pyright --pythonpath $(RUN)
 
-bench: $(VENV)/bench
+bench: $(VENV)/bench $(VENV)/libtpu
 	$(RUN) -m benchmarks $(ARGS)
 
 clean:

@@ -18,6 +18,7 @@ from . import (
     mid_sized,
     report,
     scaling,
+    tpu_costs,
     work_precision,
 )
 from .settings import PROBLEM_NAMES, Settings
@@ -34,6 +35,7 @@ SUITES = {
     "gradients": gradients,
     "events": events,
     "ensembles": ensembles,
+    "tpu": tpu_costs,
     "linalg": linear_algebra,
 }
 

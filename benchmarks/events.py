@@ -23,14 +23,16 @@ _CASES = {
     "hires": ("hires", 1),
 }
 _EVENTS = {
-    "No event": None,
-    "Real": isocline.Event(lambda t, y, args: y[0] - 1e3),
-    "Real, with an effect": isocline.Event(
+    "Isocline alone": None,
+    "Isocline real": isocline.Event(lambda t, y, args: y[0] - 1e3),
+    "Isocline real, with an effect": isocline.Event(
         lambda t, y, args: y[0] - 1e3, affect=lambda t, y, _: -y
     ),
-    "Boolean": isocline.Event(lambda t, y, args: y[0] > 1e3),
+    "Isocline boolean": isocline.Event(lambda t, y, args: y[0] > 1e3),
 }
-TARGETS = tuple(Target((name,), ("Real",), ("No event",), 1 / 1.5) for name in _CASES)
+TARGETS = tuple(
+    Target((name,), ("Isocline real",), ("Isocline alone",), 1 / 1.5) for name in _CASES
+)
 
 
 def measure(settings: Settings) -> Results:
@@ -45,7 +47,9 @@ def measure(settings: Settings) -> Results:
 
 
 def describe(results: Results) -> str:
-    return "Tsit5 at 1e-8, or Rodas5P at 1e-6 if stiff.\n\n" + ratio_table(results, "No event")
+    return "Tsit5 at 1e-8, or Rodas5P at 1e-6 if stiff.\n\n" + ratio_table(
+        results, "Isocline alone"
+    )
 
 
 def plot(results: Results, folder: Path) -> None:

@@ -61,6 +61,31 @@ def test_a_cpu_takes_few_members_at_a_time_and_an_accelerator_all():
     assert widest("cpu", network) == 1000 and widest("tpu", lockstep=10) == 10
 
 
+def saving_gradient(solver, **options):
+    def total(y0):
+        return member(y0, solver=solver, saveat=iso.SaveAt(ts=[0.3, 0.6, 1.0]), **options).ys.sum()
+
+    return jax.jit(jax.vmap(jax.value_and_grad(total)))
+
+
+@sliced("method", ["Rodas5P", "Tsit5", "BDF", "Radau5"], quick=["Rodas5P"])
+def test_a_batch_on_a_tpu_has_no_gather_or_scatter(method):
+    def operations(platform):
+        export = jax.export.export(saving_gradient(named(method)), platforms=[platform])
+        text = export(jax.ShapeDtypeStruct((8, 3), np.float32)).mlir_module()
+        return set(re.findall(r"stablehlo\.(gather|scatter)", text))
+
+    assert operations("tpu") == set() and operations("cuda") == {"gather", "scatter"}
+
+
+@pytest.mark.thorough
+def test_the_masks_that_replace_them_give_the_same_numbers(as_on_tpu):
+    ys, ts = YS[:6].reshape(3, 2), np.array([0.3, 0.6, 1.0])[:, None, None]
+    adjoint = iso.RecursiveCheckpointAdjoint(checkpoints=9)
+    found = saving_gradient(iso.BDF(), adjoint=adjoint, lockstep="all")(ys)
+    close(found, (exact(ys, ts).sum((0, 2)), np.sum(1 / (1 - ts * ys) ** 2, 0)), 1e-5)
+
+
 def test_a_field_that_sums_over_the_batch_keeps_it_in_step():
     def run(y0):
         field = lambda t, y, args: jax.lax.pmean(y, "batch") - y  # noqa: E731

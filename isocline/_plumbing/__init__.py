@@ -2,7 +2,7 @@
 
 from .analytic import frechet
 from .arguments import accepted_keywords, positive_integer, require_arguments, require_instance
-from .arrays import all_finite, irregular, reduce_last, row, set_row
+from .arrays import all_finite, irregular, reduce_last
 from .batching import (
     any_member,
     frozen_unless,
@@ -23,6 +23,7 @@ from .implicit import (
     valued_as,
 )
 from .lanes import in_lanes
+from .rows import row, set_row
 from .sharding import vary, vary_like, varying_axes
 from .tracing import Traced, equations, full_precision, is_outside_transformations
 

@@ -5,19 +5,8 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 _MOST_WRITTEN_OUT = 4
-
-
-def row(array: Array, index: ArrayLike) -> Array:
-    """`array[index]` for an index that is not negative. One past the end reads the last row."""
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def set_row(array: Array, index: ArrayLike, value: Array) -> Array:
-    """`array.at[index].set(value)`."""
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
 def reduce_last(operation: Callable, array: Array) -> Array:

@@ -3,7 +3,6 @@
 import abc
 import importlib.util
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
+
+from .._plumbing import positive_integer
 
 
 class AbstractProgressMeter(eqx.Module):
@@ -84,10 +85,7 @@ class TqdmProgressMeter(AbstractProgressMeter):
     def __check_init__(self) -> None:
         if importlib.util.find_spec("tqdm") is None:
             raise ValueError('`TqdmProgressMeter` needs tqdm: `pip install "isocline[progress]"`.')
-        if not hasattr(self.refresh_steps, "__index__") or operator.index(self.refresh_steps) < 1:
-            raise ValueError(
-                f"`refresh_steps` must be a positive integer, not {self.refresh_steps}."
-            )
+        positive_integer(self.refresh_steps, "refresh_steps")
 
     def init(self) -> _Bar:
         return _Bar(_on_host(_open_bar, jnp.int32(0)), jnp.int32(0))

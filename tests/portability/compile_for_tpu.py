@@ -6,28 +6,20 @@ process, so it has one of its own, and each outcome is printed as soon as it is 
 
 import functools
 import json
-import os
 import sys
 
-os.environ.update(
-    JAX_PLATFORMS="cpu",
-    TPU_SKIP_MDS_QUERY="1",  # or libtpu asks a cloud metadata server
-    TPU_ACCELERATOR_TYPE="v5litepod-4",
-    TPU_WORKER_HOSTNAMES="localhost",
-    ALLOW_MULTIPLE_LIBTPU_LOAD="1",  # no device is opened, so test workers may overlap
-)
+import jax
 
-import jax  # noqa: E402
-from jax.experimental import topologies  # noqa: E402
+from benchmarks.tpu_compiler import chips
 
-from .cases import CASES, SHARDED, UNPORTABLE, VARIANTS  # noqa: E402
-from .findings import collectives_in_loops, findings  # noqa: E402
-from .linalg_cases import LINALG_CASES  # noqa: E402
+from .cases import CASES, SHARDED, UNPORTABLE, VARIANTS
+from .findings import collectives_in_loops, findings
+from .linalg_cases import LINALG_CASES
 
 
 def main(dtype, *names):
+    devices = chips()
     jax.config.update("jax_enable_x64", dtype == "float64")
-    devices = topologies.get_topology_desc("v5e:2x2", "tpu").devices
     for name in names:
         function, size = (CASES | LINALG_CASES | UNPORTABLE | VARIANTS | SHARDED)[name]
         mesh = jax.sharding.Mesh(devices if name in SHARDED else devices[:1], ("chips",))

@@ -2,6 +2,8 @@
 
 import re
 
+from benchmarks.tpu_compiler import in_loops
+
 
 def findings(stablehlo):
     found = []
@@ -20,17 +22,6 @@ def complex128_aborts(stablehlo):
     named = r"stablehlo\.(?:convert|abs|divide|sign) .*complex<f64>"
     scatter = r"\}\) : \(tensor<[\dx]*complex<f64>>, tensor<[\dx]*i\d\d>"
     return re.findall(f"{named}|{scatter}", stablehlo)
-
-
-def in_loops(hlo):
-    """The lines of a compiled program that lie inside a loop."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", hlo, re.S | re.M))
-    waiting, inside = re.findall(r"(?:body|condition)=%([\w.-]+)", hlo), set()
-    while waiting:
-        if (name := waiting.pop()) in bodies and name not in inside:
-            inside.add(name)
-            waiting += re.findall(r"%([\w.-]+)", bodies[name])
-    return [line.strip() for name in sorted(inside) for line in bodies[name].splitlines()]
 
 
 def collectives_in_loops(hlo):
