@@ -196,7 +196,7 @@ def _over_cores(fn: Callable, batch: PyTree, most: int, meter: AbstractProgressM
     return _concatenated(parts, len(firsts) * width - size)
 
 
-def _report(meter: AbstractProgressMeter, shown: Any, progress: np.float32) -> Any:
+def _report(meter: AbstractProgressMeter, shown: Any, progress: Any) -> Any:
     return shown if isinstance(meter, NoProgressMeter) else _step(meter, shown, progress)
 
 
