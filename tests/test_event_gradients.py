@@ -328,3 +328,16 @@ def test_cells_that_fire_together_keep_their_own_derivatives():
 
     drive = jnp.full(2, 1.5)
     close(jax.jacrev(final)(drive), jax.jacfwd(exact)(drive), atol=1e-6)
+
+
+@pytest.mark.thorough
+def test_cells_that_one_dose_sets_off_fire_at_its_time():
+    def final(drive):
+        def reset(t, v, args, fired):
+            return jnp.where(fired, 0, v)
+
+        events = [iso.doses([0.5], jnp.ones(2)), iso.Event(lambda t, v, _: v - 1, affect=reset)]
+        options = dict(args=drive, event=events, solver=iso.Euler())
+        return solve_fixed(lambda t, v, drive: drive, jnp.zeros(2), 0.0, 1.0, 0.2, **options).ys[0]
+
+    close(jax.jacrev(final)(jnp.array([0.3, 0.4])), 0.5 * np.eye(2), atol=1e-12)

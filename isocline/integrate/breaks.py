@@ -198,7 +198,7 @@ def _arrive(
     t, y, dropped = when(hit.is_cut, cut_short, (met.t, met.y, met.dropped), met.y)
     met = met._replace(t=t, y=y, dropped=dropped)
     restarts = conditions.acts(hit.fired) | (restarts & ~conditions.ends(hit.fired))
-    return met, restart(problem, here, met, hit.fired, wanted & restarts)
+    return met, restart(problem, here, met, hit, wanted & restarts)
 
 
 def _after_restart(problem: Problem, restarted: Restart, length: Array) -> Array:

@@ -34,11 +34,11 @@ def restart(
     problem: Problem,
     here: Position,
     there: Position,
-    fired: Fired | None,
+    hit: Hit | None,
     wanted: Array,
     lead: Array | None = None,
 ) -> Restart:
-    """`there` after the effects of what `fired`, at the end of a step from `here`.
+    """`there` after the effects of a `hit`, at the end of a step from `here`.
 
     `lead` is zero in value. It is how much later than `there` the effects come.
     """
@@ -48,11 +48,11 @@ def restart(
         # The other members of a batch may have ended where the field has no derivative.
         start = select(this_member(wanted), there, lax.stop_gradient(here))
         t, y = seen_time(problem, start), start.y
-        if problem.conditions is not None and fired is not None:
+        if problem.conditions is not None and hit is not None:
             moment = start.t.value if lead is None else start.t.value + lead
-            y = problem.conditions.affected(moment, y, fired, here.stop)
+            y = problem.conditions.affected(moment, y, hit.fired, here.stop)
             if lead is None:
-                y = with_ties(system, problem.conditions, fired, moment, start.y, y)
+                y = with_ties(system, problem.conditions, hit, moment, start.y, y)
         is_finite = all_finite(y)
         y, cause = consistent(system, t, probe, y)
         slope = slope_at(system, t, probe, y)
@@ -152,7 +152,7 @@ def open_watch(problem: Problem, position: Position, slope: Array) -> tuple[Rest
         lead = valued_as(stops.times.at(0).since(position.t), jnp.zeros_like(start.t))
         here, met = position._replace(stop=zero), met._replace(y=shifted_by(lead, met.y, slope))
     acts = conditions.acts(fired)
-    restarted = restart(problem, here, met, fired, acts, lead)
+    restarted = restart(problem, here, met, hit, acts, lead)
     watch = watch_after(problem, position, met, restarted, hit, bearing, nothing.real)
     return Restart(
         select(acts, restarted.position, position)._replace(watch=watch),

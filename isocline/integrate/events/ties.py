@@ -10,20 +10,22 @@ from jax import Array, lax
 from ..._plumbing import frozen_unless, if_needed, valued_as
 from ...linalg.core.matrices import product
 from ...solvers.system import System
-from .conditions import Conditions, Fired, rates
+from .conditions import Conditions, rates
+from .watch import Hit
 
 _MOST_NUMBERS = 2**24  # entries times states
 
 
 def with_ties(
-    system: System, conditions: Conditions, fired: Fired, t: Array, before: Array, after: Array
+    system: System, conditions: Conditions, hit: Hit, t: Array, before: Array, after: Array
 ) -> Array:
     """The state `after` the effects, with that part of its derivative."""
-    count = fired.real.size
+    fired, count = hit.fired, hit.fired.real.size
     if count < 2 or count * before.size > _MOST_NUMBERS or system.mass is not None:
         return after
     field, frozen, time, y, end = lax.stop_gradient((system.field, conditions, t, before, after))
-    is_tied = jnp.sum(fired.real) > 1
+    # Entries that an effect set off have no times of their own.
+    is_tied = (jnp.sum(fired.real) > 1) & (hit.leader >= 0)
 
     def for_a_unit_of(entry: Array) -> Array:
         """What the state gains if only this entry's value is 1 too low."""

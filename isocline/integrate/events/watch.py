@@ -131,8 +131,8 @@ def after_effect(
     """The bearing at a restart, and the conditions that the effect carried across zero.
 
     Those `touched` crossed zero at the event, heading for their `side`. `soon` lies a little way
-    along the slope `after` the effect. If the state
-    `is_projected` onto constraints, that alone moves it by the error of a step.
+    along the slope `after` the effect. If the state `is_projected` onto constraints, that alone
+    moves it by the error of a step.
     """
     # Not the values of the search, whose states may have been rounded otherwise.
     old, values = (conditions.real(moment.t, moment.y) for moment in (before, after))
