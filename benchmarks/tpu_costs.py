@@ -1,21 +1,18 @@
 """What the TPU compiler makes of a batch of solves. These are its estimates; nothing is run."""
 
 import importlib.util
-import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import isocline
+from isocline.errors.backends.inspection import in_loops
 
 from .problems import PROBLEMS
 from .report import Results, log, table
 from .settings import Settings
-from .tpu_compiler import chips, in_loops
 
 TITLE = "Batches by the TPU compiler's estimates"
 TARGETS = ()
@@ -40,9 +37,12 @@ def measure(settings: Settings) -> Results:
         log('skipping the TPU compiler, which needs `pip install "jax[tpu]"`')
         return {}
     log("compiling for TPU")
-    cases = [case for case, (name, *_) in _CASES.items() if name in settings.problems]
-    output = subprocess.check_output([sys.executable, "-m", __spec__.name, *cases], text=True)
-    return json.loads(output.splitlines()[-1])
+    with jax.enable_x64(False):
+        return {
+            case: {"Isocline": _costs(*own)}
+            for case, own in _CASES.items()
+            if own[0] in settings.problems
+        }
 
 
 def describe(results: Results) -> str:
@@ -56,7 +56,7 @@ def plot(results: Results, folder: Path) -> None:
     """There are no times to draw."""
 
 
-def _costs(name: str, solver: isocline.AbstractSolver, adjoint: object, chip: object) -> dict:
+def _costs(name: str, solver: isocline.AbstractSolver, adjoint: object) -> dict:
     problem = PROBLEMS[name]
 
     def saved(args: jax.Array) -> jax.Array:
@@ -68,19 +68,15 @@ def _costs(name: str, solver: isocline.AbstractSolver, adjoint: object, chip: ob
         return isocline.solve(problem.f, y0, ts, args, solver=solver, throw=False, **options).ys
 
     member = jax.grad(lambda args: saved(args).sum()) if adjoint else saved
-    sharding = jax.NamedSharding(jax.sharding.Mesh([chip], ("chip",)), jax.P())
-    batch = jax.ShapeDtypeStruct((_MEMBERS, len(problem.args)), np.float32, sharding=sharding)
-    compiled = jax.jit(jax.vmap(member)).lower(batch).compile()
-    loops = "\n".join(in_loops(compiled.as_text()))
+    batch = jax.ShapeDtypeStruct((_MEMBERS, len(problem.args)), np.float32)
+    check = isocline.check_backends(jax.vmap(member), batch, backends=["tpu"])["tpu"]
+    if check.stage != "compiled" or not check.passed:
+        raise RuntimeError(str(check))
+    loops = "\n".join(in_loops(check.program))
     return {
         "Kernels": loops.count(" fusion("),
         "Gathers and scatters": len(re.findall(r" (gather|scatter)\(| while\(.*/scatter", loops)),
         "Thousands of cycles": sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', loops)))
         // 1000,
-        "Temporaries (MB)": round(compiled.memory_analysis().temp_size_in_bytes / 1e6),
+        "Memory (MB)": round(check.memory_bytes / 1e6),
     }
-
-
-if __name__ == "__main__":
-    first = chips()[0]
-    print(json.dumps({case: {"Isocline": _costs(*_CASES[case], first)} for case in sys.argv[1:]}))

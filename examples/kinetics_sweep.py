@@ -1,11 +1,9 @@
 """A sweep of stiff kinetics in float32, on whatever device is present.
 
 An enzyme binds its substrate up to a million times faster than it turns it over. The sweep finds
-where the Michaelis-Menten law, which takes that binding to be instant, predicts the yield. Without
-a TPU, the same program is then compiled for one.
+where the Michaelis-Menten law, which takes that binding to be instant, predicts the yield. The same
+program is then compiled for a TPU, which needs `pip install "jax[tpu]"` but no TPU.
 """
-
-from tpu_compiler import show_that_it_compiles  # isort: split
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +45,7 @@ def main():
     print("Enzyme  Yield   By Michaelis-Menten")
     for i in range(0, len(made), 200):
         print(f"{ENZYME_SHARES[i]:<7.0e} {made[i]:.4f}  {reduced.ys[i, -1]:.4f}")
-    show_that_it_compiles(yields, ENZYME_SHARES)
+    print(isocline.check_backends(yields, ENZYME_SHARES, backends=["tpu"]))
 
 
 if __name__ == "__main__":

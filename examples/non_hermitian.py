@@ -5,12 +5,10 @@ too much it creeps. Gradient descent finds the dampers that make its slowest mod
 The same step is then compiled for a TPU, which needs `pip install "jax[tpu]"` but no TPU.
 """
 
-from tpu_compiler import show_that_it_compiles  # isort: split
-
 import jax
 import jax.numpy as jnp
 
-from isocline import linalg
+from isocline import check_backends, linalg
 
 MASSES = 5
 
@@ -41,7 +39,7 @@ def main():
         decay_rates.append(decay_rate)
     print(f"Decay rate of the slowest mode: {decay_rates[0]:.3f}, then {decay_rates[-1]:.3f}")
     print("Dampers:", " ".join(f"{damper:.2f}" for damper in jnp.exp(log_dampers)))
-    show_that_it_compiles(improve, log_dampers)
+    print(check_backends(improve, log_dampers, backends=["tpu"]))
 
 
 if __name__ == "__main__":

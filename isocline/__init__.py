@@ -4,6 +4,7 @@ import typing as _typing
 
 from . import _absent, analysis, errors, linalg, plot
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
+from .errors.backends import BackendCheck, BackendReport, Finding, check_backends
 from .errors.tally import Tally, tally
 from .integrate.adjoints import (
     AbstractAdjoint,
@@ -91,6 +92,8 @@ __all__ = [
     "AbstractStepSizeController",
     "AbstractTerm",
     "Auto",
+    "BackendCheck",
+    "BackendReport",
     "BacksolveAdjoint",
     "Banded",
     "Bosh3",
@@ -104,6 +107,7 @@ __all__ = [
     "Dopri8",
     "Euler",
     "Event",
+    "Finding",
     "ForwardMode",
     "ForwardSensitivity",
     "HalfSolver",
@@ -146,6 +150,7 @@ __all__ = [
     "adjoint_rms_seminorm",
     "analysis",
     "backward_hermite_coefficients",
+    "check_backends",
     "diffeqsolve",
     "doses",
     "ensemble",

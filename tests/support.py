@@ -1,5 +1,6 @@
 """What many tests share. Fields are defined once so that solves share their compilation."""
 
+import importlib.util
 import os
 import socket
 import subprocess
@@ -49,6 +50,10 @@ each_family_if_thorough = pytest.mark.parametrize(
 )
 each_reference_gradient = pytest.mark.parametrize(
     "name", ["lotka_volterra", "robertson", pytest.param("hires", marks=pytest.mark.thorough)]
+)
+needs_libtpu = pytest.mark.skipif(
+    importlib.util.find_spec("libtpu") is None and "ISOCLINE_REQUIRE_LIBTPU" not in os.environ,
+    reason="libtpu is not installed, so nothing was compiled for TPU (Linux x86-64: `jax[tpu]`)",
 )
 each_direction = pytest.mark.parametrize("sign", [1.0, -1.0], ids=["forward", "backward"])
 

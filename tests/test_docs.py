@@ -1,6 +1,5 @@
 """The manual's code and the examples run."""
 
-import importlib.util
 import re
 from pathlib import Path
 
@@ -36,7 +35,7 @@ def test_the_dampers_are_tuned():
     output = run(ROOT / "examples" / "non_hermitian.py")
     before, after = map(float, re.search(r"mode: (\S+), then (\S+)", output).groups())
     assert after > 5 * before
-    assert "host callbacks: 0" in output or importlib.util.find_spec("libtpu") is None
+    assert "TPU: passed" in output
 
 
 @pytest.mark.thorough
@@ -59,7 +58,7 @@ def test_the_sweep_meets_the_reduced_law_where_that_holds():
     rows = [list(map(float, line.split())) for line in output.splitlines() if line.startswith("1e")]
     assert "1001 solves in float32" in output
     assert abs(rows[0][1] - rows[0][2]) < 1e-3 and rows[-1][2] > 5 * rows[-1][1]
-    assert "host callbacks: 0" in output or importlib.util.find_spec("libtpu") is None
+    assert "TPU: passed" in output
 
 
 @pytest.mark.thorough

@@ -21,6 +21,9 @@ Leaves = list[Array]
 # For each `vmap`, outermost first: its size, and the axis of each operand, which is 0 or None.
 Batches = tuple[tuple[int, tuple[int | None, ...]], ...]
 
+# What each primitive that is lowered by a schedule becomes on an accelerator.
+UNFOLDINGS: dict[Primitive, Callable] = {}
+
 
 class Schedule(NamedTuple):
     """The most members in step; None for all."""
@@ -89,6 +92,9 @@ def register_lowerings(primitive: Primitive, evaluate: Callable, schedule_of: Ca
         most = schedule.on_cpu if is_cpu and not is_split else schedule.elsewhere
         return mlir.lower_fun(functools.partial(evaluate, most))(context, *operands, **params)
 
+    UNFOLDINGS[primitive] = lambda *xs, **params: evaluate(
+        schedule_of(**params).elsewhere, *xs, **params
+    )
     mlir.register_lowering(primitive, functools.partial(lowering, False))
     mlir.register_lowering(primitive, functools.partial(lowering, True), platform="cpu")
     primitive.def_impl(

@@ -246,13 +246,6 @@ VARIANTS = {
     "large Radau gradient": (gradient(solving(iso.Radau5())), 40),
 }
 
-# Programs that the checks must object to, which shows that they can.
-UNPORTABLE = {
-    "callback": (lambda y, throw: jax.pure_callback(abs, y, y), 3),
-    "default precision": (lambda y, throw: jnp.outer(y, y) @ y, 3),
-    "JAX's eig": (lambda y, throw: jnp.linalg.eigvals(jnp.outer(y, y)), 3),
-}
-
 
 def over_chips(ys, throw, mesh, in_step=False):
     """A stiff ensemble and its gradient, in a parameter that all members share and in their own."""
