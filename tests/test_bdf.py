@@ -75,7 +75,7 @@ def test_a_gradient_through_replays_that_take_other_steps():
 
 
 def test_an_order_that_does_not_exist():
-    with pytest.raises(ValueError, match="`max_order` must be 1, 2, 3, 4 or 5, not 6"):
+    with pytest.raises(ValueError, match="`max_order` must be an integer from 1 to 5, not 6"):
         iso.BDF(6)
 
 

@@ -328,7 +328,7 @@ def test_mistakes_are_named():
         jax.jit(lambda m: attempt(jac_sparsity=np.eye(3), mass_matrix=m))(np.eye(3))
     with pytest.raises(ValueError, match="cannot be combined with `jac_sparsity`"):
         attempt(jac_sparsity=np.eye(3), jac=decay)
-    with pytest.raises(ValueError, match="`lower` counts diagonals"):
+    with pytest.raises(ValueError, match="`lower` must be an integer of at least 0"):
         iso.Banded(-1, 0)
     with pytest.raises(ValueError, match="`linear_solver` must be None.*`BDF`"):
         iso.Rodas5P(linear_solver=GMRES())

@@ -15,7 +15,7 @@ import isocline as iso
 from .support import each_family, solve
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["_plumbing", "errors", "linalg", "solvers", "integrate", "analysis"]
+LAYERS = ["_plumbing", "errors", "linalg", "solvers", "integrate", "analysis", "plot"]
 
 
 def test_importing_changes_no_setting_and_starts_no_backend():

@@ -1,7 +1,16 @@
 """What `vmap`, `shard_map` and tracing ask of a loop, kept out of the numerical code."""
 
 from .analytic import frechet
-from .arguments import accepted_keywords, positive_integer, require_arguments, require_instance
+from .arguments import (
+    accepted_keywords,
+    as_any_array,
+    as_flag,
+    as_integer,
+    integer_field,
+    one_of,
+    require_arguments,
+    require_instance,
+)
 from .arrays import all_finite, irregular, reduce_last
 from .batching import (
     any_member,
@@ -32,6 +41,9 @@ __all__ = [
     "accepted_keywords",
     "all_finite",
     "any_member",
+    "as_any_array",
+    "as_flag",
+    "as_integer",
     "differentiated_as",
     "equations",
     "frechet",
@@ -41,11 +53,12 @@ __all__ = [
     "implicit",
     "implicit_in",
     "in_lanes",
+    "integer_field",
     "irregular",
     "is_outside_transformations",
     "least_member",
     "linear_solve",
-    "positive_integer",
+    "one_of",
     "reduce_last",
     "repeat",
     "require_arguments",

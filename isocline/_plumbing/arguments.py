@@ -1,10 +1,16 @@
-"""Checks of the objects and functions that users pass."""
+"""Checks of the objects, functions and settings that users pass."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 
 def require_instance(value: Any, name: str, kind: type, example: str) -> None:
@@ -24,6 +30,10 @@ def require_instance(value: Any, name: str, kind: type, example: str) -> None:
 
 
 def require_arguments(function: Callable, name: str, *arguments: str) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"`{name}` must be a function of `({', '.join(arguments)})`, not {function!r}."
+        )
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):
@@ -49,7 +59,48 @@ def accepted_keywords(function: Callable, keywords: dict[str, Any]) -> dict[str,
     return {name: value for name, value in keywords.items() if name in names}
 
 
-def positive_integer(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"`{name}` must be a positive Python integer, not {value!r}.")
+def as_integer(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
+    """A count that shapes the program."""
+    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not is_whole or not least <= value <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"`{name}` must be an integer {bounds}, not {value!r}.")
     return int(value)
+
+
+def integer_field(name: str, default: int | None, *bounds: int, **options: Any) -> Any:
+    """A module's field for such a count. It takes None if that is its `default`."""
+
+    def convert(value: Any) -> int | None:
+        return None if value is None and default is None else as_integer(value, name, *bounds)
+
+    return eqx.field(default=default, static=True, converter=convert, **options)
+
+
+def as_flag(value: Any, name: str, hint: str = "") -> bool:
+    """A switch that shapes the program, so that its value must be known while tracing."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"`{name}` must be known while tracing. Close over it, or mark it static in `jit`."
+        )
+    is_whole = eqx.is_array_like(value) and np.asarray(value).dtype.kind in "biu"
+    if not is_whole or np.ndim(value) or value not in (0, 1):
+        raise TypeError(f"`{name}` must be True or False, not {value!r}. {hint}".rstrip())
+    return bool(value)
+
+
+def one_of(value: Any, name: str, choices: Sequence) -> Any:
+    if not isinstance(value, str | int | np.integer) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def as_any_array(value: Any, name: str) -> np.ndarray | Array:
+    """Of any dtype. Values on the host stay there, with all their digits."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    try:
+        return jnp.asarray(value) if on_device else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` does not form an array. Give numbers, in rows of one length."
+        ) from error

@@ -5,6 +5,7 @@ lays out the operands of both with their short axis last, padded to 128. So ther
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,24 +27,22 @@ _MOST_MASKED = 2**15
 
 def row(array: Array, index: ArrayLike, axis: int = 0) -> Array:
     """`array[index]` for an index that is not negative. One past the end reads the last row."""
-    if not _may_be_masked(array, index, axis):
+    if not _may_be_masked(array, index):
         return _sliced(array, index, axis=axis)
     return _row_p.bind(*vary_like((array, index), (array, index)), axis=axis)
 
 
 def set_row(array: Array, index: ArrayLike, value: Array, axis: int = 0) -> Array:
     """`array.at[index].set(value)`."""
-    if not _may_be_masked(array, index, axis) or value.ndim == array.ndim:
+    if not _may_be_masked(array, index) or value.ndim == array.ndim:
         return _updated(array, index, value, axis=axis)
     operands = array, index, jnp.asarray(value, array.dtype)
     return _set_row_p.bind(*vary_like(operands, operands), axis=axis)
 
 
-def _may_be_masked(array: Array, index: Any, axis: int) -> bool:
+def _may_be_masked(array: Array, index: Any) -> bool:
     is_real = isinstance(array.dtype, np.dtype) and array.dtype.kind in "biuf"
-    return (
-        isinstance(index, jax.core.Tracer) and is_real and (axis > 0 or array.size <= _MOST_MASKED)
-    )
+    return isinstance(index, jax.core.Tracer) and is_real
 
 
 def _sliced(array: Array, index: ArrayLike, *, axis: int) -> Array:
@@ -87,6 +86,9 @@ def _batch(
     plain, masked = (
         jax.vmap(functools.partial(f, axis=axis), tuple(axes)) for f in (plain, masked)
     )
+    member = [length for i, length in enumerate(operands[0].shape) if i != axes[0]]
+    if math.prod(member[axis:]) > _MOST_MASKED:
+        return plain(*operands), 0
     return lax.platform_dependent(*operands, tpu=masked, default=plain), 0
 
 

@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import frozen_unless, if_needed, positive_integer, row, select, this_member
+from .._plumbing import as_integer, frozen_unless, if_needed, row, select, this_member
 from ..errors import causes
 from ..errors.diagnosis import labels_of
-from ..integrate.recorders import read, unused
+from ..integrate.buffers import read, unused
 from ..linalg.core.routes import Method
 from ..solvers.conservation import Laws
 from ..solvers.equilibrium import Rest
@@ -105,8 +105,8 @@ def continuation(
     given = {"p0": p0, "p1": p1, "max_step": max_step}
     numbers = [as_scalar(x, name, Layout.of(model.y)) for name, x in given.items()]
     rooms = (
-        positive_integer(max_points, "max_points"),
-        positive_integer(max_bifurcations, "max_bifurcations"),
+        as_integer(max_points, "max_points"),
+        as_integer(max_bifurcations, "max_bifurcations"),
     )
     return analysed(_continuation, throw, model, args_of, *numbers, max(rooms[0], 2), rooms[1])
 

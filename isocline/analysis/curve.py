@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._plumbing import any_member, implicit_in, row, select, this_member, vary_like
 from ..errors import causes
-from ..integrate.recorders import write
+from ..integrate.buffers import write
 from ..linalg.core.routes import Method
 from ..solvers.equilibrium import Rest, solver_of
 from ..solvers.jacobian import dense_jacobian, linearise

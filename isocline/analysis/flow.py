@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._plumbing import positive_integer, require_instance
+from .._plumbing import as_integer, require_instance
 from ..integrate.controllers import PIDController
 from ..integrate.diffeqsolve import diffeqsolve
 from ..integrate.solution import Solution
@@ -34,9 +34,7 @@ class Stepping(eqx.Module):
         """`defaults` holds the tolerances for float64 and for float32."""
         require_instance(solver, "solver", AbstractSolver, "Tsit5()")
         rtol = defaults[layout.dtype == jnp.float32] if rtol is None else rtol
-        return cls(
-            solver, as_scalar(rtol, "rtol", layout), positive_integer(max_steps, "max_steps")
-        )
+        return cls(solver, as_scalar(rtol, "rtol", layout), as_integer(max_steps, "max_steps"))
 
     def solve(
         self,

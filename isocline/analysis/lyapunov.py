@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from .. import linalg
-from .._plumbing import irregular, positive_integer
+from .._plumbing import as_integer, irregular
 from ..errors import causes
 from ..errors.diagnosis import labels_of
 from ..integrate.events import Event
@@ -83,13 +83,13 @@ def lyapunov_exponents(
         method: As in `isocline.linalg`.
         throw: As in `diffeqsolve`. If false, the results of a failure are NaN.
     """
-    model = Model(term, t0, y0, args, method)
+    model = Model(term, t0, y0, args, method, ("t0", "y0"))
     layout = Layout.of(model.y)
     duration = as_scalar(duration, "duration", layout)
     transient = as_scalar(
         _TRANSIENT_SHARE * duration if transient is None else transient, "transient", layout
     )
-    if count is not None and positive_integer(count, "count") > (most := model.rank or layout.size):
+    if count is not None and as_integer(count, "count") > (most := model.rank or layout.size):
         raise ValueError(f"`count` is {count}, but there are {most} exponents.")
     stepping = Stepping.of(solver, rtol, (_DOUBLE_RTOL, _SINGLE_RTOL), max_steps, layout)
     return analysed(_exponents, throw, model, duration, transient, count, stepping)

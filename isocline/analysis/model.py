@@ -10,14 +10,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from .._plumbing import vary, varying_axes
+from .._plumbing import one_of, vary, varying_axes
 from ..integrate.request import require_scalar_time
-from ..linalg.core.arguments import one_of
 from ..linalg.core.routes import Method
 from ..linalg.sparse.structure import Constant
 from ..solvers.flattening import flatten_system
 from ..solvers.layout import Layout
-from ..solvers.multi_term import require_terms, summed
+from ..solvers.multi_term import MultiTerm, summed, term_from
 from ..solvers.states import as_state
 from ..solvers.structuring import require_room, structured
 from ..solvers.system import System
@@ -29,23 +28,31 @@ _BALANCING_SWEEPS = 8
 class Model(eqx.Module):
     """The arguments that every analysis takes, checked. Its numbers are arrays."""
 
-    term: ODETerm
+    term: ODETerm | MultiTerm
     t: Any
     y: PyTree
     args: Any
     rank: int | None = eqx.field(static=True)  # of a mass matrix that is known while tracing
     method: Method = eqx.field(static=True)
 
-    def __init__(self, term: Any, t: Any, y: PyTree, args: Any, method: Method = "auto"):
-        term = ODETerm(term) if callable(term) and not isinstance(term, type) else term
-        require_terms(term)
-        self.y = as_state(y, [])
+    def __init__(
+        self,
+        term: Any,
+        t: Any,
+        y: PyTree,
+        args: Any,
+        method: Method = "auto",
+        names: tuple[str, str] = ("t", "y0"),
+    ):
+        """`names` are those of the time and the state in the user's call."""
+        term = term_from(term, "term")
+        self.y = as_state(y, [], names[1])
         layout = Layout.of(self.y)
         if not layout.entries:
-            raise ValueError("The state is empty, so there is nothing to analyse.")
-        self.term, self.t, self.args = term, as_scalar(t, "t", layout), args
+            raise ValueError(f"`{names[1]}` is empty, so there is nothing to analyse.")
+        self.term, self.t, self.args = term, as_scalar(t, names[0], layout), args
         self.rank = _known_rank(getattr(term, "mass_matrix", None), layout)
-        self.method = one_of("method", method, ("auto", "portable", "native"))
+        self.method = one_of(method, "method", ("auto", "portable", "native"))
 
     def flat(self, is_dense: bool = True) -> tuple[System, Array, Array]:
         """The system, the time and the flat state. It has a mass matrix only if it `is_dense`."""

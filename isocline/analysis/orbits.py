@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from .. import linalg
+from .._plumbing import as_flag
 from ..errors import causes
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import magnitude
@@ -72,9 +73,8 @@ def periodic_orbit(
         method: As in `isocline.linalg`.
         throw: As in `diffeqsolve`. If false, the results are NaN where no orbit was found.
     """
-    if not isinstance(forced, bool):
-        raise TypeError(f"`forced` must be True or False, not {forced!r}.")
-    model = Model(term, t0, y0, args, method)
+    forced = as_flag(forced, "forced")
+    model = Model(term, t0, y0, args, method, ("t0", "y0"))
     layout = Layout.of(model.y)
     stepping = Stepping.of(solver, rtol, (_DOUBLE_RTOL, _SINGLE_RTOL), max_steps, layout)
     return analysed(_orbit, throw, model, as_scalar(period, "period", layout), forced, stepping)

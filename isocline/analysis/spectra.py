@@ -8,9 +8,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import frozen_unless, implicit_in, positive_integer, transpose_of
+from .._plumbing import as_integer, frozen_unless, implicit_in, one_of, transpose_of
 from ..errors import causes
-from ..linalg.core.arguments import one_of
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import by_parts, divide, magnitude, size, where
 from ..solvers.directional import linear_map
@@ -64,18 +63,19 @@ def spectrum(
         method: As in `isocline.linalg`.
         throw: As in `diffeqsolve`. If false, the eigenvalues of a failure are NaN.
     """
-    model, merit = Model(term, t, y, args, method), _MERITS[one_of("which", which, tuple(_MERITS))]
+    model = Model(term, t, y, args, method, ("t", "y"))
+    merit = _MERITS[one_of(which, "which", tuple(_MERITS))]
     if count is None:
         return analysed(_of_matrix, throw, model, merit, None)
-    count, states = positive_integer(count, "count"), Layout.of(model.y).size
-    basis = max(_LEAST_BASIS, 4 * count) if basis is None else positive_integer(basis, "basis")
+    count, states = as_integer(count, "count"), Layout.of(model.y).size
+    basis = max(_LEAST_BASIS, 4 * count) if basis is None else as_integer(basis, "basis")
     if count > (model.rank or states):
         raise ValueError(f"`count` is {count}, but there are {model.rank or states} eigenvalues.")
     if basis >= states or getattr(term, "mass_matrix", None) is not None:
         return analysed(_of_matrix, throw, model, merit, count)
     if basis < count + 6:
         raise ValueError(f"`basis` is {basis}. It must exceed `count` by at least 6.")
-    search = Search(count, merit, basis, positive_integer(max_restarts, "max_restarts"), method)
+    search = Search(count, merit, basis, as_integer(max_restarts, "max_restarts"), method)
     return analysed(_of_operator, throw, model, search)
 
 

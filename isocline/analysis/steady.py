@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import frozen_unless, positive_integer
+from .._plumbing import as_integer, frozen_unless
 from ..errors import causes
 from ..errors.diagnosis import labels_of
 from ..integrate.nonnegative import as_mask
@@ -64,7 +64,7 @@ def steady_state(
         method: As in `isocline.linalg`.
         throw: As in `diffeqsolve`. If false, the state is NaN where none was found.
     """
-    model, most = Model(term, t, y0, args, method), positive_integer(max_steps, "max_steps")
+    model, most = Model(term, t, y0, args, method), as_integer(max_steps, "max_steps")
     return analysed(_steady_state, throw, model, as_mask(nonnegative), most)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .._plumbing import as_any_array, as_flag
 from .results import RESULTS
 
 Tree = TypeVar("Tree")
@@ -44,7 +45,7 @@ def error_if(x: Tree, pred: ArrayLike, message: str) -> Tree:
     """
     if not isinstance(message, str):
         raise TypeError(f"`message` must be a string, not {type(message).__name__}.")
-    if jnp.asarray(pred).dtype != bool:
+    if as_any_array(pred, "pred").dtype != bool:
         raise TypeError("`pred` must be boolean. Pass a comparison such as `x < 0`.")
     x = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, float) else leaf, x)
     if not any(map(eqx.is_inexact_array, jax.tree.leaves(x))):
@@ -72,9 +73,7 @@ def guard(tree: Tree, cause: Array, messages: Sequence[str]) -> Tree:
 
 def throws(throw: Any) -> bool:
     """Whether a call with this argument raises on failure."""
-    if not isinstance(throw, bool):
-        raise TypeError(f"`throw` must be True or False, not {throw!r}.")
-    return throw and checks_are_on()
+    return as_flag(throw, "throw") and checks_are_on()
 
 
 def checks_are_on() -> bool:

@@ -6,7 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .recorders import Reach, Recorder, Recording, Step, write
+from .buffers import write
+from .recorders import Reach, Recorder, Recording, Step
 
 
 class Attempts(NamedTuple):

@@ -15,7 +15,13 @@ from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from .._plumbing import is_outside_transformations, positive_integer, require_instance, vary_like
+from .._plumbing import (
+    as_integer,
+    is_outside_transformations,
+    require_arguments,
+    require_instance,
+    vary_like,
+)
 from .._plumbing.schedules import chunked, joined, padded
 from .meters import AbstractProgressMeter, NoProgressMeter
 
@@ -48,6 +54,7 @@ def ensemble(
     """
     if not callable(fn):
         raise TypeError(f"`fn` must be a function of one member, not {fn!r}. It comes first.")
+    require_arguments(fn, "fn", "member")
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f"`mesh` must be a `jax.sharding.Mesh`, not {mesh!r}. See `jax.make_mesh`.")
     require_instance(progress_meter, "progress_meter", AbstractProgressMeter, "TqdmProgressMeter()")
@@ -57,7 +64,7 @@ def ensemble(
         mesh = _mesh_of(batch) or Mesh(jax.local_devices(), ("members",))
     is_cpu = (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) == "cpu"
     default = _CPU_CHUNK if is_cpu else _ACCELERATOR_CHUNK
-    most = default if chunk_size is None else positive_integer(chunk_size, "chunk_size")
+    most = default if chunk_size is None else as_integer(chunk_size, "chunk_size")
 
     if not size:
         return jax.vmap(fn)(batch)

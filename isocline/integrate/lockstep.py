@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .._plumbing import equations, positive_integer
+from .._plumbing import as_integer, equations
 from .._plumbing.schedules import Schedule
 from ..solvers.base import AbstractSolver
 from ..solvers.system import System
@@ -22,7 +22,7 @@ _FUSES_LOOPS, _TINY_STEP, _TINY_MEMBERS = (0, 12), 16, 32
 def as_lockstep(lockstep: Any) -> int | str:
     if isinstance(lockstep, str) and lockstep not in ("auto", "all"):
         raise ValueError(f'`lockstep` must be "auto", "all" or a number, not {lockstep!r}.')
-    return lockstep if isinstance(lockstep, str) else positive_integer(lockstep, "lockstep")
+    return lockstep if isinstance(lockstep, str) else as_integer(lockstep, "lockstep")
 
 
 def schedule_for(

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
-from .._plumbing import positive_integer
+from .._plumbing import integer_field
 
 
 class AbstractProgressMeter(eqx.Module):
@@ -50,6 +50,12 @@ class TextProgressMeter(AbstractProgressMeter):
 
     minimum_increase: Any = 0.02
 
+    def __check_init__(self) -> None:
+        share = self.minimum_increase
+        is_real = eqx.is_array_like(share) and np.isrealobj(share) and not np.ndim(share)
+        if not is_real or not (isinstance(share, jax.Array) or 0 <= share <= 1):
+            raise ValueError(f"`minimum_increase` must be a number from 0 to 1, not {share!r}.")
+
     def init(self) -> Array:
         return _on_host(_print, jnp.float32(0))
 
@@ -80,12 +86,11 @@ _KEYS = itertools.count()
 class TqdmProgressMeter(AbstractProgressMeter):
     """A tqdm bar, refreshed every `refresh_steps` steps. It needs the `progress` extra."""
 
-    refresh_steps: int = eqx.field(default=20, static=True)
+    refresh_steps: int = integer_field("refresh_steps", 20)
 
     def __check_init__(self) -> None:
         if importlib.util.find_spec("tqdm") is None:
             raise ValueError('`TqdmProgressMeter` needs tqdm: `pip install "isocline[progress]"`.')
-        positive_integer(self.refresh_steps, "refresh_steps")
 
     def init(self) -> _Bar:
         return _Bar(_on_host(_open_bar, jnp.int32(0)), jnp.int32(0))

@@ -1,8 +1,4 @@
-"""The buffers that the loop fills as it accepts steps.
-
-Each has a spare last slot. A write that must not happen goes there, which is cheaper than a branch
-and, under `vmap`, than a select over the whole buffer.
-"""
+"""What the loop records as it accepts steps, and a step as a recorder sees it."""
 
 import abc
 from typing import Any, ClassVar, NamedTuple
@@ -13,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, any_member, row, select, set_row, this_member, valued_as
+from .._plumbing import Traced, any_member, select, this_member, valued_as
 from ..solvers.interpolant import Interpolant
+from .buffers import unused, write
 from .time import Interval, Time
 
 
@@ -173,27 +170,3 @@ class Pieces(StepRecorder):
 
     def entry(self, slot: Array, step: Step) -> Piece:
         return step.piece
-
-
-def unused(like: PyTree, slots: int) -> PyTree:
-    """Slots for values like `like`, holding inf or what a cast of it gives."""
-
-    def fill(leaf: Array) -> Array:
-        is_integer = jnp.issubdtype(leaf.dtype, jnp.integer)
-        padding = jnp.iinfo(leaf.dtype).min if is_integer else jnp.inf
-        return jnp.full((slots, *leaf.shape), padding, leaf.dtype)
-
-    return jax.tree.map(fill, like)
-
-
-def read(buffers: PyTree, slot: Array) -> PyTree:
-    return jax.tree.map(lambda buffer: row(buffer, slot), buffers)
-
-
-def write(buffers: PyTree, slot: Array, values: PyTree, due: Array) -> PyTree:
-    """Puts `values` in a slot if they are `due`, and in the spare one if not."""
-
-    def write_one(buffer: Array, value: Array) -> Array:
-        return set_row(buffer, jnp.where(due, slot, len(buffer) - 1), value)
-
-    return jax.tree.map(write_one, buffers, values)

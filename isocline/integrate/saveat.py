@@ -9,6 +9,7 @@ import jax
 import jax.core
 from jaxtyping import PyTree
 
+from .._plumbing import as_flag, require_arguments
 from .time import as_time_array
 
 
@@ -44,8 +45,7 @@ class SubSaveAt(eqx.Module):
         self.fn = fn
         if self.steps < 0:
             raise ValueError(f"`steps` is {steps}. Pass n > 0 to save every n-th step.")
-        if not callable(fn):
-            raise TypeError("`fn` must be a function `fn(t, y, args)`.")
+        require_arguments(fn, "fn", "t", "y", "args")
         if not (self.t0 or self.t1 or self.steps or self.ts is not None):
             raise ValueError("Nothing would be saved. Set one of `t0`, `t1`, `ts` or `steps`.")
 
@@ -116,9 +116,4 @@ def is_sub(node: Any) -> bool:
 
 
 def _flag(value: Any, name: str) -> bool:
-    if isinstance(value, float | jax.core.Tracer) or value not in (True, False):
-        raise TypeError(
-            f"`{name}` of `SaveAt` must be True or False, not {value!r}. Times to save at go in "
-            "`ts`."
-        )
-    return bool(value)
+    return as_flag(value, name, "Times to save at go in `ts`.")

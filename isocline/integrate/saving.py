@@ -13,9 +13,10 @@ from jaxtyping import PyTree
 from .._plumbing import Traced, select, when
 from ..errors import causes
 from ..solvers.system import System
+from .buffers import unused
 from .faults import Fault, fault_where
 from .nonnegative import at_least_zero
-from .recorders import AtSteps, AtTimes, Piece, Recorder, Recording, unused
+from .recorders import AtSteps, AtTimes, Piece, Recorder, Recording
 from .saveat import SubSaveAt, save_y
 from .time import Interval, Time
 

@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
+from ..solvers.multi_term import term_from
 from ..solvers.states import as_state
 from ..solvers.terms import AbstractTerm, ODETerm
 from .controllers import PIDController
@@ -61,9 +62,8 @@ def solve(
     of_term = {name: options.pop(name) for name in _OF_TERM if name in options}
     if isinstance(f, AbstractTerm) and of_term:
         raise TypeError(f"`f` is a term already, so give `{next(iter(of_term))}` to that.")
-    if not callable(f) and not isinstance(f, AbstractTerm):
-        raise TypeError(f"`f` must be a function `f(t, y, args)` or a term, not {f!r}.")
-    term = f if isinstance(f, AbstractTerm) else ODETerm(f, **of_term)
+    term = term_from(f, "f")
+    term = term if isinstance(f, AbstractTerm) else ODETerm(f, **of_term)
 
     of_controller = {name: options.pop(name) for name in _OF_CONTROLLER if name in options}
     if "stepsize_controller" not in options:

@@ -12,13 +12,15 @@ import scipy.sparse
 from jax import Array
 from jaxtyping import PyTree
 
+from .._plumbing import as_any_array, as_integer
 from ..linalg.sparse.structure import colours_of
 from ..solvers.directional import linear_map
 from ..solvers.flattening import flatten_system
 from ..solvers.layout import Layout
-from ..solvers.multi_term import require_terms, summed
+from ..solvers.multi_term import summed, term_from
 from ..solvers.states import as_state
-from ..solvers.terms import AbstractTerm, ODETerm
+from ..solvers.terms import AbstractTerm
+from .time import as_time_array
 
 _SPREAD = 0.1  # of the samples around the given state, as a share of its size
 
@@ -50,17 +52,20 @@ def find_sparsity(
         samples: How many random states to take at each time.
         seed: For those.
     """
-    term = f if isinstance(f, AbstractTerm) else ODETerm(f)
-    require_terms(term)
+    term = term_from(f, "f")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((t, y, args))):
         raise TypeError("`find_sparsity` needs concrete values. Call it once, outside `jit`.")
-    if not isinstance(samples, int) or samples < 0:
-        raise ValueError(f"`samples` must be a non-negative integer, not {samples!r}.")
-    y = jax.tree.map(jnp.asarray, as_state(y, []))
+    samples, seed = as_integer(samples, "samples", 0), as_integer(seed, "seed", 0)
+    ts = as_time_array(np.atleast_1d(as_any_array(t, "t")), "t")
+    if not len(ts) or not np.isfinite(ts).all():
+        raise ValueError(f"`t` must be a finite time, or several, not {t!r}.")
+    y = jax.tree.map(jnp.asarray, as_state(y, [], "y"))
     layout = Layout.of(y)
     if not layout.entries:
         return scipy.sparse.csr_array((0, 0), dtype=bool)
-    ts = jnp.atleast_1d(jnp.asarray(t, layout.dtype))
+    if not jnp.all(jnp.isfinite(layout.flatten(y))):
+        raise ValueError("`y` is non-finite. Give a typical state, with no NaN or infinity.")
+    ts = jnp.asarray(ts, layout.dtype)
     system, flat = flatten_system(summed(term, layout.entries), ts[0], y, args)
 
     rng, sizes = np.random.default_rng(seed), np.abs(flat)

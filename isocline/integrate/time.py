@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import row, select
+from .._plumbing import as_any_array, row, select
 
 # How far rounding may have put a time outside the interval: units in the last place of the end
 # itself, and a share of the span for times that were summed up from the start.
@@ -60,8 +60,7 @@ class Time(NamedTuple):
 
 def as_time_array(times: Any, name: str) -> np.ndarray | Array:
     """A one-dimensional array of times. Host values stay on the host, with all their digits."""
-    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(times))
-    array = jnp.asarray(times) if on_device else np.asarray(times)
+    array = as_any_array(times, name)
     require_real(array, name)
     if array.ndim != 1:
         raise ValueError(

@@ -10,7 +10,6 @@ spacing, and its matrix depends on the step and the order alone.
 """
 
 import functools
-import operator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -19,17 +18,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import implicit_in, row, select, vary_like, when
+from .._plumbing import implicit_in, integer_field, row, select, vary_like, when
 from ..errors import causes
 from ..linalg.sparse.gmres import GMRES
 from ..linalg.systems.stepping import Divisor, Matrix, divisor_of
 from .base import Attempt, Forecast, Interior, Span, direct_or_gmres, unless_outside
 from .differences import Past, running_product
-from .implicit import AbstractImplicitSolver, solve_step
+from .implicit import AbstractImplicitSolver, most_iterations_field, root_finder_field, solve_step
 from .mass import noise_of
 from .newton import Newton
 from .reuse import Kept, Solved
-from .root_finders import VeryChord, tolerances_of
+from .root_finders import VeryChord
 from .single_stage import Equation, work_of
 from .stages import combined, entry
 from .system import System
@@ -72,19 +71,12 @@ class BDF(AbstractImplicitSolver):
             weakly damped oscillations keep the steps short.
     """
 
-    max_order: int = eqx.field(default=5, static=True)
-    root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
-    root_find_max_steps: int | None = eqx.field(default=None, static=True)
+    max_order: int = integer_field("max_order", 5, 1, len(_ORDERS))
+    root_finder: VeryChord | None = root_finder_field()
+    root_find_max_steps: int | None = most_iterations_field()
     linear_solver: GMRES | None = eqx.field(default=None, converter=direct_or_gmres, kw_only=True)
     takes_mass_matrix = True
     is_multistep = True
-
-    def __check_init__(self) -> None:
-        if (
-            not hasattr(self.max_order, "__index__")
-            or operator.index(self.max_order) not in _ORDERS
-        ):
-            raise ValueError(f"`max_order` must be 1, 2, 3, 4 or 5, not {self.max_order!r}.")
 
     def order(self, terms: Any) -> int:
         return self.max_order

@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from .._plumbing import require_instance
+from .._plumbing import as_any_array, require_instance
 from .base import AbstractAdaptiveSolver, AbstractSolver
 from .esdirk import AbstractESDIRK
 from .explicit import AbstractExplicitRungeKutta
@@ -64,8 +64,8 @@ class ButcherTableau:
     @classmethod
     def from_matrix(cls, a: Any, b: Any, b_embedded: Any = None) -> "ButcherTableau":
         """From a textbook's square matrix `a`, its weights `b`, and those of an embedded method."""
-        stages = np.size(b)
-        a, b = _numbers(a, "a", (stages, stages)), _numbers(b, "b", (stages,))
+        stages = max(as_any_array(b, "b").size, 1)
+        b, a = _numbers(b, "b", (stages,)), _numbers(a, "a", (stages, stages))
         if np.triu(a, 1).any():
             raise ValueError("`a` must be lower triangular. For a full matrix there is `Radau5`.")
         e = None if b_embedded is None else b - _numbers(b_embedded, "b_embedded", (stages,))

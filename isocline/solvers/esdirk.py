@@ -17,11 +17,12 @@ from .._plumbing import repeat, row, set_row, vary_like
 from ..linalg.sparse.gmres import GMRES
 from ..linalg.systems.stepping import Divisor, Matrix, divisor_of
 from .base import Work, direct_or_gmres
+from .implicit import most_iterations_field, root_finder_field
 from .implicit_runge_kutta import AbstractImplicitRungeKutta, Point
 from .implicit_tableau import ImplicitTableau, esdirk_tableau
 from .newton import Convergence
 from .reuse import Kept, Solved
-from .root_finders import VeryChord, tolerances_of
+from .root_finders import VeryChord
 from .single_stage import Equation, work_of
 from .stages import combined, entry
 from .system import System
@@ -101,8 +102,8 @@ class _DiagonallyImplicit(AbstractImplicitRungeKutta):
 class ImplicitEuler(_DiagonallyImplicit):
     """Order 1, L-stable, with a linear interpolant."""
 
-    root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
-    root_find_max_steps: int | None = eqx.field(default=None, static=True)
+    root_finder: VeryChord | None = root_finder_field()
+    root_find_max_steps: int | None = most_iterations_field()
     _method = "implicit_euler"
 
 
@@ -110,8 +111,8 @@ class AbstractESDIRK(_DiagonallyImplicit):
     """A diagonally implicit method. `scan_kind` is accepted and changes nothing."""
 
     scan_kind: str | None = eqx.field(default=None, static=True)
-    root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
-    root_find_max_steps: int | None = eqx.field(default=None, static=True)
+    root_finder: VeryChord | None = root_finder_field()
+    root_find_max_steps: int | None = most_iterations_field()
 
 
 class TRBDF2(AbstractESDIRK):

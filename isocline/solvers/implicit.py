@@ -1,6 +1,5 @@
 """What the solvers that iterate have in common."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +7,25 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from .._plumbing import integer_field
 from ..errors import causes
 from ..linalg.systems.stepping import Matrix
 from .base import AbstractAdaptiveSolver, Attempt, Span
 from .jacobian import linearise
 from .reuse import Factorise, Kept, Solved
+from .root_finders import tolerances_of
 from .system import System
 
 _NEAR_CEILING = 4
+
+
+def root_finder_field() -> Any:
+    return eqx.field(default=None, converter=tolerances_of)
+
+
+def most_iterations_field() -> Any:
+    """It takes two iterations to see that they converge."""
+    return integer_field("root_find_max_steps", None, 2)
 
 
 class AbstractImplicitSolver(AbstractAdaptiveSolver):
@@ -32,14 +42,6 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
     root_find_max_steps: eqx.AbstractVar[int | None]
     linear_solver: eqx.AbstractVar[Any]
     reads_tolerances = True
-
-    def __check_init__(self) -> None:
-        most = self.root_find_max_steps
-        if most is not None and (not hasattr(most, "__index__") or operator.index(most) < 2):
-            raise ValueError(
-                f"`root_find_max_steps` must be an integer of at least 2, not {most!r}: it takes "
-                "two iterations to see that they converge."
-            )
 
     def next_length(
         self, attempt: Attempt, accepted: Array, attempted: Array, proposed: Array

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 from .._plumbing import repeat, row
 from ..linalg.core.matrices import product
-from ..linalg.systems.stepping import Divisor, Matrix, exchange_rows, magnitude_times, times
+from ..linalg.systems.inversion import exchange_rows
+from ..linalg.systems.stepping import Divisor, Matrix, magnitude_times, times
 
 # An entry is zero if it is within this many roundings, for each row, of what cancelled to form it.
 CANCELLED_ULPS = 4

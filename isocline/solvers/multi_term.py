@@ -72,3 +72,13 @@ def require_terms(term: Any) -> None:
     else:
         require_instance(term, "terms", ODETerm, "ODETerm(f)")
         require_arguments(term.vector_field, "vector_field", "t", "y", "args")
+
+
+def term_from(given: Any, name: str) -> ODETerm | MultiTerm:
+    """For an argument that is a term or a plain function `f(t, y, args)`."""
+    if not isinstance(given, AbstractTerm):
+        require_arguments(given, name, "t", "y", "args")
+        return ODETerm(given)
+    require_terms(given)
+    assert isinstance(given, ODETerm | MultiTerm)
+    return given

@@ -11,12 +11,13 @@ from jax import Array, lax
 from ..linalg.systems.stepping import Divisor, Matrix, divisor_of, factorise
 from .base import Work, direct_only
 from .collocation import Coupled, coupled_matrix, divide_by_modes, mode_divisors
+from .implicit import most_iterations_field, root_finder_field
 from .implicit_runge_kutta import AbstractImplicitRungeKutta, Point, State
 from .implicit_tableau import ImplicitTableau, lagrange_basis, radau_tableau
 from .jacobian import linearise
 from .newton import Correction
 from .reuse import Kept, Solved
-from .root_finders import VeryChord, tolerances_of
+from .root_finders import VeryChord
 from .stages import combined, slopes_at
 from .system import System
 
@@ -30,8 +31,8 @@ class _AtStages(NamedTuple):
 class Radau5(AbstractImplicitRungeKutta):
     """Radau IIA: order 5(3), L-stable, with a cubic interpolant. For tight tolerances."""
 
-    root_finder: VeryChord | None = eqx.field(default=None, converter=tolerances_of)
-    root_find_max_steps: int | None = eqx.field(default=None, static=True)
+    root_finder: VeryChord | None = root_finder_field()
+    root_find_max_steps: int | None = most_iterations_field()
     linear_solver: None = eqx.field(default=None, converter=direct_only, kw_only=True)
     takes_mass_matrix = True
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from .._plumbing import as_any_array
 from .layout import Layout
 
 
@@ -29,7 +30,7 @@ def precision(dtypes: list[np.dtype]) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
 
 
-def as_state(y0: PyTree, times: list) -> PyTree:
+def as_state(y0: PyTree, times: list, name: str = "y0") -> PyTree:
     """Each leaf keeps its floating type. The others follow those leaves, or else the times."""
     default = precision(chosen_dtypes(jax.tree.leaves(y0)) or chosen_dtypes(times))
 
@@ -38,7 +39,7 @@ def as_state(y0: PyTree, times: list) -> PyTree:
             jnp.result_type(leaf), jax.dtypes.extended
         ):
             raise TypeError(
-                f"`y0{jax.tree_util.keystr(path)}` is {leaf!r}, but the state must hold only "
+                f"`{name}{jax.tree_util.keystr(path)}` is {leaf!r}, but the state must hold only "
                 "numbers and arrays. Pass anything else in `args`."
             )
         dtype = _chosen_dtype(leaf)
@@ -62,7 +63,7 @@ def spread_over_state(given: PyTree, name: str, layout: Layout, y: Array) -> Arr
         numbers = jax.tree.leaves(value)
         if not numbers or not all(eqx.is_array_like(x) and np.isrealobj(x) for x in numbers):
             raise TypeError(f"`{name}` must be a real number, array or pytree, not {value!r}.")
-        return jnp.asarray(value).astype(layout.dtype)
+        return jnp.asarray(as_any_array(value, name)).astype(layout.dtype)
 
     if given is None or (eqx.is_array_like(given) and np.ndim(given) == 0):
         return as_array(given)

@@ -13,6 +13,7 @@ import scipy.sparse
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from .._plumbing import as_any_array, require_arguments
 from ..linalg.sparse.structure import Banded, Constant
 
 
@@ -45,8 +46,7 @@ def _as_mass_matrix(given: Any, must_be_sparse: bool) -> Any:
         return given
     if scipy.sparse.issparse(given):
         return Constant(given)
-    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
-    matrix = jnp.asarray(given) if on_device else np.asarray(given)
+    matrix = as_any_array(given, "mass_matrix")
     if not jnp.issubdtype(matrix.dtype, jnp.number) and matrix.dtype != bool:
         raise TypeError(
             f"`mass_matrix` must be a constant array or SciPy sparse matrix, not {given!r}. If it "
@@ -71,7 +71,7 @@ def _as_pattern(given: Any) -> Banded | Constant | None:
             "`jac_sparsity` must be known while tracing. Make it with NumPy or SciPy, and do not "
             "pass it as an argument of a jitted function."
         )
-    matrix = given if scipy.sparse.issparse(given) else np.asarray(given)
+    matrix = given if scipy.sparse.issparse(given) else as_any_array(given, "jac_sparsity")
     if len(matrix.shape) != 2 or matrix.dtype.kind not in "biufc":
         raise TypeError(
             "`jac_sparsity` must be a boolean matrix, a SciPy sparse matrix or "
@@ -129,6 +129,8 @@ class ODETerm(AbstractTerm):
                 "`jac` must be a function `jac(t, y, args)`. For a constant matrix `A`, pass "
                 "`jac=lambda t, y, args: A`."
             )
+        if self.jac is not None:
+            require_arguments(self.jac, "jac", "t", "y", "args")
         if self.jac is not None and self.jac_sparsity is not None:
             raise ValueError(
                 "`jac` returns a dense matrix, so it cannot be combined with `jac_sparsity`. Leave "

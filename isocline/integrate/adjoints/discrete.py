@@ -1,6 +1,5 @@
 """The default adjoint: exact derivatives of the accepted steps, with their sizes held fixed."""
 
-import operator
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -8,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._plumbing import vary_like
+from ..._plumbing import integer_field, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...errors.raising import guard
+from ..buffers import write
 from ..loop import advance, until_done
 from ..plan import Origin, Outputs, Plan
 from ..problem import Position, Progress
-from ..recorders import Recording, StepRecorder, write
+from ..recorders import Recording, StepRecorder
 from .base import AbstractSweepingAdjoint, PlanOf, floating
 from .checkpoints import Checkpoint, Tape, share_out
 from .reversal import Cotangents, Route, reverse
@@ -132,13 +132,7 @@ class RecursiveCheckpointAdjoint(_DiscreteAdjoint):
             the state so that they take at most 128 MB.
     """
 
-    checkpoints: int | None = eqx.field(default=None, static=True)
-
-    def __check_init__(self) -> None:
-        if self.checkpoints is None:
-            return
-        if not hasattr(self.checkpoints, "__index__") or operator.index(self.checkpoints) < 1:
-            raise ValueError(f"`checkpoints` must be a positive integer, not {self.checkpoints!r}.")
+    checkpoints: int | None = integer_field("checkpoints", None)
 
     @property
     def _budget(self) -> int | None:

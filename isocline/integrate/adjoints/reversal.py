@@ -19,11 +19,12 @@ from ..._plumbing import any_member, row, select, this_member, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ..breaks import reach_of, repeat_break
+from ..buffers import read, write
 from ..controllers.base import Trial, Verdict, WrappedControl
 from ..events.watch import Hit
 from ..loop import advance
 from ..problem import RUNNING, Position, Problem, Progress
-from ..recorders import Recorder, Step, read, write
+from ..recorders import Recorder, Step
 from ..request import NO_STEP_LIMIT
 from ..stride import take_stride
 from ..time import Time

@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from ..._plumbing import select
+from ..._plumbing import as_flag, require_arguments, select
 from ...errors import causes
 from ...solvers.system import System
 from ..faults import Fault, fault_where
@@ -69,7 +69,7 @@ class PIDController(AbstractAdaptiveStepSizeController):
     dcoeff: ArrayLike = 0
     dtmin: ArrayLike | None = None
     dtmax: ArrayLike | None = None
-    force_dtmin: bool = True
+    force_dtmin: bool = eqx.field(default=True, converter=lambda x: as_flag(x, "force_dtmin"))
     factormin: ArrayLike = 0.2
     factormax: ArrayLike = 10.0
     safety: ArrayLike = 0.9
@@ -78,8 +78,7 @@ class PIDController(AbstractAdaptiveStepSizeController):
     jump_ts: Any = eqx.field(default=None, kw_only=True, converter=_times("jump_ts"))
 
     def __check_init__(self) -> None:
-        if not callable(self.norm):
-            raise TypeError("`norm` must be a function from a pytree to a scalar.")
+        require_arguments(self.norm, "norm", "error")
         for name, (holds, wanted) in _SETTINGS.items():
             value = getattr(self, name)
             if value is None and name in ("dtmin", "dtmax", "error_order"):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..._plumbing import positive_integer, require_instance
+from ..._plumbing import as_integer, require_instance
 from ..time import Time, as_time_array
 
 _DIRECTIONS = {None: 0, True: 1, False: -1}
@@ -50,7 +50,7 @@ class Event(eqx.Module):
         max_events: int | None = 256,
     ):
         if max_events is not None:
-            max_events = positive_integer(max_events, "max_events")
+            max_events = as_integer(max_events, "max_events")
         if root_finder is not None and not hasattr(root_finder, "rtol"):
             raise TypeError(
                 f"`root_finder` is {root_finder!r}. None is needed: pass `direction` and `affect` "

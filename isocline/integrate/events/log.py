@@ -10,7 +10,8 @@ from jaxtyping import PyTree
 
 from ..._plumbing import select
 from ...solvers.layout import Layout
-from ..recorders import Reach, Recorder, Recording, Step, unused, write
+from ..buffers import unused, write
+from ..recorders import Reach, Recorder, Recording, Step
 from .conditions import Conditions
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from ..._plumbing import standard_promotion
+from ..._plumbing import as_any_array, standard_promotion
 from ...solvers.layout import Layout
 from ...solvers.states import spread_over_state
 from ..controllers.tolerance import rms_norm
+from ..time import as_time_array
 from .event import Event
 
 
@@ -26,18 +27,19 @@ def doses(ts: Any, amounts: PyTree) -> Event:
             those out. Each array has the shape of its leaf, or a leading axis for the doses too.
     """
     lifted = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, amounts)
-    return Event.at(ts, _Dosing(lifted))
+    return Event.at(ts, _Dosing(lifted, len(as_time_array(ts, "ts"))))
 
 
 class _Dosing(eqx.Module):
     amounts: PyTree
+    count: int = eqx.field(static=True)
 
     def __call__(self, t: Any, y: PyTree, args: Any, fired: Array) -> PyTree:
         def dosed(path: tuple, leaf: Array, amount: Any) -> Array:
-            if amount is None:
+            if amount is None or not self.count:
                 return leaf
-            amount, each = jnp.asarray(amount), (len(fired), *leaf.shape)
-            if amount.shape not in (leaf.shape, each) and amount.size:
+            amount, each = as_any_array(amount, "amounts"), (len(fired), *leaf.shape)
+            if amount.shape not in (leaf.shape, each):
                 raise ValueError(
                     f"`amounts{jax.tree_util.keystr(path)}` has shape {amount.shape}. Give the "
                     f"shape {leaf.shape} of that leaf of `y0`, or {each} for one to each time."

@@ -6,10 +6,12 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.dtypes import canonicalize_dtype
 from jaxtyping import PyTree
 
+from ..._plumbing import as_any_array
+from ...linalg.core import scalars
 from ..time import as_time_array
 
 
@@ -115,11 +117,10 @@ def spoil_unless_valid(ts: Array, tree: PyTree) -> PyTree:
 
 
 def cast(array: np.ndarray | Array, dtype: np.dtype) -> Array:
-    """A conversion, which the TPU compiler of jax 0.10 cannot make straight to complex128."""
-    if jnp.iscomplexobj(array) or not jnp.issubdtype(dtype, jnp.complexfloating):
-        return jnp.asarray(array, dtype)
-    real = jnp.asarray(array, jnp.finfo(dtype).dtype)
-    return lax.complex(real, jnp.zeros_like(real))
+    """A conversion, which for values on the host comes before JAX can round them."""
+    return (
+        jnp.asarray(array, dtype) if isinstance(array, np.ndarray) else scalars.cast(array, dtype)
+    )
 
 
 def _is_scalar(node: Any) -> bool:
@@ -137,14 +138,7 @@ def _spells_an_array(node: Any) -> bool:
 
 
 def _as_numbers(leaf: Any, name: str) -> np.ndarray | Array:
-    on_device = any(isinstance(entry, jax.Array) for entry in jax.tree.leaves(leaf))
-    try:
-        array = jnp.asarray(leaf) if on_device else np.asarray(leaf)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"`{name}` does not form an array. Give all rows one length, with NaN for what is "
-            "missing."
-        ) from error
+    array = as_any_array(leaf, name)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"`{name}` must hold numbers, not {array.dtype}. Mark gaps with NaN.")
     if isinstance(leaf, np.ma.MaskedArray):

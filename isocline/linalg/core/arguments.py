@@ -1,6 +1,5 @@
 """Checks on the form of the arguments, which raise while tracing."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -56,24 +55,6 @@ def as_pair(name: str, value: Any, source: str) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"`{name}` must be the pair that `{source}` returns.")
     return value[0], value[1]
-
-
-def as_flag(name: str, value: Any) -> bool:
-    """A switch that shapes the program, so that its value must be known while tracing."""
-    if isinstance(value, int | np.generic | np.ndarray | jax.Array) and np.ndim(value) == 0:
-        try:
-            return bool(value)
-        except jax.errors.ConcretizationTypeError:
-            raise TypeError(
-                f"`{name}` must be known while tracing. Close over it, or mark it static in `jit`."
-            ) from None
-    raise TypeError(f"`{name}` must be True or False, not {value!r}.")
-
-
-def one_of(name: str, value: Any, choices: Sequence) -> Any:
-    if not isinstance(value, str | int | np.integer) or value not in choices:
-        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    return value
 
 
 def as_number(name: str, value: Any) -> float:

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import differentiated_as, implicit, standard_promotion, vary_like
+from ..._plumbing import as_flag, differentiated_as, implicit, one_of, standard_promotion, vary_like
 from ...errors.raising import guard, raises_on_host
 from . import failures
-from .arguments import as_flag, one_of
 from .matrices import is_finite
 from .routes import Method
 from .scalars import by_parts, cast, where
@@ -67,8 +66,8 @@ def call(
     **arrays: Array,
 ) -> Any:
     """Runs `routine` as `linalg.<function>`. The arrays named in `indices` are integer vectors."""
-    one_of("method", routine.method, get_args(Method))
-    throw = as_flag("throw", throw)
+    one_of(routine.method, "method", get_args(Method))
+    throw = as_flag(throw, "throw")
     names = list(arrays)
     is_index = tuple(name in indices for name in names)
     try:

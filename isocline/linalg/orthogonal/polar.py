@@ -6,8 +6,8 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from ..._plumbing import linear_solve
-from ..core.arguments import as_matrix, one_of
+from ..._plumbing import linear_solve, one_of
+from ..core.arguments import as_matrix
 from ..core.gaps import inverse_sums, uncertainties
 from ..core.matrices import adjoint, hermitian_part, product
 from ..core.routes import Method
@@ -23,7 +23,7 @@ def polar(
 
     `u` has orthonormal columns or rows, and `p` is Hermitian and positive semidefinite.
     """
-    routine = _Polar(method, one_of("side", side, ("right", "left")))
+    routine = _Polar(method, one_of(side, "side", ("right", "left")))
     return call("polar", routine, throw, a=as_matrix("a", a))
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit
-from ..core.arguments import as_matrix, one_of
+from ..._plumbing import implicit, one_of
+from ..core.arguments import as_matrix
 from ..core.matrices import adjoint, grid, has_zero_on_diagonal, product, unit_of
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
@@ -24,7 +24,7 @@ class QRResult(NamedTuple):
 
 def qr(a: ArrayLike, mode: str = "reduced", *, method: Method = "auto", throw: bool = True) -> Any:
     """`(Q, R)` with `Q @ R = a`. The modes are NumPy's: "reduced", "complete", "r" and "raw"."""
-    a, mode = as_matrix("a", a), one_of("mode", mode, ("reduced", "complete", "r", "raw"))
+    a, mode = as_matrix("a", a), one_of(mode, "mode", ("reduced", "complete", "r", "raw"))
     return call("qr", _Raw(method) if mode == "raw" else _QR(method, mode), throw, a=a)
 
 

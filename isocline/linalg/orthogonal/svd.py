@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit
+from ..._plumbing import as_flag, implicit
 from ..core import failures
-from ..core.arguments import as_flag, as_matrix, as_square
+from ..core.arguments import as_matrix, as_square
 from ..core.gaps import inverse_gaps, inverse_sums, uncertainties
 from ..core.matrices import adjoint, diagonal, is_finite, product, rescaled
 from ..core.routes import Method, choose
@@ -36,9 +36,9 @@ def svd(
     throw: bool = True,
 ) -> Any:
     """`(U, S, Vh)` with `S` falling, or `S` alone. `hermitian` is a hint that changes nothing."""
-    a = as_square("a", a) if as_flag("hermitian", hermitian) else as_matrix("a", a)
-    full = as_flag("full_matrices", full_matrices)
-    routine = SVD(method, full) if as_flag("compute_uv", compute_uv) else _Values(method)
+    a = as_square("a", a) if as_flag(hermitian, "hermitian") else as_matrix("a", a)
+    full = as_flag(full_matrices, "full_matrices")
+    routine = SVD(method, full) if as_flag(compute_uv, "compute_uv") else _Values(method)
     return call("svd", routine, throw, a=a)
 
 

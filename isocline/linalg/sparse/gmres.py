@@ -1,6 +1,5 @@
 """Restarted GMRES: Saad & Schultz (1986), SIAM J. Sci. Stat. Comput. 7, 856-869."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import any_member, require_arguments, row, select, set_row, this_member, vary_like
+from ..._plumbing import (
+    any_member,
+    integer_field,
+    require_arguments,
+    row,
+    select,
+    set_row,
+    this_member,
+    vary_like,
+)
 from ..core.matrices import indices, product, unit_of
 from ..systems.substitution import substitute
 
@@ -29,23 +37,14 @@ class GMRES(eqx.Module):
     """
 
     preconditioner: Callable[[PyTree, Any, PyTree, Any, Any], PyTree] | None = None
-    restart: int = eqx.field(default=20, static=True, kw_only=True)
-    max_iterations: int = eqx.field(default=200, static=True, kw_only=True)
+    restart: int = integer_field("restart", 20, kw_only=True)
+    max_iterations: int = integer_field("max_iterations", 200, kw_only=True)
 
     def __check_init__(self) -> None:
-        if self.preconditioner is not None and not callable(self.preconditioner):
-            raise TypeError(
-                "`preconditioner` must be a function `preconditioner(v, t, y, args, h_gamma)`, not "
-                f"{self.preconditioner!r}."
-            )
         if self.preconditioner is not None:
             require_arguments(
                 self.preconditioner, "preconditioner", "v", "t", "y", "args", "h_gamma"
             )
-        for name in ("restart", "max_iterations"):
-            count = getattr(self, name)
-            if not hasattr(count, "__index__") or operator.index(count) < 1:
-                raise ValueError(f"`{name}` must be a positive integer, not {count!r}.")
 
 
 class _Krylov(NamedTuple):

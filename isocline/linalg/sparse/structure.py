@@ -7,11 +7,12 @@ Columns that share no row get one colour, and one product gives them all: Curtis
 import dataclasses
 import functools
 import hashlib
-import operator
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from ..._plumbing import as_integer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +24,7 @@ class Banded:
 
     def __post_init__(self) -> None:
         for name, count in vars(self).items():
-            if not isinstance(count, int | np.integer) or operator.index(count) < 0:
-                raise ValueError(f"`{name}` counts diagonals, so it cannot be {count!r}.")
+            as_integer(count, name, least=0)
 
     def pattern(self, n: int) -> scipy.sparse.csr_array:
         offsets = np.arange(-min(self.lower, n - 1), min(self.upper, n - 1) + 1)

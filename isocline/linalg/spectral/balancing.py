@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import any_member, repeat, row, vary_like
-from ..core.arguments import as_flag, as_square
+from ..._plumbing import any_member, as_flag, repeat, row, vary_like
+from ..core.arguments import as_square
 from ..core.matrices import column, grid, indices, inverse_order, permuted, unit_of
 from ..core.routes import Method
 from ..core.routine import Outcome, Routine, call
@@ -37,7 +37,7 @@ def balance(
 
     `T` is a permutation times powers of two; with `separate` it comes as `(scales, order)`.
     """
-    flags = map(as_flag, ("permute", "scale", "separate"), (permute, scale, separate))
+    flags = map(as_flag, (permute, scale, separate), ("permute", "scale", "separate"))
     return call("balance", _Balance(method, *flags), throw, a=as_square("a", a))
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit
+from ..._plumbing import as_flag, implicit
 from ..core import failures
-from ..core.arguments import as_broadening, as_flag, as_square
+from ..core.arguments import as_broadening, as_square
 from ..core.matrices import adjoint, is_finite, shifted, unit_of
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
@@ -55,7 +55,7 @@ def eig(
         broadening: If positive, derivatives of the vectors divide by no gap between eigenvalues
             that is much smaller than this. Values are not affected.
     """
-    routine = _Eig(method, True, as_flag("left", left), as_broadening(broadening))
+    routine = _Eig(method, True, as_flag(left, "left"), as_broadening(broadening))
     values, right, dual = call("eig", routine, throw, a=as_square("a", a))
     return EigResult(values, right) if dual is None else TwoSidedEigResult(values, dual, right)
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from ..._plumbing import one_of
 from ..core import failures
-from ..core.arguments import as_broadening, as_square, one_of
+from ..core.arguments import as_broadening, as_square
 from ..core.gaps import uncertainties
 from ..core.matrices import adjoint, diagonal, from_lower, is_finite, permuted, product, rescaled
 from ..core.routes import Method, choose
@@ -37,7 +38,7 @@ def eigh(
 
     The normalisation and `broadening` are those of `eig`.
     """
-    lower = one_of("UPLO", UPLO, ("L", "U", "l", "u")).upper() == "L"
+    lower = one_of(UPLO, "UPLO", ("L", "U", "l", "u")).upper() == "L"
     return call("eigh", _Eigh(method, lower, as_broadening(broadening)), throw, a=as_square("a", a))
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit, row, vary_like
-from ..core.arguments import as_flag, as_square
+from ..._plumbing import as_flag, implicit, row, vary_like
+from ..core.arguments import as_square
 from ..core.matrices import adjoint, identity, indices, product, rescaled
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
@@ -26,7 +26,7 @@ def hessenberg(
     throw: bool = True,
 ) -> Any:
     """`H`, or `(H, Q)` with `Q @ H @ Qᴴ = a`. `H` is zero below its real subdiagonal."""
-    routine = _Hessenberg(method, as_flag("calc_q", calc_q))
+    routine = _Hessenberg(method, as_flag(calc_q, "calc_q"))
     return call("hessenberg", routine, throw, a=as_square("a", a))
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import linear_solve
+from ..._plumbing import linear_solve, one_of
 from ..core import failures
-from ..core.arguments import as_square, one_of
+from ..core.arguments import as_square
 from ..core.matrices import (
     adjoint,
     grid,
@@ -47,7 +47,7 @@ def schur(
     """
     if sort is not None:
         raise NotImplementedError("`schur` does not reorder eigenvalues. Leave `sort` as None.")
-    is_complex = one_of("output", output, ("real", "complex", "r", "c")).startswith("c")
+    is_complex = one_of(output, "output", ("real", "complex", "r", "c")).startswith("c")
     return call("schur", _Schur(method, is_complex), throw, a=as_square("a", a))
 
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import reduce_last, repeat, row
+from ..._plumbing import as_flag, reduce_last, repeat, row
 from ..core import failures
-from ..core.arguments import as_flag, as_pair, as_right_side, as_square
+from ..core.arguments import as_pair, as_right_side, as_square
 from ..core.matrices import adjoint, column, diagonal, from_lower, grid, on_diagonal, product
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
@@ -28,7 +28,7 @@ def cholesky(
     a: ArrayLike, /, *, upper: bool = False, method: Method = "auto", throw: bool = True
 ) -> Array:
     """The lower L with L Lᴴ = a, or Lᴴ if `upper`. Only that triangle of `a` is read."""
-    routine = _Cholesky(method, not as_flag("upper", upper))
+    routine = _Cholesky(method, not as_flag(upper, "upper"))
     return call("cholesky", routine, throw, a=as_square("a", a))
 
 
@@ -42,7 +42,7 @@ def cho_factor(
     throw: bool = True,
 ) -> tuple[Array, bool]:
     """`(c, lower)` for `cho_solve`. The other triangle of `c` is zero."""
-    lower = as_flag("lower", lower)
+    lower = as_flag(lower, "lower")
     return call("cho_factor", _Cholesky(method, lower), throw, a=as_square("a", a)), lower
 
 
@@ -60,7 +60,7 @@ def cho_solve(
     c = as_square("c", c)
     if isinstance(lower, jax.core.Tracer):  # the pair has passed through `jit`
         c, lower = jnp.where(lower, c, c.conj().mT), True
-    routine = _SolveFactorised(method, as_flag("lower", lower))
+    routine = _SolveFactorised(method, as_flag(lower, "lower"))
     return call("cho_solve", routine, throw, c=c, b=as_right_side(b, c))
 
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from ..._plumbing import one_of
 from ..core import failures
-from ..core.arguments import as_array, as_matrix, as_pair, as_right_side, as_square, one_of
+from ..core.arguments import as_array, as_matrix, as_pair, as_right_side, as_square
 from ..core.matrices import (
     diagonal,
     grid,
@@ -69,7 +70,7 @@ def lu_solve(
             f"`piv` must hold an integer for each row of `lu`, as `lu_factor` returns it, but is "
             f"{piv.dtype} with shape {piv.shape} beside shape {lu.shape}."
         )
-    routine = _SolveFactorised(method, one_of("trans", trans, (0, 1, 2)))
+    routine = _SolveFactorised(method, one_of(trans, "trans", (0, 1, 2)))
     return call("lu_solve", routine, throw, ("piv",), lu=lu, piv=piv, b=as_right_side(b, lu))
 
 

@@ -1,7 +1,4 @@
-"""The linear systems of a stiff step: factorise once, solve often, and check nothing.
-
-For Gauss-Jordan elimination, Higham, Accuracy and Stability of Numerical Algorithms, section 14.4.
-"""
+"""The linear systems of a stiff step: factorise once, solve often, and check nothing."""
 
 import abc
 import functools
@@ -14,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import irregular, linear_solve, row, vary_like
+from ..._plumbing import irregular, linear_solve, vary_like
 from ...errors import causes
 from ..core.matrices import identity, unit_of
-from ..core.scalars import by_parts, cast, divide, over
-from .elimination import LU, eliminate, pivot_row
+from ..core.scalars import by_parts, cast, over
+from .elimination import LU, eliminate
+from .inversion import gauss_jordan
 
 # Up to this size a system is inverted in plain XLA operations, which a CPU fuses with the loop
 # around them. Above it LAPACK's LU is faster, although the call breaks that loop up.
@@ -183,33 +181,3 @@ def factorise(matrix: Matrix) -> Factorisation:
 
 def divisor_of(matrix: Matrix) -> Divisor:
     return factorise(matrix).divisor
-
-
-def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
-    """The inverse and the pivots, by row operations on `[matrix | I]`."""
-    n = len(matrix)
-    rows = jnp.arange(n, dtype=jnp.int32)
-
-    def step(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        tableau, pivots = carry
-        column = row(tableau.T, k)
-        p = pivot_row(column, k)
-        pivot = row(column, p)
-        unit_row = divide(row(tableau, p), pivot)
-        reduced = (
-            exchange_rows(tableau, k, p) - exchange_rows(column, k, p)[:, None] * unit_row[None]
-        )
-        reduced = jnp.where((rows == k)[:, None], unit_row[None], reduced)
-        return reduced, jnp.where(rows == k, pivot, pivots)
-
-    start = (jnp.hstack([matrix, identity(n, n, matrix)]), jnp.zeros(n, matrix.dtype))
-    tableau, pivots = lax.fori_loop(jnp.int32(0), jnp.int32(n), step, vary_like(start, matrix))
-    return tableau[:, n:], pivots
-
-
-def exchange_rows(array: Array, k: Array, p: Array) -> Array:
-    """Swaps two rows by masks, since an indexed update becomes a scatter under `vmap`."""
-    rows = lax.broadcasted_iota(jnp.int32, array.shape, 0)
-    return jnp.where(
-        rows == k, row(array, p)[None], jnp.where(rows == p, row(array, k)[None], array)
-    )

@@ -5,8 +5,9 @@ import dataclasses
 from jax import Array
 from jax.typing import ArrayLike
 
+from ..._plumbing import as_flag, one_of
 from ..core import failures
-from ..core.arguments import as_flag, as_right_side, as_square, one_of
+from ..core.arguments import as_right_side, as_square
 from ..core.matrices import has_zero_on_diagonal, product
 from ..core.routes import Method
 from ..core.routine import call
@@ -29,8 +30,8 @@ def solve_triangular(
     throw: bool = True,
 ) -> Array:
     """Solves with one triangle of `a`, its transpose (1 or "T") or its adjoint (2 or "C")."""
-    a, trans = as_square("a", a), _TRANS.index(one_of("trans", trans, _TRANS)) % 3
-    flags = as_flag("lower", lower), as_flag("unit_diagonal", unit_diagonal)
+    a, trans = as_square("a", a), _TRANS.index(one_of(trans, "trans", _TRANS)) % 3
+    flags = as_flag(lower, "lower"), as_flag(unit_diagonal, "unit_diagonal")
     routine = _Triangular(method, trans, *flags)
     return call("solve_triangular", routine, throw, a=a, b=as_right_side(b, a))
 
