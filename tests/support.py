@@ -51,8 +51,10 @@ each_family_if_thorough = pytest.mark.parametrize(
 each_reference_gradient = pytest.mark.parametrize(
     "name", ["lotka_volterra", "robertson", pytest.param("hires", marks=pytest.mark.thorough)]
 )
+COMPILES_FOR_TPU = bool(importlib.util.find_spec("libtpu") or os.getenv("ISOCLINE_REQUIRE_LIBTPU"))
+TPU_STAGE = "compiled" if COMPILES_FOR_TPU else "lowered"
 needs_libtpu = pytest.mark.skipif(
-    importlib.util.find_spec("libtpu") is None and "ISOCLINE_REQUIRE_LIBTPU" not in os.environ,
+    not COMPILES_FOR_TPU,
     reason="libtpu is not installed, so nothing was compiled for TPU (Linux x86-64: `jax[tpu]`)",
 )
 each_direction = pytest.mark.parametrize("sign", [1.0, -1.0], ids=["forward", "backward"])

@@ -9,7 +9,7 @@ import pytest
 
 import isocline as iso
 
-from ..support import needs_libtpu, sliced
+from ..support import COMPILES_FOR_TPU, needs_libtpu, sliced
 from .cases import CASES, SHARDED, VARIANTS
 from .linalg_cases import CALLS, LINALG_CASES
 
@@ -53,8 +53,7 @@ def checked(case, dtype, backend, throw=True):
         ]
 
 
-@needs_libtpu
-@sliced(
+each_tpu_case = sliced(
     "dtype, name",
     [(dtype, name) for dtype in ("float32", "float64") for name in EVERY_CASE],
     quick=[
@@ -63,9 +62,20 @@ def checked(case, dtype, backend, throw=True):
     ],
     thorough=[("float64", name) for name in SLOW_IN_DOUBLE],
 )
+
+
+@needs_libtpu
+@each_tpu_case
 def test_compiles_for_tpu(dtype, name):
     check = checked(EVERY_CASE[name], dtype, "tpu")
     assert (check.stage, check.findings, check.notes) == ("compiled", (), ()), check
+
+
+@pytest.mark.skipif(COMPILES_FOR_TPU, reason="compiling covers it")
+@each_tpu_case
+def test_lowers_for_tpu(dtype, name):
+    check = checked(EVERY_CASE[name], dtype, "tpu")
+    assert (check.stage, check.findings, check.notes) == ("lowered", (), ()), check
 
 
 @needs_libtpu

@@ -13,7 +13,7 @@ import pytest
 import isocline as iso
 from isocline.errors.backends import tpu
 
-from ..support import needs_libtpu
+from ..support import COMPILES_FOR_TPU, TPU_STAGE, needs_libtpu
 from .cases import training_step
 
 X = np.eye(3, dtype=np.float32)
@@ -26,14 +26,14 @@ def blamed(findings):
     return sorted((own.kind, line.partition("# ")[2].strip()) for own, line in zip(findings, lines))
 
 
-@needs_libtpu
 def test_a_training_step_passes():
     with jax.enable_x64(False):
         report = iso.check_backends(training_step, jnp.ones(4), True)
     assert report and report.passed, report
-    assert [check.stage for check in report.checks] == ["compiled", "lowered", "compiled"]
+    assert [check.stage for check in report.checks] == ["compiled", "lowered", TPU_STAGE]
     assert [{note.kind for note in own.notes} for own in report.checks] == [{"check"}] * 2 + [set()]
-    assert "CUDA: passed, only lowered" in str(report) and "It needs" in str(report["tpu"])
+    assert "CUDA: passed, only lowered" in str(report)
+    assert ("It needs" in str(report["tpu"])) == COMPILES_FOR_TPU
 
 
 def test_it_points_to_eig_wherever_that_was_first_traced():
@@ -48,7 +48,7 @@ def test_it_points_to_eig_wherever_that_was_first_traced():
     assert "first = jnp.linalg.eig(x + 1)" in str(report) and "isocline.linalg" in str(report)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda", pytest.param("tpu", marks=needs_libtpu)])
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "tpu"])
 def test_it_points_to_callbacks_without_calling_them(backend):
     calls = []
 
@@ -63,7 +63,7 @@ def test_it_points_to_callbacks_without_calling_them(backend):
 
     check = iso.check_backends(model, X, backends=[backend])[backend]
     assert blamed(check.findings) == [("callback", "in the field"), ("callback", "outside")]
-    assert check.stage == ("lowered" if backend == "cuda" else "compiled") and not calls
+    assert check.stage == dict(cpu="compiled", cuda="lowered", tpu=TPU_STAGE)[backend] and not calls
 
 
 def test_it_looks_inside_the_reverse_sweep():
