@@ -14,7 +14,7 @@ PYTEST := $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
 export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS ?= cpu
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all lint docs wheel bench clean
 
 demo: $(VENV)/core
 	$(RUN) examples/robertson.py
@@ -30,6 +30,12 @@ lint: $(VENV)/lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m pyright --pythonpath $(RUN)
 
+docs: $(VENV)/docs
+	$(RUN) -m mkdocs build
+
+wheel:
+	$(PYTHON) tools/check_wheel.py
+
 bench: $(VENV)/bench $(VENV)/libtpu
 	$(RUN) -m benchmarks $(ARGS)
 
@@ -42,10 +48,10 @@ $(VENV)/core: pyproject.toml
 	$(INSTALL) -e . "jax$(PIN)"
 	@touch $@
 
-$(VENV)/test $(VENV)/lint $(VENV)/bench: $(VENV)/core
+$(VENV)/test $(VENV)/lint $(VENV)/docs $(VENV)/bench: $(VENV)/core
 	$(INSTALL) -e ".[$(@F)]" "jax$(PIN)"
 	@touch $@
 
 $(VENV)/libtpu: $(VENV)/core
 	$(INSTALL) "jax[tpu]==$$($(RUN) -c 'import jax; print(jax.__version__)')" && touch $@ \
-		|| echo "libtpu cannot be installed here, so the tests that compile for TPU are skipped."
+		|| echo "libtpu cannot be installed here, so programs are only lowered for TPU, not compiled."

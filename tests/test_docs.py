@@ -6,6 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import isocline as iso
+from tools import public_api
+
 from .support import on_two_hosts, outputs_of
 
 ROOT = Path(__file__).parents[1]
@@ -15,13 +18,46 @@ def run(*arguments):
     return outputs_of(arguments)[0]
 
 
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S))
+
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
+# What the text beside the code says that it prints.
+PRINTS = {
+    "docs/architecture.md": ["2.000"],
+    "docs/ensembles.md": ["143 of 1,000"],
+    "docs/errors.md": ["Batch member 1: The step size vanished"],
+    "docs/scipy.md": ["True"],
+}
+
+
 @pytest.mark.thorough
-def test_code_in_the_manual():
-    pages = [*sorted((ROOT / "docs").glob("*.md")), ROOT / "README.md"]
-    blocks = [
-        b for page in pages for b in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-    ]
-    assert "Batch member 1: The step size vanished" in run("-c", "\n".join(blocks))
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and "tutorial" not in page]
+)
+def test_the_code_of_a_page_runs_by_itself(page):
+    output = run("-c", code_of(page))
+    assert all(text in output for text in PRINTS.get(page, [])), output
+
+
+def test_every_result_code_is_explained():
+    text = (ROOT / "docs" / "errors.md").read_text("utf-8")
+    assert [name for name in public_api.members(iso.RESULTS) if f"`{name}`" not in text] == []
+
+
+def test_every_example_is_run_here():
+    source = Path(__file__).read_text("utf-8")
+    names = [path.name for path in (ROOT / "examples").glob("*.py")]
+    assert [name for name in names if f'"{name}"' not in source] == []
+
+
+@pytest.mark.thorough
+def test_the_tutorial_recovers_its_rates():
+    output = run("-c", code_of("docs/tutorial.md"))
+    assert "looks stiff" in output and "CUDA: passed" in output
+    found, spread, true = np.array(re.findall(r"= (\S+) ± (\S+), truly (\S+)", output), float).T
+    assert len(found) == 2 and all(abs(found - true) < 3 * spread) and all(spread < 0.1 * true)
 
 
 def test_the_demo():

@@ -230,7 +230,7 @@ def test_evaluating_neither_sorts_nor_reads_all_the_data(build):
         (lambda: LinearInterpolation([0], [1]), "at least two"),
         (lambda: hermite([0, 1, 1], [1, 2, 3]), "twice"),
         (lambda: LinearInterpolation(TS, {"u": YS[:3]}), r"`ys\['u'\]` has shape \(3,\)"),
-        (lambda: LinearInterpolation([0, 1], [[1, 2], [3]]), "all rows one length"),
+        (lambda: LinearInterpolation([0, 1], [[1, 2], [3]]), "`ys` does not form an array"),
         (lambda: LinearInterpolation(TS, None), "no data"),
         (lambda: CubicInterpolation(TS, YS), "backward_hermite_coefficients"),
         (lambda: CubicInterpolation(TS, (YS,) * 4), "length 3"),

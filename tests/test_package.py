@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import isocline as iso
+from tools import public_api
 
 from .support import each_family, solve
 
@@ -55,3 +56,15 @@ def test_the_loop_of_a_small_system_holds_nothing_that_stops_fusion(solver):
     if jax.__version_info__ >= (0, 12):
         assert " while(" not in text[text.index("\nENTRY") :]
         assert "xla_cpu_small_call" in text
+
+
+def test_the_public_names_and_signatures_are_those_released():
+    """A released line must keep working. `tools/public_api.py` says how to record an addition."""
+    pinned = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+    assert list(public_api.listing()) == pinned
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    for module in public_api.MODULES:
+        for name, value in public_api.exports(module).items():
+            assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name

@@ -28,7 +28,7 @@ ADJOINTS = {
     "BacksolveAdjoint": iso.BacksolveAdjoint,
 }
 SAVINGS = ["t1", "ts", "both ends", "fn", "subs", "dense", "steps"]
-MEMBERS, INPUTS = 4, 7  # a member is two rates, three states, a start and a duration
+MEMBERS = 4  # each is two rates, three states, a start and a duration
 
 
 def summed(f):
