@@ -142,5 +142,5 @@ def test_error_if_checks_its_arguments(x, pred, message, named):
 
 
 def test_explain_while_tracing_says_what_to_do():
-    with pytest.raises(TypeError, match="Return the solution"):
+    with pytest.raises(TypeError, match="Return the result"):
         jax.eval_shape(lambda y0: solve(square, y0, args=1.0, throw=False).check().ys, 0.5)
