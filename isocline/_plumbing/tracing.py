@@ -31,7 +31,7 @@ class Traced(eqx.Module):
         closed, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
         jaxpr, constants, structure = closed.jaxpr, closed.consts, jax.tree.structure(outputs)
         self._axes = varying_axes(examples)
-        if any(_is_replicated(constant, self._axes) for constant in constants):
+        if any(self._axes - varying_axes(constant) for constant in constants):
             jaxpr, constants = hoist_constants(jaxpr, constants, jax.tree.leaves(examples))
 
         def evaluate(constants: list, arguments: tuple) -> Any:
@@ -80,10 +80,6 @@ def _live_inputs(jaxpr: Jaxpr) -> list[bool]:
                 used = _live_inputs(equation.params["jaxpr"].jaxpr)
             live.update(id(var) for var, is_used in zip(equation.invars, used) if is_used)
     return [id(var) in live for var in jaxpr.invars]
-
-
-def _is_replicated(constant: Any, axes: frozenset) -> bool:
-    return isinstance(constant, jax.core.Tracer) and not axes <= varying_axes(constant)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from .._plumbing import Traced, all_finite, implicit_in
+from ..solvers.cut import Cut
 from ..solvers.directional import linear_map
 from ..solvers.system import Parts, System
 from .time import Interval
@@ -102,13 +103,9 @@ def lifted(system: System, t: Array, before: Array, y: Array) -> Array:
     derivative is not dropped, but goes where the component was draining to.
     """
 
-    def tangent(point: tuple, cut: Array, change: tuple) -> Array:
-        (system, t, before, y), d_y = point, change[-1]
-        is_cut, deepest = cut > y, jnp.argmax(cut - y)
-        drain = system.field(t, jnp.where(is_cut, before, cut)) - system.field(t, cut)
-        drains = jnp.any(is_cut) & (drain[deepest] != 0) & all_finite(drain)
-        shares = lax.stop_gradient(jnp.where(drains, drain / drain[deepest], 0))
-        return jnp.where(is_cut, 0, d_y - shares * d_y[deepest])
+    def tangent(point: tuple, end: Array, change: tuple) -> Array:
+        system, t, before, y = point
+        return Cut(system, t, before, end, end - y).drained(change[-1])
 
     return implicit_in(tangent, (system, t, before, y), at_least_zero(y, system.nonnegative))
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from .._plumbing import select, when
 from ..solvers.base import AbstractSolver, Attempt, Interior, Span, within
+from ..solvers.cut import Cut
 from ..solvers.interpolant import Interpolant
 from .nonnegative import at_least_zero, lifted
 from .problem import Position, Problem, Progress, Stride
@@ -93,11 +94,12 @@ def _cut_off(
     if system.mass is not None:  # lifting would break the other equations
         return attempt, there
     y, is_cut = lifted(system, t, here.y, there.y), jnp.any(shift > 0)
-    shifted = functools.partial(problem.solver.shifted, system, t, y, shift)
-    stepper = when(is_cut, lambda: shifted(there.stepper), there.stepper, y)
+    cut, solver = Cut(system, t, here.y, y, shift), problem.solver
+    stepper = when(is_cut, lambda: solver.after_cut(cut, there.stepper), there.stepper, y)
+    evaluations = solver.innermost.evaluations_after_cut * is_cut.astype(jnp.int32)
     attempt = attempt._replace(
         increment=attempt.increment + (y - there.y),
-        work=attempt.work._replace(evaluations=attempt.work.evaluations + is_cut.astype(jnp.int32)),
+        work=attempt.work._replace(evaluations=attempt.work.evaluations + evaluations),
     )
     return attempt, there._replace(
         y=y, dropped=jnp.where(shift > 0, 0, there.dropped), stepper=stepper

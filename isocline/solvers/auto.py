@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from .._plumbing import frozen_unless, this_member, when
 from ..linalg.systems.stepping import times
 from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Forecast, Interior, Span, Work
+from .cut import Cut
 from .explicit import AbstractExplicitRungeKutta, Tsit5
 from .jacobian import linearise
 from .rosenbrock import AbstractRosenbrock, Rodas5P
@@ -91,8 +92,8 @@ class Auto(AbstractAdaptiveSolver):
     def recalling(self, state: _State, memory: Choice, is_smooth: ArrayLike) -> _State:
         return state._replace(choice=memory)
 
-    def shifted(self, system: System, t: Array, y: Array, shift: Array, state: _State) -> _State:
-        return state._replace(slope=system.field(t, y))
+    def after_cut(self, cut: Cut, state: _State) -> _State:
+        return state._replace(slope=cut.slope)
 
     def attempt(self, system: System, span: Span, y: Array, state: _State) -> Attempt:
         assert system.newton is not None

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from .._plumbing import valued_as
 from ..errors import RESULTS, causes
 from ..linalg.sparse.gmres import GMRES
+from .cut import Cut
 from .interpolant import LocalInterpolation
 from .mass import Noise
 from .resuming import SolverState
@@ -102,6 +103,7 @@ class AbstractSolver(eqx.Module):
     reads_tolerances: ClassVar[bool] = False  # from `System.newton`
     # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
     finest_tolerance: ClassVar[float] = 4
+    evaluations_after_cut: ClassVar[int] = 1
     is_multistep: ClassVar[bool] = False
     takes_pair_of_terms: ClassVar[bool] = False
     interpolation_cls: ClassVar[type] = LocalInterpolation
@@ -194,9 +196,9 @@ class AbstractSolver(eqx.Module):
         """What kept the steps short, if the stepper knows."""
         return causes.STEP_LIMIT
 
-    def shifted(self, system: System, t: Array, y: Array, shift: Array, state: Any) -> Any:
-        """The state after a step whose end was moved by a small `shift`, to `y`."""
-        return self.start(system, t, y, system.field(t, y))
+    def after_cut(self, cut: Cut, state: Any) -> Any:
+        """The state after a step that ended in a `cut`."""
+        return self.start(cut.system, cut.t, cut.y, cut.slope)
 
     def memory(self, state: Any) -> Any:
         """What of the state is worth taking to a new start."""

@@ -23,6 +23,7 @@ from ..errors import causes
 from ..linalg.sparse.gmres import GMRES
 from ..linalg.systems.stepping import Divisor, Matrix, divisor_of
 from .base import Attempt, Forecast, Interior, Span, direct_or_gmres, unless_outside
+from .cut import Cut
 from .differences import Past, running_product
 from .implicit import AbstractImplicitSolver, most_iterations_field, root_finder_field, solve_step
 from .mass import noise_of
@@ -77,6 +78,7 @@ class BDF(AbstractImplicitSolver):
     linear_solver: GMRES | None = eqx.field(default=None, converter=direct_or_gmres, kw_only=True)
     takes_mass_matrix = True
     is_multistep = True
+    evaluations_after_cut = 3
 
     def order(self, terms: Any) -> int:
         return self.max_order
@@ -186,8 +188,12 @@ class BDF(AbstractImplicitSolver):
         proposed = jnp.where(stays, attempted, proposed)
         return super().next_length(attempt, accepted, attempted, proposed)
 
-    def shifted(self, system: System, t: Array, y: Array, shift: Array, state: _State) -> _State:
-        return state  # the past moves along
+    def after_cut(self, cut: Cut, state: _State) -> _State:
+        past = state.past._replace(differences=cut.drained(state.past.differences))
+        # No error test would see a kink that is only in the derivatives of the past.
+        afresh = self.start(cut.system, cut.t, cut.y, cut.slope)
+        afresh = afresh._replace(kept=state.kept)
+        return self.recalling(afresh, (past, state.order, state.alike), ~cut.is_abrupt)
 
     def memory(self, state: _State) -> tuple[Past, Array, Array]:
         return state.past, state.order, state.alike

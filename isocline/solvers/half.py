@@ -14,6 +14,7 @@ from .._plumbing import require_instance
 from ..errors import causes
 from .auto import Auto
 from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Interior, Span
+from .cut import Cut
 from .system import System
 
 
@@ -57,8 +58,8 @@ class HalfSolver(AbstractAdaptiveSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
         return self.solver.start(system, t, y, slope)
 
-    def shifted(self, system: System, t: Array, y: Array, shift: Array, state: Any) -> Any:
-        return self.solver.shifted(system, t, y, shift, state)
+    def after_cut(self, cut: Cut, state: Any) -> Any:
+        return self.solver.after_cut(cut, state)
 
     def cause_at_step_limit(self, state: Any) -> ArrayLike:
         return self.solver.cause_at_step_limit(state)

@@ -14,6 +14,7 @@ from jax import Array, lax
 from .._plumbing import implicit_in, vary_like
 from ..linalg.systems.stepping import Divisor, Matrix
 from .base import AbstractTableauSolver, Attempt, Interior, Span, unless_outside
+from .cut import Cut
 from .implicit import AbstractImplicitSolver, solve_step
 from .implicit_tableau import ImplicitTableau
 from .mass import Constraints, noise_of
@@ -68,9 +69,9 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
         kept = Kept.nothing(system, functools.partial(self._factorise, system))
         return State(slope, lax.stop_gradient(value), history, kept)
 
-    def shifted(self, system: System, t: Array, y: Array, shift: Array, state: State) -> State:
-        value = system.field(t, y)
-        slope = jnp.where(shift != 0, value, state.slope)
+    def after_cut(self, cut: Cut, state: State) -> State:
+        value = cut.slope  # in the other stiff components, the stage's own slope is the better
+        slope = value + cut.drained(state.slope - value)
         return state._replace(slope=slope, field_value=lax.stop_gradient(value))
 
     def attempt(self, system: System, span: Span, y: Array, state: State) -> Attempt:

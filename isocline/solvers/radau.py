@@ -11,6 +11,7 @@ from jax import Array, lax
 from ..linalg.systems.stepping import Divisor, Matrix, divisor_of, factorise
 from .base import Work, direct_only
 from .collocation import Coupled, coupled_matrix, divide_by_modes, mode_divisors
+from .cut import Cut
 from .implicit import most_iterations_field, root_finder_field
 from .implicit_runge_kutta import AbstractImplicitRungeKutta, Point, State
 from .implicit_tableau import ImplicitTableau, lagrange_basis, radau_tableau
@@ -46,10 +47,9 @@ class Radau5(AbstractImplicitRungeKutta):
     def _history(self, slopes: Array, h: Array) -> tuple[Array, Array]:
         return slopes[1:], h
 
-    def shifted(self, system: System, t: Array, y: Array, shift: Array, state: State) -> State:
+    def after_cut(self, cut: Cut, state: State) -> State:
         slopes, h = state.history  # they would lead a component that has come to rest off again
-        history = jnp.where(shift[None] != 0, 0, slopes), h
-        return super().shifted(system, t, y, shift, state._replace(history=history))
+        return super().after_cut(cut, state._replace(history=(cut.drained(slopes), h)))
 
     def _solve_stages(self, point: Point, history: tuple, kept: Kept, wanted: Array) -> Solved:
         newton, a, h = point.system.newton, self.tableau.a[1:, 1:], point.h
