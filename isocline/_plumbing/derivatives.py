@@ -55,8 +55,8 @@ class Sweeps(abc.ABC):
         """What `run` gives, and the tape that `pull` needs."""
 
     @abc.abstractmethod
-    def tape(self, x: Leaves) -> Any:
-        """The tape alone, made with no side effect."""
+    def tape(self, x: Leaves, earlier: Any) -> Any:
+        """The `earlier` tape again, as a function of `x` and with no side effect."""
 
     @abc.abstractmethod
     def push(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
@@ -156,7 +156,7 @@ class _Form:
             if wanted is None:
                 return sweeps.push(x, tape, self.directions[0], first)
             # The tape moves with `x`, so a derivative of the sweep has to record it again.
-            return sweeps.pull(x, sweeps.tape(x) if others else tape, first, wanted)
+            return sweeps.pull(x, sweeps.tape(x, tape) if others else tape, first, wanted)
 
         def along(function: Callable, moved: Indices, v: Leaves, x: Leaves) -> Leaves:
             return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (v,))[1]

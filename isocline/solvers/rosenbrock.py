@@ -103,6 +103,9 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         end_slope = seen.slopes[-1]
 
         *_, last_correction, interior_error, _ = u.vectors
+        if system.mass is not None:  # no shorter step would undo what the last one left
+            residual = lax.stop_gradient(h_gamma * (state - system.differential_rows(state)))
+            interior_error -= tableau.echo * matrix.divisor.divide(residual)
         error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(interior_error))
         last_stage = LastStage(
             seen.rights[0], last_correction, h_gamma * (end_slope - seen.slopes[0])

@@ -83,6 +83,11 @@ class RosenbrockTableau:
         require("its weights do not sum to 1", self.b @ self.d[:-2], 1)
 
     @functools.cached_property
+    def echo(self) -> float:
+        """What a short step's interior stage shows of the start's distance from a constraint."""
+        return float(np.linalg.solve(np.eye(len(self.a)) + self.a, np.ones(len(self.a)))[-2])
+
+    @functools.cached_property
     def first_at_same_point(self) -> list[int]:
         """For each row of `a`, the first one that evaluates the field at the same point."""
         points = [(c, *a) for c, a in zip(self.c, self.a)]

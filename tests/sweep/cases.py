@@ -176,8 +176,12 @@ def functions_of(case):
         def time_of(s):
             return t0 + sign * s
 
+        jumps = family.jumps(time_of, p)
+
         def field(t, y, p):
-            slope = family.field(sign * (t - t0), as_vector(y), p)
+            # From `t` itself: the elapsed time is rounded more coarsely than a jump is cleared.
+            side = [] if jumps is None else [sign * t > sign * jumps[0]]
+            slope = family.field(sign * (t - t0), as_vector(y), p, *side)
             return from_vector(sign * slope, y)
 
         t1, ts = time_of(duration), time_of(jnp.asarray(_SHARES, x.dtype) * duration)
@@ -185,7 +189,7 @@ def functions_of(case):
         if case.solver in IMEX and case.seed % 2:
             term = _split(term)
         controller, dt0 = _steps(case, t0, t1)
-        if (jumps := family.jumps(time_of, p)) is not None:
+        if jumps is not None:
             controller = iso.ClipStepSizeController(controller, jump_ts=jumps)
         solution = iso.diffeqsolve(
             *(term, SOLVERS[case.solver](), t0, t1, dt0),

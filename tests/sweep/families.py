@@ -16,7 +16,7 @@ import isocline as iso
 
 @dataclasses.dataclass
 class Family:
-    field: Callable  # of (s, y, p)
+    field: Callable  # of (s, y, p), and whether the jump has passed if there is one
     exact: Callable  # of (s, y0, p)
     mass: np.ndarray | None = None
     pattern: object = None
@@ -135,8 +135,8 @@ def switched(rng, fast):
     def exact(s, y0, p):
         return y0 * jnp.exp(-rates * s) - p[1] * jnp.expm1(-rates * jnp.maximum(s - p[0] / 3, 0))
 
-    def field(s, y, p):
-        return like(rates, y) * (jnp.where(s > p[0] / 3, p[1], 0) - y)
+    def field(s, y, p, has_jumped):
+        return like(rates, y) * (jnp.where(has_jumped, p[1], 0) - y)
 
     return Family(field, exact, jumps=lambda time_of, p: time_of(p[:1] / 3))
 

@@ -39,8 +39,14 @@ class AbstractSweepingAdjoint(AbstractAdjoint):
     def record(self, plan: Plan) -> tuple[Outputs, Progress, Any]:
         """Solves, and keeps what `pull` needs."""
 
+    def record_again(self, plan: Plan, tape: Any) -> tuple[Progress, Any]:
+        """The end and the `tape` of the same solve, in a form that can be differentiated."""
+        return self.record(plan)[1:]
+
     @abc.abstractmethod
-    def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
+    def push(
+        self, plan_of: PlanOf, parameters: Leaves, end: Progress, tape: Any, tangents: Leaves
+    ) -> Outputs:
         """The tangents of the floating outputs."""
 
     @abc.abstractmethod
@@ -108,13 +114,13 @@ class _PlanSweeps(Sweeps):
         outputs, end, tape = adjoint.record(plan)
         return *self._flatten(outputs, end), (end, tape)
 
-    def tape(self, x: Leaves) -> Any:
-        return self.rebuild(x)[0].record(self._plan(x))[1:]
+    def tape(self, x: Leaves, earlier: Any) -> Any:
+        return self.rebuild(x)[0].record_again(self._plan(x), earlier[1])
 
     def push(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
         plan_of = as_function_of(self._plan, x, moved)
-        adjoint, (end, _) = self.rebuild(x)[0], tape
-        return jax.tree.leaves(adjoint.push(plan_of, [x[i] for i in moved], end, tangents))
+        adjoint, (end, tape) = self.rebuild(x)[0], tape
+        return jax.tree.leaves(adjoint.push(plan_of, [x[i] for i in moved], end, tape, tangents))
 
     def pull(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
         parameters, (end, tape) = [x[i] for i in wanted], tape

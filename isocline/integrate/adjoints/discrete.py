@@ -12,13 +12,14 @@ from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...errors.raising import guard
 from ..buffers import write
-from ..loop import advance, until_done
+from ..loop import until_done
 from ..plan import Origin, Outputs, Plan
 from ..problem import Position, Progress
 from ..recorders import Recording, StepRecorder
 from .base import AbstractSweepingAdjoint, PlanOf, floating
 from .checkpoints import Checkpoint, Tape, share_out
 from .reversal import Cotangents, Route, reverse
+from .script import advance_by, script_of
 
 Tree = TypeVar("Tree")
 
@@ -41,6 +42,12 @@ class _DiscreteAdjoint(AbstractSweepingAdjoint):
         return None
 
     def record(self, plan: Plan) -> tuple[Outputs, Progress, _Record]:
+        return self._record(plan, None)
+
+    def record_again(self, plan: Plan, tape: _Record) -> tuple[Progress, _Record]:
+        return self._record(plan, script_of(plan.problem, tape.recordings))[1:]
+
+    def _record(self, plan: Plan, script: Recording | None) -> tuple[Outputs, Progress, _Record]:
         problem, origin = plan.problem, plan.origin()
         progress, recordings = plan.begin(origin)
         first = Checkpoint.of(progress, progress.length)
@@ -51,7 +58,7 @@ class _DiscreteAdjoint(AbstractSweepingAdjoint):
 
         def turn(before: Progress, record: _Record) -> tuple[Progress, _Record]:
             tape, lengths, recordings = record
-            after, recordings, length = advance(problem, before, recordings)
+            after, recordings, length = advance_by(script, problem, before, recordings)
             accepted = after.accepted > before.accepted
             tape = tape.offer(Checkpoint.of(before, length), accepted)
             if lengths is not None:
@@ -62,11 +69,28 @@ class _DiscreteAdjoint(AbstractSweepingAdjoint):
         end, record = until_done(problem, turn, progress, blank, plan.meter)
         return plan.finish(origin, end.position, end.accepted, record.recordings), end, record
 
-    def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
-        # Forward mode needs no memory of the steps. A rejected one is dropped by selection.
-        _, changes = jax.jvp(
-            lambda p: floating(plan_of(p).execute()[0]), (parameters,), (tangents,)
-        )
+    def push(
+        self, plan_of: PlanOf, parameters: Leaves, end: Progress, tape: _Record, tangents: Leaves
+    ) -> Outputs:
+        # Forward mode keeps no checkpoints. A rejected step is dropped by selection.
+        script = script_of(plan_of(parameters).problem, tape.recordings)
+
+        def outputs(parameters: Leaves) -> tuple[Outputs, Array]:
+            plan = plan_of(parameters)
+            origin, problem = plan.origin(), plan.problem
+            last, recordings = until_done(
+                problem,
+                lambda *both: advance_by(script, problem, *both)[:2],
+                *plan.begin(origin),
+                None,
+            )
+            saved = plan.finish(origin, last.position, last.accepted, recordings)
+            return floating(saved), last.accepted
+
+        _, changes, accepted = jax.jvp(outputs, (parameters,), (tangents,), has_aux=True)
+        if script is not None:  # as with a replay that was lost
+            is_same = accepted == end.accepted
+            changes = jax.tree.map(lambda d: jnp.where(is_same, d, jnp.nan), changes)
         return _unless_unsolved(changes, tangents, plan_of(parameters), end)
 
     def pull(

@@ -61,7 +61,9 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
                 "so it cannot be combined with `nonnegative`. Use the default adjoint."
             )
 
-    def push(self, plan_of: PlanOf, parameters: Leaves, end: Progress, tangents: Leaves) -> Outputs:
+    def push(
+        self, plan_of: PlanOf, parameters: Leaves, end: Progress, tape: Any, tangents: Leaves
+    ) -> Outputs:
         plan = plan_of(parameters)
         require_fixed_jumps(plan, parameters)
         # The tolerances are meant for the state, so the change must be of a like size.
@@ -144,7 +146,7 @@ class ForwardSensitivity(AbstractContinuousAdjoint):
         layout = Layout.of(parameters)
 
         def entry(direction: Array) -> Array:
-            changes = self.push(plan_of, parameters, end, layout.unflatten(direction))
+            changes = self.push(plan_of, parameters, end, tape, layout.unflatten(direction))
             pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(changes))
             terms = [jnp.sum(jnp.where(c != 0, c * d, 0)).real for c, d in pairs]
             return jnp.sum(jnp.stack([term.astype(layout.dtype) for term in terms]))
