@@ -77,7 +77,11 @@ def test_in_reverse_time():
     close(solution.ys, np.array([[0.5, 0.5], [2, 0]]))
 
 
-@sliced("method", ["Rodas5P", "Radau5", "Auto"], thorough=["Rodas5P"])
+@sliced(
+    "method",
+    ["Rodas5P", "Radau5", "Auto", "BDF", "TRBDF2", "Kvaerno5"],
+    thorough=["Rodas5P", "BDF"],
+)
 def test_the_gradient_follows_what_drains(method):
     def field(t, y, rate):
         uptake, outflow = rate * y[0] / (1e-12 + y[0]), rate * jnp.sqrt(y[2])

@@ -135,6 +135,18 @@ class Case:
         )
 
     @property
+    def known_limit(self):
+        """The limit in the manual that this case may meet."""
+        if self.transformation not in DERIVATIVES:
+            return None
+        if self.adjoint == "BacksolveAdjoint" and self.solver == "ImplicitEuler":
+            return "a first-order method may not retrace the solution"
+        is_rounded = self.family == "constrained" and self.is_stiff and self.dtype != "float64"
+        if is_rounded and self.adjoint in ("ForwardSensitivity", "InterpolatingAdjoint"):
+            return "float32 rounding of a fast rate in a constraint exceeds the tolerance"
+        return None
+
+    @property
     def tolerance(self):
         order = SOLVERS[self.solver]().order(None)
         return 1e-5 if self.dtype != "float64" or order <= 2 else 1e-8

@@ -1,14 +1,31 @@
 """A slice of the sweep. `ISOCLINE_SWEEP=1000:2000 make test-all ARGS=tests/sweep` takes others."""
 
+import dataclasses
 import os
+
+import pytest
 
 from ..support import sliced
 from .cases import Case, error_of
 
 SEEDS = range(*map(int, os.environ.get("ISOCLINE_SWEEP", "0:400").split(":")))
+# Beside the first few: a jump in float32, constants under `shard_map`, and a DAE's start residual.
+THOROUGH = [*range(10), 13, 220, 230]
 
 
-@sliced("seed", [(seed,) for seed in SEEDS], [(0,), (1,)], [(seed,) for seed in range(12)])
-def test_a_random_call_meets_its_closed_form(seed):
+@sliced("seed", [(seed,) for seed in SEEDS], [(0,), (1,)], [(seed,) for seed in THOROUGH])
+def test_a_random_call_meets_its_closed_form(seed, request):
     case = Case.of(seed)
+    if case.known_limit:
+        request.applymarker(pytest.mark.xfail(reason=case.known_limit, strict=False))
     assert error_of(case) < case.allowed_error, case
+
+
+@sliced("transformation", ["jvp", "jvp of grad"], thorough=["jvp"])
+def test_what_is_saved_at_each_step_gets_the_derivative_of_those_very_steps(transformation):
+    # In float32, a second run of this solve rounds differently and takes other steps.
+    case = Case(
+        209, "switched", "BDF", "float32, x64", -1, "steps", "default", "", "adaptive", True, True
+    )
+    case = dataclasses.replace(case, transformation=transformation)
+    assert error_of(case) < case.allowed_error

@@ -37,7 +37,8 @@ _MESSAGES = [
         for c in causes.CAUSES
     ),
     "`BacksolveAdjoint` did not retrace the solution, so its gradient would be wrong. The problem "
-    "is unstable in reverse time: use the default adjoint or `InterpolatingAdjoint`.",
+    "is unstable in reverse time, or the method's order is too low for the tolerances: use the "
+    "default adjoint or `InterpolatingAdjoint`.",
 ]
 
 
