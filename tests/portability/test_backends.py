@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import isocline as iso
+from isocline.errors.backends.inspection import collectives_in_loops
 
 from ..support import COMPILES_FOR_TPU, needs_libtpu, sliced
 from .cases import CASES, SHARDED, VARIANTS
@@ -97,6 +98,23 @@ def test_the_chips_of_an_ensemble_do_not_talk_while_they_step():
     assert notes("sharded ensemble") == set()
     # Under a plain `vmap` they must, to agree that all members have finished.
     assert notes("sharded vmap") == {"collective"}
+
+
+@pytest.mark.thorough
+def test_nor_do_four_cpu_devices():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("chips",))
+
+    def collectives(name):
+        function, size = SHARDED[name]
+        ys = jax.ShapeDtypeStruct(
+            (size,), "float32", sharding=jax.NamedSharding(mesh, jax.P("chips"))
+        )
+        with jax.enable_x64(False):
+            program = jax.jit(lambda ys: function(ys, False, mesh)).lower(ys).compile().as_text()
+        assert "num_partitions=4" in program
+        return collectives_in_loops(program)
+
+    assert collectives("sharded vmap") and not collectives("sharded ensemble")
 
 
 def assert_lowers_for_cuda(case, dtype):

@@ -125,6 +125,8 @@ class Case:
         is_continuous = self.adjoint.endswith(("Adjoint", "Sensitivity"))
         is_backward, has_mass = self.adjoint.endswith("Adjoint"), self.family == "constrained"
         is_fixed, is_explicit = self.steps != "adaptive", self.solver in [*EXPLICIT, "Half Heun"]
+        is_lost = self.adjoint == "BacksolveAdjoint" and self.solver == "ImplicitEuler"
+        is_rounded = is_continuous and has_mass and self.is_stiff and self.dtype != "float64"
         return not (
             (has_mass and (self.solver not in FOR_MASS or self.adjoint == "BacksolveAdjoint"))
             or (self.solver == "Euler" and not is_fixed)
@@ -132,19 +134,8 @@ class Case:
             or (is_continuous and self.family in ("dosed", "switched", "resetting"))
             or (is_continuous and self.saving in ("dense", "steps"))
             or (is_backward and self.steps == "StepTo")
+            or (self.transformation in DERIVATIVES and (is_lost or is_rounded))
         )
-
-    @property
-    def known_limit(self):
-        """The limit in the manual that this case may meet."""
-        if self.transformation not in DERIVATIVES:
-            return None
-        if self.adjoint == "BacksolveAdjoint" and self.solver == "ImplicitEuler":
-            return "a first-order method may not retrace the solution"
-        is_rounded = self.family == "constrained" and self.is_stiff and self.dtype != "float64"
-        if is_rounded and self.adjoint in ("ForwardSensitivity", "InterpolatingAdjoint"):
-            return "float32 rounding of a fast rate in a constraint exceeds the tolerance"
-        return None
 
     @property
     def tolerance(self):

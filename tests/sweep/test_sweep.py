@@ -3,8 +3,6 @@
 import dataclasses
 import os
 
-import pytest
-
 from ..support import sliced
 from .cases import Case, error_of
 
@@ -14,18 +12,14 @@ THOROUGH = [*range(10), 13, 220, 230]
 
 
 @sliced("seed", [(seed,) for seed in SEEDS], [(0,), (1,)], [(seed,) for seed in THOROUGH])
-def test_a_random_call_meets_its_closed_form(seed, request):
+def test_a_random_call_meets_its_closed_form(seed):
     case = Case.of(seed)
-    if case.known_limit:
-        request.applymarker(pytest.mark.xfail(reason=case.known_limit, strict=False))
     assert error_of(case) < case.allowed_error, case
 
 
 @sliced("transformation", ["jvp", "jvp of grad"], thorough=["jvp"])
 def test_what_is_saved_at_each_step_gets_the_derivative_of_those_very_steps(transformation):
     # In float32, a second run of this solve rounds differently and takes other steps.
-    case = Case(
-        209, "switched", "BDF", "float32, x64", -1, "steps", "default", "", "adaptive", True, True
-    )
-    case = dataclasses.replace(case, transformation=transformation)
+    case = dataclasses.replace(Case.of(209), solver="BDF", transformation=transformation)
+    assert (case.saving, case.dtype, case.steps) == ("steps", "float32, x64", "adaptive")
     assert error_of(case) < case.allowed_error
