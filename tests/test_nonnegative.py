@@ -99,6 +99,35 @@ def test_the_gradient_follows_what_drains(method):
     )
 
 
+@sliced("method", ["Euler", "Tsit5", "Rodas5P", "Radau5"], quick=["Euler"], thorough=["Rodas5P"])
+def test_components_that_run_out_in_one_step_each_drain_their_own_way(method):
+    def field(t, y, args):
+        rates = jnp.where(y[:3] > 0, 1.0, 0.0)
+        return jnp.concatenate([-rates, rates * np.array([1, 2, 3])])
+
+    def ends(y0):
+        fixed = (
+            dict(stepsize_controller=iso.ConstantStepSize(), dt0=0.1) if method == "Euler" else {}
+        )
+        return solve(field, y0, 0.0, 2.0, solver=named(method), nonnegative=True, **fixed).ys[0, 3:]
+
+    for jacobian in jax.jacfwd, jax.jacrev:
+        found = jacobian(ends)(np.array([1.05, 1.05, 1.05, 0, 0, 0]))
+        close(found, np.hstack([np.diag([1.0, 2, 3]), np.eye(3)]), atol=1e-6)
+
+
+@pytest.mark.thorough
+def test_the_derivative_of_bdf_stays_put_once_all_has_drained():
+    def product(start, saturation):
+        field = lambda t, y, k: y[0] / (k + y[0]) * np.array([-1, 1])  # noqa: E731
+        options = dict(solver=iso.BDF(), nonnegative=True)
+        return iso.solve(field, jnp.array([start, 0]), [0, 2.0], saturation, **options).ys[-1, 1]
+
+    starts, saturations = np.meshgrid(np.linspace(0.1, 0.9, 161), [1e-5, 1e-6, 1e-7])
+    found = jax.vmap(jax.jacfwd(product))(starts.ravel(), saturations.ravel())
+    close(found, np.ones(starts.size), 1e-4)
+
+
 @pytest.mark.exhaustive
 def test_with_two_terms():
     terms = iso.MultiTerm(iso.ODETerm(lambda t, y, _: -1.0), iso.ODETerm(decay))

@@ -96,7 +96,8 @@ def _cut_off(
     y, is_cut = lifted(system, t, here.y, there.y), jnp.any(shift > 0)
     cut, solver = Cut(system, t, here.y, y, shift), problem.solver
     stepper = when(is_cut, lambda: solver.after_cut(cut, there.stepper), there.stepper, y)
-    evaluations = solver.innermost.evaluations_after_cut * is_cut.astype(jnp.int32)
+    always, each = solver.innermost.evaluations_after_cut
+    evaluations = always * is_cut.astype(jnp.int32) + each * cut.has_run_out.sum(dtype=jnp.int32)
     attempt = attempt._replace(
         increment=attempt.increment + (y - there.y),
         work=attempt.work._replace(evaluations=attempt.work.evaluations + evaluations),

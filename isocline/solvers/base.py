@@ -103,7 +103,8 @@ class AbstractSolver(eqx.Module):
     reads_tolerances: ClassVar[bool] = False  # from `System.newton`
     # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
     finest_tolerance: ClassVar[float] = 4
-    evaluations_after_cut: ClassVar[int] = 1
+    # After a cut: always, and for each component that ran out.
+    evaluations_after_cut: ClassVar[tuple[int, int]] = (1, 0)
     is_multistep: ClassVar[bool] = False
     takes_pair_of_terms: ClassVar[bool] = False
     interpolation_cls: ClassVar[type] = LocalInterpolation

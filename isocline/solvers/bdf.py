@@ -48,6 +48,7 @@ _FALL_OFF = 0.7
 # How much a longer step may magnify the last difference of each order. Steps that keep growing
 # faster are not zero-stable: Hairer, Nørsett & Wanner, Solving ODEs I, section III.5.
 _MOST_GROWTH = np.array([np.inf, 4, 2.5, 2, 1.7])
+_LEAST_LEFT = 0.1  # of the highest difference, for the past to outlive a cut
 _SAME_STEP = 1e-3
 
 
@@ -78,7 +79,7 @@ class BDF(AbstractImplicitSolver):
     linear_solver: GMRES | None = eqx.field(default=None, converter=direct_or_gmres, kw_only=True)
     takes_mass_matrix = True
     is_multistep = True
-    evaluations_after_cut = 3
+    evaluations_after_cut = (3, 1)
 
     def order(self, terms: Any) -> int:
         return self.max_order
@@ -190,10 +191,18 @@ class BDF(AbstractImplicitSolver):
 
     def after_cut(self, cut: Cut, state: _State) -> _State:
         past = state.past._replace(differences=cut.drained(state.past.differences))
-        # No error test would see a kink that is only in the derivatives of the past.
-        afresh = self.start(cut.system, cut.t, cut.y, cut.slope)
-        afresh = afresh._replace(kept=state.kept)
-        return self.recalling(afresh, (past, state.order, state.alike), ~cut.is_abrupt)
+        assert cut.system.newton is not None
+        scale = cut.system.newton.scale(jnp.abs(cut.y))
+        before, after = (
+            jnp.max(jnp.abs(row(own.differences, state.order - 1)) / scale)
+            for own in lax.stop_gradient((state.past, past))
+        )
+        # No error test would see a kink that is only in the derivatives of the past. Nor would it
+        # see them grow, if nothing is left to keep the steps of a high order from leaping.
+        is_emptied = jnp.any(cut.has_run_out) & (after < _LEAST_LEFT * before)
+        is_smooth = ~(cut.is_abrupt | is_emptied)
+        afresh = self.start(cut.system, cut.t, cut.y, cut.slope)._replace(kept=state.kept)
+        return self.recalling(afresh, (past, state.order, state.alike), is_smooth)
 
     def memory(self, state: _State) -> tuple[Past, Array, Array]:
         return state.past, state.order, state.alike

@@ -42,7 +42,7 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
     root_find_max_steps: eqx.AbstractVar[int | None]
     linear_solver: eqx.AbstractVar[Any]
     reads_tolerances = True
-    evaluations_after_cut = 2
+    evaluations_after_cut = (1, 1)
 
     def next_length(
         self, attempt: Attempt, accepted: Array, attempted: Array, proposed: Array

@@ -36,6 +36,7 @@ class Radau5(AbstractImplicitRungeKutta):
     root_find_max_steps: int | None = most_iterations_field()
     linear_solver: None = eqx.field(default=None, converter=direct_only, kw_only=True)
     takes_mass_matrix = True
+    evaluations_after_cut = (1, 2)
 
     @property
     def tableau(self) -> ImplicitTableau:
