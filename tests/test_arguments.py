@@ -70,3 +70,8 @@ def test_malformed_call(change, kind, message):
 def test_malformed_option(build, kind, message):
     with pytest.raises(kind, match=message):
         build()
+
+
+def test_an_argument_of_solve_ivp_points_to_its_counterpart():
+    with pytest.raises(TypeError, match="no `max_step`. Use `dtmax`"):
+        iso.solve(lambda t, y, args: -y, 1.0, [0, 1], max_step=0.1)

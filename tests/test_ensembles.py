@@ -1,9 +1,11 @@
 """Batches: their schedule, and ensembles over cores, devices and hosts."""
 
+import dataclasses
 import json
 import re
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -96,6 +98,97 @@ def test_a_field_that_sums_over_the_batch_keeps_it_in_step():
     close(jax.vmap(run, axis_name="batch")(YS), 0.4 + (YS - 0.4) / np.e)
 
 
+def test_with_adaptive_steps_only_what_stays_fixed_may_be_summed():
+    def ends(field):
+        return jax.vmap(lambda y0: solve(field, y0, args=y0).ys[0], axis_name="batch")(YS)
+
+    with pytest.raises(ValueError, match="each member is at a time of its own"):
+        ends(lambda t, y, y0: jax.jit(lambda y: jax.lax.pmean(y, "batch"))(y) - y)
+    close(ends(lambda t, y, y0: jax.lax.pmean(y0, "batch") - y), 0.4 + (YS - 0.4) / np.e)
+
+
+@pytest.mark.parametrize("shape", [None, (4,)], ids=["cores", "devices"])
+def test_each_call_reads_what_the_function_reads_now(shape):
+    @dataclasses.dataclass
+    class Scaled:
+        factor: object
+        traces: int = 0
+
+        def __call__(self, y):
+            self.traces += 1
+            return self.factor * y
+
+    fn, mesh = Scaled(1.0), shape and mesh_of(shape)
+
+    def total(factor):
+        fn.factor = factor
+        return iso.ensemble(fn, YS, mesh=mesh).sum()
+
+    for factor in 1.0, -2.0, np.array([3.0]), np.array([4.0]):
+        close(total(factor), np.sum(factor * YS))
+    for factor in 5.0, 6.0:
+        close(jax.value_and_grad(total)(factor), (factor * YS.sum(), YS.sum()))
+    fn.traces = 0
+    total(np.array([4.0]))
+    assert fn.traces == 1  # to see that nothing has changed, and not to compile
+
+
+@sliced("how", ["set_mesh", "sharded"], thorough=["set_mesh", "sharded"])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_the_mesh_around_the_call_is_the_default(kind, how):
+    mesh, ys = jax.make_mesh((2,), ("rows",), (kind,), devices=jax.devices("cpu")[2:]), YS[:6]
+
+    def gradient(weight, ys):
+        fn = lambda w: jax.tree_util.Partial(jnp.multiply, w)  # noqa: E731
+        return jax.grad(lambda w: iso.ensemble(fn(w), ys).sum())(weight)
+
+    if how == "sharded":
+        found = jax.jit(gradient)(1.0, jax.device_put(ys, jax.NamedSharding(mesh, P("rows"))))
+    else:
+        with jax.set_mesh(mesh):
+            found = jax.jit(gradient)(jnp.ones(()), ys)
+    assert found.sharding.device_set == set(mesh.devices.flat)
+    close(found, ys.sum())
+
+
+def test_padding_and_callbacks_leave_a_gradient_alone():
+    def root(y):
+        jax.experimental.io_callback(lambda: None, None)
+        return jnp.sqrt(y)
+
+    for fn in jnp.sqrt, root:
+        loss = lambda ys, fn=fn: iso.ensemble(fn, ys, chunk_size=1).sum()  # noqa: E731
+        found = jax.grad(loss)(np.array([1.0, 4, 4, 1, 0]))
+        np.testing.assert_array_equal(found, [0.5, 0.25, 0.25, 0.5, np.inf])
+
+
+# In a child, since a device that raised alone would end the process.
+_FAILING_MEMBER = """
+import jax, numpy as np, pytest
+jax.config.update("jax_num_cpu_devices", 4)
+import isocline as iso
+
+def loss(rate, ys):
+    def final(y0):
+        field = lambda t, y, _: rate * y**2
+        return iso.solve(field, y0, [0, 1], solver=iso.Heun(), max_steps=999).ys[1]
+    return iso.ensemble(final, ys, chunk_size=2).sum()
+
+good = np.linspace(0.1, 0.5, 11)
+for run, right in (loss, good / (1 - good)), (jax.grad(loss), (good / (1 - good)) ** 2):
+    run = jax.jit(run)
+    with pytest.raises(Exception, match="max_steps|blow"):
+        run(1.0, np.where(np.arange(11) == 4, 2, good)).block_until_ready()
+    np.testing.assert_allclose(run(1.0, good), right.sum(), 1e-3)
+print("survived")
+"""
+
+
+@pytest.mark.thorough
+def test_a_failure_on_one_device_raises_on_all_and_is_then_forgotten():
+    assert outputs_of(["-c", _FAILING_MEMBER]) == ["survived\n"]
+
+
 @sliced("kind", ["local", "Auto", "Explicit"], quick=["local"], thorough=["Explicit"])
 def test_an_ensemble_on_four_devices(kind):
     mesh = None if kind == "local" else mesh_of((2, 2), getattr(AxisType, kind))
@@ -125,7 +218,11 @@ def test_each_device_gets_a_share_of_whole_solutions():
 def test_progress_is_shown_once(capsys):
     close(
         iso.ensemble(
-            jnp.sin, np.arange(16.0), chunk_size=2, progress_meter=iso.TextProgressMeter()
+            jnp.sin,
+            np.arange(16.0),
+            mesh=mesh_of((4,)),
+            chunk_size=2,
+            progress_meter=iso.TextProgressMeter(),
         ),
         np.sin(np.arange(16)),
     )

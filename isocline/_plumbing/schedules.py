@@ -55,7 +55,8 @@ def chunked(batch: Any, most: int) -> Any:
 def padded(x: Array, size: int) -> Array:
     if size == len(x):
         return x
-    return jnp.concatenate([x, jnp.broadcast_to(x[-1:], (size - len(x), *x.shape[1:]))])
+    last = lax.stop_gradient(x[-1:])  # or an infinite derivative would meet a copy's zero weight
+    return jnp.concatenate([x, jnp.broadcast_to(last, (size - len(x), *x.shape[1:]))])
 
 
 def joined(chunks: Any, size: int) -> Any:

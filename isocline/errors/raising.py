@@ -1,4 +1,4 @@
-"""The one place that turns a failure into an exception, or into NaN where none can be raised."""
+"""Turning a failure into an exception, or into NaN where none can be raised."""
 
 import os
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._plumbing import as_any_array, as_flag
+from .ledger import Ledger
 from .results import RESULTS
 
 Tree = TypeVar("Tree")
@@ -89,6 +90,8 @@ def _guard(tree: Tree, cause: Array, messages: tuple[str, ...], mode: str) -> Tr
     # The check is a scalar factor because passing the arrays through `eqx.error_if` breaks
     # `shard_map`, and drops the check from the gradient of a linear loss.
     def raising_factor(cause: Array) -> Array:
+        if mode == "raise" and (ledger := Ledger.current()):
+            return ledger.write(cause, messages) * nan_factor(cause)
         one = jnp.float32(1)
         checked = eqx.branched_error_if(one, cause != 0, cause, messages, on_error=mode)  # pyright: ignore[reportArgumentType]
         return jnp.where(cause != 0, checked, one)

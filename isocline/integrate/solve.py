@@ -24,6 +24,7 @@ _DOUBLE_RTOL, _SINGLE_RTOL = 1e-6, 1e-4
 _ATOL_SHARE = 1e-4
 _OF_TERM = ("mass_matrix", "jac", "jac_sparsity")
 _OF_CONTROLLER = ("dtmax", "step_ts", "jump_ts")
+_OF_SCIPY = {"method": "solver", "t_eval": "ts", "first_step": "dt0", "max_step": "dtmax"}
 _MAX_STEPS = 100_000
 
 
@@ -58,6 +59,8 @@ def solve(
         raise ValueError("`ts` is empty. Give the starting time, and then the times to save at.")
     if taken := sorted(options.keys() & {"t0", "t1", "saveat"}):
         raise TypeError(f"`solve` takes its times from `ts`. For `{taken[0]}`, use `diffeqsolve`.")
+    for theirs in options.keys() & _OF_SCIPY.keys():
+        raise TypeError(f"`solve` has no `{theirs}`. Use `{_OF_SCIPY[theirs]}`.")
 
     of_term = {name: options.pop(name) for name in _OF_TERM if name in options}
     if isinstance(f, AbstractTerm) and of_term:

@@ -3,6 +3,7 @@
 import importlib.util
 import linecache
 import os
+import types
 
 import equinox as eqx
 import jax
@@ -34,6 +35,19 @@ def test_a_training_step_passes():
     assert [{note.kind for note in own.notes} for own in report.checks] == [{"check"}] * 2 + [set()]
     assert "CUDA: passed, only lowered" in str(report)
     assert ("It needs" in str(report["tpu"])) == COMPILES_FOR_TPU
+
+
+def test_a_result_that_would_hide_the_program_is_refused():
+    with pytest.raises(TypeError, match="inside a SimpleNamespace"):
+        iso.check_backends(lambda x: (x, types.SimpleNamespace(w=jnp.linalg.eigvals(x))), X)
+    with pytest.raises(ValueError, match="returns no array"):
+        iso.check_backends(lambda x: None, X)
+
+
+def test_a_bare_layer_gets_its_own_line():
+    layer = eqx.nn.Linear(3, 3, dtype=np.float32, key=jax.random.key(0))
+    (finding,) = iso.check_backends(layer, X[0], backends=["cuda"])["cuda"].findings
+    assert finding.kind == "precision" and "@" in linecache.getline(finding.file, finding.line)
 
 
 def test_it_points_to_eig_wherever_that_was_first_traced():

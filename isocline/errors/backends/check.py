@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 
 from ..._plumbing import is_outside_transformations
 from ..._plumbing.watching import Observer, watched
@@ -55,7 +56,8 @@ def check_backends(
 def _require_options(fn: Any, backends: Any, tpu: Any, timeout: Any) -> None:
     if not callable(fn):
         raise TypeError(f"`fn` must be a function, not {fn!r}. Pass its arguments after it.")
-    if not isinstance(backends, list | tuple) or not backends or set(backends) - set(_BACKENDS):
+    is_list = isinstance(backends, list | tuple)
+    if not is_list or not backends or any(own not in _BACKENDS for own in backends):
         raise ValueError(f"`backends` must be a list of some of {_BACKENDS}, not {backends!r}.")
     if not isinstance(tpu, str):
         raise TypeError(f'`tpu` must name a topology, such as "v5e:2x2", not {tpu!r}.')
@@ -77,9 +79,13 @@ class _Program:
 
         def flat(*arrays: Any) -> list:
             fn, arguments = eqx.combine(structure.unflatten(arrays), static)
-            return jax.tree.leaves(eqx.filter(fn(*arguments), eqx.is_array))
+            return _arrays_of(fn(*arguments))
 
         self.traced = jax.jit(flat).trace(*self.arrays)
+        if not (self.traced.jaxpr.out_avals or self.traced.jaxpr.effects):
+            raise ValueError(
+                "`fn` returns no array, so nothing would be compiled. Return its results."
+            )
 
     def lowered(self, backend: str, observer: Observer) -> Any:
         function = jax.jit(watched(self.traced.jaxpr, observer))
@@ -94,6 +100,18 @@ class _Program:
             (suspect, _attempt(lambda own=own: own.lower(lowering_platforms=(backend,))))
             for suspect, own in traced
         ]
+
+
+def _arrays_of(result: Any) -> list:
+    arrays, others = (jax.tree.leaves(own) for own in eqx.partition(result, eqx.is_array))
+    for other in others:
+        held = jax.tree.leaves(dict(getattr(other, "__dict__", {})))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in held):
+            raise TypeError(
+                f"`fn` returns arrays inside a {type(other).__name__}, which is no pytree, so they "
+                "would not be compiled. Return a tuple, a dict or an `equinox.Module`."
+            )
+    return arrays
 
 
 def _attempt(step: Callable[[], Any]) -> Any:

@@ -17,15 +17,15 @@ _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # A product in float64 compiles to the same, whatever its precision.
 _SINGLE = (np.dtype(np.float32), np.dtype(np.complex64))
-_COARSE = {"cuda": "TensorFloat-32, to 3 digits", "tpu": "bfloat16, to 2 or 3 digits"}
+_COARSE = {"cuda": "TensorFloat-32, to 3 digits", "tpu": "bfloat16, by default to 2 or 3 digits"}
 _CALLBACK = (
     "`{}` calls Python from the device. It stalls the program, and cannot be exported. Write it "
     "with JAX's own operations, or move it out of the function. For a check, use "
     "`isocline.errors.error_if`."
 )
 _CHECK = (
-    "`throw=True` and `error_if` call the host, but only after a failure. With `throw=False` there "
-    "is no callback, and `jax.export` can take the program."
+    "`throw=True` and `error_if` call the host after a failure, or once at the end of a sharded "
+    "`ensemble`. With `throw=False` there is no callback, and `jax.export` can take the program."
 )
 _PRECISION = (
     'This backend rounds the factors to {}. Pass `precision="highest"`, or trace under '
@@ -55,7 +55,7 @@ class Inspector(Observer):
             return False
         if name in _PRODUCTS:
             kind, message = "precision", _PRECISION.format(_COARSE[self.backend])
-        elif any(outer.params.get("name") == "_guard" for outer in path[:-1]):
+        elif any(outer.params.get("name") in ("_guard", "_read_ledger") for outer in path[:-1]):
             kind, message = "check", _CHECK
         else:
             kind, message = "callback", _CALLBACK.format(name)

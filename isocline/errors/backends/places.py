@@ -14,6 +14,7 @@ Place = tuple[str, int] | tuple[None, None]
 _HERE = f"{Path(__file__).parent}{os.sep}"
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _CORE = (_JAX, f"{Path(eqx.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+_LAYERS = f"{Path(eqx.nn.__file__).parent}{os.sep}"
 _INSTALLED = ("site-packages", "dist-packages")
 
 
@@ -32,7 +33,8 @@ def place_of(nesting: Nesting) -> Place:
             break
     outside = [line for line in lines if not _is_core(line[0])]
     theirs = [line for line in outside if not _is_installed(line[0])]
-    return next(iter(theirs + outside), (None, None))
+    layers = [line for line in lines if line[0].startswith(_LAYERS)]
+    return next(iter(theirs + outside + layers), (None, None))
 
 
 def _source_of(jaxpr: object) -> str:
