@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
@@ -80,6 +81,6 @@ def _spelled_out(jaxpr: Any) -> tuple:
 
 
 def _digest(value: Any) -> bytes:
-    if jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     return hashlib.blake2b(np.asarray(value).tobytes()).digest()

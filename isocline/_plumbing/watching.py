@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.core
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import mlir
 
 from .schedules import UNFOLDINGS
@@ -33,7 +33,7 @@ class Observer(abc.ABC):
         """Notes an operation, and says whether to keep it. Otherwise zeros stand in for it."""
 
 
-def watched(closed: ClosedJaxpr, observer: Observer, around: Path = ()) -> Callable[..., list]:
+def watched(closed: Any, observer: Observer, around: Path = ()) -> Callable[..., list]:
     """The function of `closed`, to be lowered for an accelerator or only to be looked at."""
     jaxpr = _rewritten(closed.jaxpr, observer, around)
     return lambda *arrays: jax.core.eval_jaxpr(jaxpr, closed.consts, *arrays)
@@ -54,7 +54,7 @@ def _rewritten(value: Any, observer: Observer, around: Path) -> Any:
     if isinstance(value, Jaxpr):
         equations = [_rewritten_equation((*around, own), observer) for own in value.eqns]
         return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
-    if isinstance(value, ClosedJaxpr):
+    if type(value).__name__ == "ClosedJaxpr":  # newer versions of JAX have merged it into `Jaxpr`
         jaxpr = _rewritten(value.jaxpr, observer, around)
         return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
     if isinstance(value, tuple):

@@ -127,7 +127,9 @@ def _lower(program: _Program, backend: str) -> tuple[BackendCheck, Any]:
     lowered, text, refusals = _attempt(lambda: program.lowered(backend, inspector)), "", []
     if isinstance(lowered, Exception):
         suspects = program.suspects(backend)
-        guilty = [(s, "refused", str(own)) for s, own in suspects if isinstance(own, Exception)]
+        guilty: list[tuple[Suspect, Kind, str]] = [
+            (s, "refused", str(own)) for s, own in suspects if isinstance(own, Exception)
+        ]
         lowered, refusals = None, _blame(guilty, "refused", str(lowered))
         # The error cut the inspection short.
         skipped = {suspect.operation.primitive for suspect, *_ in guilty}
