@@ -7,8 +7,9 @@ from ..support import sliced
 from .cases import Case, error_of
 
 SEEDS = range(*map(int, os.environ.get("ISOCLINE_SWEEP", "0:400").split(":")))
-# Beside the first few: a jump in float32, constants under `shard_map`, and a DAE's start residual.
-THOROUGH = [*range(10), 13, 220, 230]
+# Beside the first few: a jump in float32, constants under `shard_map`, a DAE's start residual, and
+# a stiff save at `t0`.
+THOROUGH = [*range(12), 13, 220, 230, 363]
 
 
 @sliced("seed", [(seed,) for seed in SEEDS], [(0,), (1,)], [(seed,) for seed in THOROUGH])

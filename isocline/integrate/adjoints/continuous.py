@@ -172,15 +172,19 @@ def outputs_from(
     plan: Plan, end: Progress, counts: list, states: list[Array], last: Array
 ) -> Outputs:
     """The floating outputs of a solve that had these `states` at its save times."""
-    recordings = []
+    recordings, origin = [], plan.origin()
+    slope = jnp.nan_to_num(lax.stop_gradient(origin.slope), posinf=0, neginf=0)
     for recorder, count, ys in zip(save_times(plan), counts, states):
+        # At `t0` the interpolant's slope would have to cancel the field's, which may be huge.
+        elapsed = recorder.times.since(plan.setting.interval.start).astype(ys.dtype)[:, None]
+        ys = jnp.where(elapsed == 0, plan.setting.y0[None] + elapsed * slope[None], ys)
         entries = jax.vmap(recorder.fn)(recorder.times.value, ys)
         is_filled = jnp.arange(recorder.slots) < count
         entries = jax.vmap(select)(is_filled, entries, lax.stop_gradient(entries))
         spared = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf[-1:]]), entries)
         recordings.append(Recording(count, spared))
     position = end.position._replace(t=last_time(plan, end), y=last)
-    outputs = plan.finish(plan.origin(), position, end.accepted, recordings)
+    outputs = plan.finish(origin, position, end.accepted, recordings)
     return vary_like(floating(outputs), last)
 
 
