@@ -112,7 +112,7 @@ def test_mistakes_are_named():
         "For `saveat`, use `diffeqsolve`": dict(saveat=iso.SaveAt(t1=True)),
         "either `rtol` and `atol`, or": dict(rtol=1e-3, stepsize_controller=iso.ConstantStepSize()),
         "`solver` is the class `Auto`": dict(solver=iso.Auto),
-        "unexpected keyword argument 'method'": dict(method="BDF"),
+        "no `method`. Use `solver`": dict(method="BDF"),
     }.items():
         with pytest.raises(TypeError, match=message):
             iso.solve(decay, 1.0, [0, 1], **options)

@@ -77,6 +77,10 @@ def require_terms(term: Any) -> None:
 def term_from(given: Any, name: str) -> ODETerm | MultiTerm:
     """For an argument that is a term or a plain function `f(t, y, args)`."""
     if not isinstance(given, AbstractTerm):
+        if not callable(given):
+            raise TypeError(
+                f"`{name}` must be a function of `(t, y, args)` or an `ODETerm`, not {given!r}."
+            )
         require_arguments(given, name, "t", "y", "args")
         return ODETerm(given)
     require_terms(given)

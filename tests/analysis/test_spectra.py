@@ -243,7 +243,7 @@ def test_known_stability_functions():
         (lambda: analysis.spectrum(None, 0, 1.0), TypeError, "ODETerm"),
         (lambda: analysis.spectrum(decay, 0, []), ValueError, "empty"),
         (lambda: analysis.stiffness(decay, jnp.ones(3)), TypeError, "`solution`"),
-        (lambda: analysis.steady_state(decay, 1.0, throw=1), TypeError, "`throw`"),
+        (lambda: analysis.steady_state(decay, 1.0, throw="no"), TypeError, "`throw`"),
         (lambda: analysis.continuation(decay, 1.0, 0, 1, 2.0), TypeError, "`args_of`"),
         (lambda: analysis.periodic_orbit(lambda t, y, _: t, 1.0, 1.0), ValueError, "forced=True"),
         (lambda: analysis.lyapunov_exponents(decay, 1.0, 1.0, count=0), ValueError, "`count`"),
