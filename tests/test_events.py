@@ -384,6 +384,19 @@ def test_events_under_shard_map_and_strict_promotion():
     assert not has_callback(last_bounce, gravity[0])
 
 
+def test_a_ball_goes_on_when_one_step_spans_its_whole_hop():
+    bounce = iso.Event(lambda t, y, _: y[0], affect=lambda t, y, _: y * np.float32([1, -0.8]))
+
+    def times(height):
+        options = dict(event=bounce, solver=iso.Tsit5(), atol=1e-12, throw=False)
+        ts = jnp.sqrt(height / 5) * np.float32([0, 6])
+        return iso.solve(falling, height * np.float32([1, 0]), ts, 10.0, **options).event_ts[:6]
+
+    heights = np.linspace(1, 50, 200, dtype=np.float32)
+    in_falls = np.r_[1 + 8 * (1 - 0.8 ** np.arange(5)), np.inf]
+    close(jax.vmap(times)(heights), np.sqrt(heights / 5)[:, None] * in_falls, 1e-4)
+
+
 @pytest.mark.thorough
 def test_a_ball_stays_above_a_moving_table_in_float32_far_from_zero():
     def lowest(phase):

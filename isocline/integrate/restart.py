@@ -15,6 +15,7 @@ from .events.watch import Bearing, Hit, Moment, Watch, after_effect, first_beari
 from .problem import Position, Problem
 from .stops import limits_before
 
+_PATH_ULPS = 64
 _INSTANT = 1e-3  # of a probe
 
 
@@ -109,7 +110,10 @@ def watch_after(
         ahead = y + instant.astype(y.dtype) * restarted.slope
         seen = seen_time(problem, met) + instant
         soon = Moment(t + instant, ahead, slope_at(system, seen, interval.probe, ahead))
-        margins = margins_at(conditions, t, y, problem.control.scale(here.y, met.y))
+        # A step from one bounce to the next has tiny ends, yet is rounded as its whole path is.
+        path = jnp.nan_to_num(jnp.abs(met.t.since(here.t).astype(y.dtype) * slope), posinf=0)
+        rounding = _PATH_ULPS * float(jnp.finfo(y.dtype).eps) * path
+        margins = margins_at(conditions, t, y, problem.control.scale(here.y, met.y) + rounding)
         own, crossed = after_effect(
             conditions,
             interval,

@@ -90,11 +90,16 @@ def test_it_looks_inside_the_reverse_sweep():
 
     decay.defvjp(lambda y: (-y, None), pull)
 
+    def field(t, y, args):
+        return decay(y)  # forwards
+
     def loss(y):
-        return iso.solve(lambda t, y, _: decay(y), y, [0, 1], solver=iso.Heun()).ys.sum()
+        return iso.solve(field, y, [0, 1], solver=iso.Heun()).ys.sum()
 
     check = iso.check_backends(jax.grad(loss), X, backends=["cuda"])["cuda"]
-    assert blamed(check.findings) == [("callback", "backwards")]
+    # The oldest jax gives a backward rule the place of its forward call.
+    line = "backwards" if jax.__version_info__ >= (0, 11) else "forwards"
+    assert blamed(check.findings) == [("callback", line)]
 
 
 def test_only_the_branch_of_each_platform_counts():
