@@ -63,6 +63,7 @@ def _call(problem: Problem, multiple: int, event: isocline.Event | None):
         *(isocline.ODETerm(problem.f), solver, problem.t0, multiple * problem.t1, None),
         stepsize_controller=isocline.PIDController(rtol, rtol * problem.atol_scale),
         event=event,
+        max_steps=20_000,
         throw=False,
     )
     inputs = jax.device_put((problem.y0, problem.args))

@@ -3,17 +3,55 @@
 Higham, Accuracy and Stability of Numerical Algorithms, section 14.4.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import row, vary_like
+from ..._plumbing import row, set_row, vary_like
 from ..core.matrices import identity
-from ..core.scalars import divide
+from ..core.scalars import divide, size
 from .elimination import pivot_row
+
+# Working in place halves the arithmetic, but on a CPU it is slower beyond this size.
+_LARGEST_IN_PLACE = 12
 
 
 def gauss_jordan(matrix: Array) -> tuple[Array, Array]:
-    """The inverse and the pivots, by row operations on `[matrix | I]`."""
+    """The inverse and the pivots."""
+    # Under `vmap` a complex column would be written by a scatter, which a TPU may abort on.
+    is_in_place = len(matrix) <= _LARGEST_IN_PLACE and not jnp.iscomplexobj(matrix)
+    return _in_place(matrix) if is_in_place else _beside_identity(matrix)
+
+
+def _in_place(matrix: Array) -> tuple[Array, Array]:
+    """Each column that is cleared gives way to one of the inverse. No row moves until the end."""
+    n = len(matrix)
+    rows = jnp.arange(n, dtype=jnp.int32)
+
+    def step(k: Array, carry: tuple) -> tuple:
+        tableau, pivots, turn_of_row, row_of_turn = carry
+        column = row(tableau, k, axis=1)
+        p = lax.argmax(jnp.where(turn_of_row < 0, size(column), -1), 0, jnp.int32)
+        pivot, is_chosen = row(column, p), rows == p
+        tableau = set_row(tableau, k, is_chosen.astype(tableau.dtype), axis=1)
+        unit_row = divide(row(tableau, p), pivot)[None]
+        return (
+            jnp.where(is_chosen[:, None], unit_row, tableau - column[:, None] * unit_row),
+            set_row(pivots, k, pivot),
+            jnp.where(is_chosen, k, turn_of_row),
+            set_row(row_of_turn, k, p),
+        )
+
+    start = vary_like((matrix, jnp.zeros(n, matrix.dtype), jnp.full_like(rows, -1), rows), matrix)
+    tableau, pivots, turn_of_row, row_of_turn = lax.fori_loop(
+        jnp.int32(0), jnp.int32(n), step, start
+    )
+    ordered = jax.vmap(lambda i: row(tableau, i))(row_of_turn)
+    return jax.vmap(lambda j: row(ordered, j, axis=1), out_axes=1)(turn_of_row), pivots
+
+
+def _beside_identity(matrix: Array) -> tuple[Array, Array]:
+    """By row operations on `[matrix | I]`."""
     n = len(matrix)
     rows = jnp.arange(n, dtype=jnp.int32)
 
