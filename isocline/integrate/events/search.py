@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import any_member, row, select, this_member, vary_like
+from ..._plumbing import any_member, row, select, this_member, vary_like, when
 from ..recorders import Step
 from .conditions import Conditions, any_of
 from .hull import LEAST_DEGREE, Hull, nodes
@@ -202,7 +202,9 @@ def _closed_in(
             low + jnp.where(lags, 0.5, share) * (high - low), low + margin, high - margin
         )
 
-        probe = _settled(values(theta))
+        # Older XLA copies a value across a barrier, but not across a branch. Copies that round to
+        # both sides of zero would stop the search with its bracket still open.
+        probe = when(closing.is_going, lambda: values(theta), at_high, theta)
         is_past = jnp.any(_fires(conditions, bearing, at_low, probe))
         bracket = select(
             is_past, _Bracket(low, theta, at_low, probe), _Bracket(theta, high, probe, at_high)
