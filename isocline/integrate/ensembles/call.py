@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax
-import jax.core
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
