@@ -32,9 +32,10 @@ from .implicit import (
     valued_as,
 )
 from .lanes import in_lanes
+from .precision import full_precision, is_product, matmul
 from .rows import row, set_row
 from .sharding import vary, vary_like, varying_axes
-from .tracing import Traced, equations, full_precision, is_outside_transformations
+from .tracing import Traced, equations, is_outside_transformations
 
 __all__ = [
     "Traced",
@@ -56,8 +57,10 @@ __all__ = [
     "integer_field",
     "irregular",
     "is_outside_transformations",
+    "is_product",
     "least_member",
     "linear_solve",
+    "matmul",
     "one_of",
     "reduce_last",
     "repeat",

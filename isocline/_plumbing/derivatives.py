@@ -35,7 +35,7 @@ from .schedules import (
     scheduled,
     to_leading,
 )
-from .tracing import full_precision
+from .precision import full_precision
 
 Leaves = list[Array]
 Indices = tuple[int, ...]

@@ -1,6 +1,5 @@
 """Users' functions, traced once."""
 
-import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import jax.core
 from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_params
 
+from .precision import with_quick_products
 from .sharding import hoist_constants, vary, varying_axes
 
 _FREE_OPERATIONS = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze"}
@@ -33,6 +33,7 @@ class Traced(eqx.Module):
         self._axes = varying_axes(examples)
         if any(self._axes - varying_axes(constant) for constant in constants):
             jaxpr, constants = hoist_constants(jaxpr, constants, jax.tree.leaves(examples))
+        jaxpr = with_quick_products(jaxpr)
 
         def evaluate(constants: list, arguments: tuple) -> Any:
             flat = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
@@ -88,16 +89,6 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
-
-
-def full_precision() -> contextlib.AbstractContextManager:
-    """Traces matrix products at the highest precision, unless the user has chosen one.
-
-    A TPU multiplies float32 matrices in bfloat16 by default, and that noise ruins step control.
-    """
-    if jax.default_matmul_precision.value is None:
-        return jax.default_matmul_precision("highest")
-    return contextlib.nullcontext()
 
 
 def is_outside_transformations() -> bool:

@@ -12,15 +12,12 @@ from typing import Any
 import jax
 import jax.core
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
+from .rewriting import Path, rewritten
 from .schedules import UNFOLDINGS
 
-Path = tuple[JaxprEqn, ...]  # the calls, loops and branches around an operation, and then itself
-
-# These hold a program of their own, yet are one operation.
-_INDIVISIBLE = ("scatter", "reduce", "select_and", "pallas")
 
 
 class Observer(abc.ABC):
@@ -35,7 +32,13 @@ class Observer(abc.ABC):
 
 def watched(closed: Any, observer: Observer, around: Path = ()) -> Callable[..., list]:
     """The function of `closed`, to be lowered for an accelerator or only to be looked at."""
-    jaxpr = _rewritten(closed.jaxpr, observer, around)
+
+    def change(path: Path) -> JaxprEqn:
+        if path[-1].primitive in UNFOLDINGS or observer.wants(path[-1]):
+            return path[-1].replace(primitive=_watched_p, params={"watch": _Watch(path, observer)})
+        return path[-1]
+
+    jaxpr = rewritten(closed.jaxpr, change, around)
     return lambda *arrays: jax.core.eval_jaxpr(jaxpr, closed.consts, *arrays)
 
 
@@ -47,38 +50,6 @@ def alone(operation: JaxprEqn) -> Callable[..., list]:
         return list(results) if operation.primitive.multiple_results else [results]
 
     return function
-
-
-def _rewritten(value: Any, observer: Observer, around: Path) -> Any:
-    """`value` itself if it holds nothing to watch, so that shared calls stay shared."""
-    if isinstance(value, Jaxpr):
-        equations = [_rewritten_equation((*around, own), observer) for own in value.eqns]
-        return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
-    if type(value).__name__ == "ClosedJaxpr":  # newer versions of JAX have merged it into `Jaxpr`
-        jaxpr = _rewritten(value.jaxpr, observer, around)
-        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
-    if isinstance(value, tuple):
-        parts = [_rewritten(part, observer, around) for part in value]
-        if not _are_same(parts, value):
-            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
-    return value
-
-
-def _are_same(these: Any, those: Any) -> bool:
-    return all(a is b for a, b in zip(these, those))
-
-
-def _rewritten_equation(path: Path, observer: Observer) -> JaxprEqn:
-    equation = path[-1]
-    name, params = equation.primitive.name, equation.params
-    if any(True for _ in jaxprs_in_params(params)) or name == "custom_linear_solve":
-        if not name.startswith(_INDIVISIBLE):
-            new = {key: _rewritten(value, observer, path) for key, value in params.items()}
-            is_same = _are_same(new.values(), params.values())
-            return equation if is_same else equation.replace(params=new)
-    if equation.primitive in UNFOLDINGS or observer.wants(equation):
-        return equation.replace(primitive=_watched_p, params={"watch": _Watch(path, observer)})
-    return equation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from .._plumbing import as_integer, equations
+from .._plumbing import as_integer, equations, is_product
 from .._plumbing.schedules import Schedule
 from ..solvers.base import AbstractSolver
 from ..solvers.system import System
@@ -72,7 +72,7 @@ def _has_large_product(system: System) -> bool:
     return any(
         equation.primitive.name == "conv_general_dilated"
         or (
-            equation.primitive.name == "dot_general"
+            is_product(equation)
             and max(math.prod(var.aval.shape) for var in equation.invars) >= _LARGE_MATRIX  # pyright: ignore[reportAttributeAccessIssue]
         )
         for equation in equations(system.field.jaxpr)

@@ -11,6 +11,7 @@ import scipy.sparse
 from jax import Array, lax
 
 from .._plumbing import Traced, irregular, vary_like
+from ..linalg.core.matrices import product
 from ..linalg.sparse.gmres import GMRES
 from ..linalg.sparse.matrix import Sparse, stored_entries
 from ..linalg.sparse.structure import Constant, structure_of
@@ -69,7 +70,7 @@ def structured(
 
     def reduced_jacobian(t: Array, y: Array) -> Array:
         assert jacobian is not None
-        return jnp.matmul(rows, jacobian(t, y), precision=lax.Precision.HIGHEST)
+        return product(rows, jacobian(t, y))
 
     return dataclasses.replace(system, jacobian=jacobian and Traced(reduced_jacobian, t0, y))
 

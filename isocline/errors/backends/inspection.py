@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ..._plumbing.watching import Observer, Path, alone
+from ..._plumbing.rewriting import Path
+from ..._plumbing.watching import Observer, alone
 from .places import Place, place_of
 from .report import Finding
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..._plumbing import matmul
 from .scalars import by_parts, cast, larger_part, over, power_of_two, scaled, squared, where
 
 # Up to this many entries, a reduction would split the one fused kernel of a tiny solve.
@@ -14,7 +15,7 @@ _MOST_WRITTEN_OUT = 16
 
 def product(*factors: Array) -> Array:
     """The matrix product, which a TPU would round to bfloat16 unless asked."""
-    return functools.reduce(functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST), factors)
+    return functools.reduce(matmul, factors)
 
 
 def adjoint(a: Array) -> Array:

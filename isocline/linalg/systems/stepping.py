@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from ..._plumbing import irregular, linear_solve, vary_like
 from ...errors import causes
-from ..core.matrices import identity, unit_of
+from ..core.matrices import identity, product, unit_of
 from ..core.scalars import by_parts, cast, over
 from .elimination import LU, eliminate
 from .inversion import gauss_jordan
@@ -148,7 +148,7 @@ def times(matrix: Matrix, vector: Array) -> Array:
         return matrix.times(vector)
     if len(vector) <= _LARGEST_FUSED_PRODUCT:
         return jnp.sum(matrix * vector[None], axis=1)
-    return jnp.matmul(matrix, vector, precision=lax.Precision.HIGHEST)
+    return product(matrix, vector)
 
 
 def magnitude_times(matrix: Matrix, vector: Array) -> Array:
