@@ -22,6 +22,7 @@ from .batching import (
     this_member,
     when,
 )
+from .fences import fence
 from .implicit import (
     differentiated_as,
     implicit,
@@ -47,6 +48,7 @@ __all__ = [
     "as_integer",
     "differentiated_as",
     "equations",
+    "fence",
     "frechet",
     "frozen_unless",
     "full_precision",

@@ -26,6 +26,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from .batching import batch_size
+from .precision import full_precision
 from .schedules import (
     Batches,
     Schedule,
@@ -35,7 +36,6 @@ from .schedules import (
     scheduled,
     to_leading,
 )
-from .precision import full_precision
 
 Leaves = list[Array]
 Indices = tuple[int, ...]

@@ -97,7 +97,9 @@ def _batch(operands: Sequence, axes: Sequence, **params: Any) -> tuple[Array, in
     # Where JAX's own rule leaves the axis, so that nothing is transposed.
     is_shared = [axis is None for axis in axes]
     axis = -1 if is_shared[0] else len(params["dimension_numbers"][1][0]) if is_shared[1] else 0
-    result = _call_quickly(jax.vmap(functools.partial(_plain, **params), tuple(axes), axis), *operands)
+    result = _call_quickly(
+        jax.vmap(functools.partial(_plain, **params), tuple(axes), axis), *operands
+    )
     return result, axis % result.ndim
 
 

@@ -1,6 +1,5 @@
 """Users' functions, traced once."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_p
 from .precision import with_quick_products
 from .sharding import hoist_constants, vary, varying_axes
 
-_FREE_OPERATIONS = {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze"}
+_FREE_OPERATIONS = set("broadcast_in_dim convert_element_type fence reshape slice squeeze".split())
 
 
 class Traced(eqx.Module):
@@ -45,21 +44,6 @@ class Traced(eqx.Module):
 
     def __call__(self, *arguments: Any) -> Any:
         return self._evaluate(self.constants, vary(arguments, self._axes))
-
-    def fenced(self) -> "Traced":
-        """The same function, which XLA does not fuse with what computes its last argument.
-
-        In reverse mode the fence stands after each call's cotangent. Without it XLA recomputes the
-        cotangents of all later stages inside each earlier one, at several times the cost.
-        """
-
-        def evaluate(constants: list, arguments: tuple) -> Any:
-            *others, last = arguments
-            return unfenced(constants, (*others, jax.lax.optimization_barrier(last)))
-
-        unfenced, result = self._evaluate, copy.copy(self)
-        object.__setattr__(result, "_evaluate", evaluate)
-        return result
 
     @property
     def operations(self) -> int:

@@ -19,7 +19,6 @@ from .rewriting import Path, rewritten
 from .schedules import UNFOLDINGS
 
 
-
 class Observer(abc.ABC):
     @abc.abstractmethod
     def wants(self, operation: JaxprEqn) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, vary_like
+from .._plumbing import Traced, fence, vary_like
 from ..linalg.core.scalars import cast
 from .layout import Layout
 from .system import System
@@ -37,7 +37,7 @@ def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[Sys
 
 def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) -> System:
     def field(t: Array, y: Array) -> Array:
-        slope = term.vf(layout.time(t), layout.unflatten(y), args)
+        slope = term.vf(layout.time(t), layout.unflatten(fence(y)), args)
         promoted = [
             np.promote_types(jnp.promote_types(dtype, np.float32), np.complex64)
             if jnp.iscomplexobj(leaf)
@@ -46,7 +46,7 @@ def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) ->
         ]
         if tuple(promoted) != layout.dtypes:
             raise _ComplexField(promoted)
-        return layout.flatten(slope)
+        return fence(layout.flatten(slope))
 
     traced_field, jac = Traced(field, t0, y), term.jac
     if jac is None or layout.entries == 0:

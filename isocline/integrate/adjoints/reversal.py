@@ -199,8 +199,6 @@ def _through_step(
         wishes = [is_from_this_step(r, n) for r, n in zip(recorders, counts) if r.interpolates]
         progress = checkpoint._replace(position=position).resumed()
         problem = route.problem_of(parameters)
-        system = dataclasses.replace(problem.system, field=problem.system.field.fenced())
-        problem = dataclasses.replace(problem, system=system)
         taken = take_stride(problem, progress, active, lambda _: wishes)
         if problem.has_breaks:
             taken = repeat_break(problem, position, taken, hit, theta)
