@@ -12,6 +12,7 @@ from . import (
     compile_time,
     ensembles,
     events,
+    everyday,
     gradients,
     large,
     linear_algebra,
@@ -29,6 +30,7 @@ from .solvers import LIBRARY_NAMES
 SUITES = {
     "work-precision": work_precision,
     "mid-sized": mid_sized,
+    "everyday": everyday,
     "large": large,
     "scaling": scaling,
     "compile": compile_time,

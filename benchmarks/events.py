@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 import jax
+import numpy as np
 
 import isocline
 
@@ -14,13 +15,14 @@ from .settings import Settings
 from .timing import best_times
 
 TITLE = "A condition that never fires"
-# Each problem with the multiple of its interval to solve over.
+# Each problem, the multiple of its interval to solve over, and the solves in each call.
 _CASES = {
-    "lotka_volterra": ("lotka_volterra", 1),
-    "lorenz": ("lorenz", 1),
-    "lorenz, ten times as long": ("lorenz", 10),
-    "robertson": ("robertson", 1),
-    "hires": ("hires", 1),
+    "lotka_volterra": ("lotka_volterra", 1, 1),
+    "lotka_volterra, 100 solves in one call": ("lotka_volterra", 1, 100),
+    "lorenz": ("lorenz", 1, 1),
+    "lorenz, ten times as long": ("lorenz", 10, 1),
+    "robertson": ("robertson", 1, 1),
+    "hires": ("hires", 1, 1),
 }
 _EVENTS = {
     "Isocline alone": None,
@@ -37,10 +39,10 @@ TARGETS = tuple(
 
 def measure(settings: Settings) -> Results:
     results: Results = {}
-    for title, (name, multiple) in _CASES.items():
+    for title, (name, multiple, solves) in _CASES.items():
         if name in settings.problems:
             log(f"watching {title}")
-            calls = [_call(PROBLEMS[name], multiple, event) for event in _EVENTS.values()]
+            calls = [_call(PROBLEMS[name], multiple, solves, event) for event in _EVENTS.values()]
             times = best_times(calls, 4 * settings.rounds)
             results[title] = {label: {"seconds": time} for label, time in zip(_EVENTS, times)}
     return results
@@ -56,7 +58,7 @@ def plot(results: Results, folder: Path) -> None:
     plots.bars(results, "Time (s)", folder / "events.png")
 
 
-def _call(problem: Problem, multiple: int, event: isocline.Event | None):
+def _call(problem: Problem, multiple: int, solves: int, event: isocline.Event | None):
     solver, rtol = (isocline.Rodas5P(), 1e-6) if problem.stiff else (isocline.Tsit5(), 1e-8)
     solve = functools.partial(
         isocline.diffeqsolve,
@@ -69,6 +71,12 @@ def _call(problem: Problem, multiple: int, event: isocline.Event | None):
     inputs = jax.device_put((problem.y0, problem.args))
     if not isocline.is_successful(solve(*inputs).result):
         raise RuntimeError(f"The solve of {problem.name} did not reach its end.")
-    compiled = jax.jit(lambda *inputs: solve(*inputs).ys)
+
+    def states(y0: jax.Array, args: jax.Array) -> jax.Array:
+        if solves == 1:
+            return solve(y0, args).ys
+        return jax.lax.map(lambda scale: solve(scale * y0, args).ys, np.linspace(1, 1.01, solves))
+
+    compiled = jax.jit(states)
     compiled(*inputs).block_until_ready()
     return lambda: compiled(*inputs).block_until_ready()

@@ -10,9 +10,18 @@ from .solvers import SOLVERS, Solver
 SMALL = tuple(name for name, problem in PROBLEMS.items() if problem.y0.size <= 28)
 # Only the gradient suite has these two.
 NEURAL_ODE, LARGE_STATE = "neural_ode", "large_state"
-NETWORK, SCALING, LINEAR_ALGEBRA = "network", "scaling", "matrices"
+NETWORK, EVERYDAY, SCALING, LINEAR_ALGEBRA = "network", "everyday", "scaling", "matrices"
 LARGE = ("brusselator_1d", "brusselator_2d")
-PROBLEM_NAMES = (*SMALL, NETWORK, *LARGE, SCALING, NEURAL_ODE, LARGE_STATE, LINEAR_ALGEBRA)
+PROBLEM_NAMES = (
+    *SMALL,
+    NETWORK,
+    EVERYDAY,
+    *LARGE,
+    SCALING,
+    NEURAL_ODE,
+    LARGE_STATE,
+    LINEAR_ALGEBRA,
+)
 STIFF_TARGET_PROBLEMS = ("robertson", "hires", "orego", "pollution")
 
 

@@ -23,7 +23,7 @@ from .rewriting import Path, rewritten
 
 # A matrix with fewer entries is multiplied as fast either way.
 _LEAST_ENTRIES = 144
-_HIGHEST = (lax.Precision.HIGHEST,) * 2
+_HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
 
 
 def full_precision() -> contextlib.AbstractContextManager:
