@@ -12,7 +12,7 @@ import isocline as iso
 from isocline import RESULTS
 from isocline.errors import error_if
 
-from .support import each_family, has_callback, sharded, solve, square
+from .support import close, decay, each_family, has_callback, sharded, solve, square
 
 GOOD, MIXED = jnp.array([0.25, 0.5]), jnp.array([0.5, 2.0])  # y' = y² from 2 blows up
 
@@ -144,3 +144,13 @@ def test_error_if_checks_its_arguments(x, pred, message, named):
 def test_explain_while_tracing_says_what_to_do():
     with pytest.raises(TypeError, match="Return the result"):
         jax.eval_shape(lambda y0: solve(square, y0, args=1.0, throw=False).check().ys, 0.5)
+
+
+def test_disable_jit_still_solves():
+    with jax.disable_jit():
+        close(solve(decay, 1.0).ys, [np.exp(-1)])
+
+
+def test_debug_nans_reports_a_nan():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        solve(decay, jnp.nan, throw=False)

@@ -98,9 +98,12 @@ def register_lowerings(primitive: Primitive, evaluate: Callable, schedule_of: Ca
     )
     mlir.register_lowering(primitive, functools.partial(lowering, False))
     mlir.register_lowering(primitive, functools.partial(lowering, True), platform="cpu")
-    primitive.def_impl(
-        lambda *xs, **params: jax.jit(functools.partial(primitive.bind, **params))(*xs)
-    )
+
+    @primitive.def_impl
+    def run(*operands: Any, **params: Any) -> Any:
+        # Under `disable_jit`, or when `debug_nans` looks for a source, this would call itself.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            return jax.jit(functools.partial(primitive.bind, **params))(*operands)
 
 
 def batched_types(types: Sequence, batches: Batches) -> list:
