@@ -77,3 +77,47 @@ def test_a_batch_of_products_and_their_gradients(shapes, axes):
         return value, *pull(jnp.sin(value))
 
     close(value_and_gradients(matmul), value_and_gradients(jnp.matmul), 0, 1e-12)
+
+
+def test_a_layer_that_is_called_often_is_lowered_once():
+    layer = jax.jit(lambda y, a: jnp.tanh(a @ y))
+
+    def products(field):
+        def run(a):
+            return solve(field, Y0, args=a, throw=False).ys
+
+        return lowered(run, "cpu", A).count("dot_general")
+
+    assert products(lambda t, y, a: layer(layer(y, a), a)) == products(lambda t, y, a: layer(y, a))
+
+
+def test_a_checkpoint_policy_still_saves_products():
+    def products(policy):
+        field = jax.checkpoint(lambda t, y, a: jnp.tanh(a @ jnp.tanh(a @ y)), policy=policy)
+        gradient = jax.grad(lambda a: solve(field, Y0, args=a, throw=False).ys.sum())
+        return lowered(gradient, "cpu", A).count("dot_general")
+
+    policies = jax.checkpoint_policies
+    assert products(policies.dots_saveable) < products(policies.nothing_saveable)
+
+
+def test_a_matrix_of_symbolic_size_exports():
+    def run(w):
+        return solve(lambda t, y, w: -w.T @ (w @ y), Y0, args=w, throw=False).ys[0], matmul(w, Y0)
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"rows, {N}"), float)
+    exported = jax.export.export(jax.jit(run))(spec)
+    close(exported.call(A), (scipy.linalg.expm(-A.T @ A) @ Y0, A @ Y0), 0, 1e-6)
+
+
+def test_a_product_that_is_summed_over_devices():
+    def field(t, y, a):
+        a, y = jax.reshard(a, P(None, "x")), jax.reshard(y, P("x"))
+        return jax.reshard(jnp.einsum("ij,j->i", a, y, out_sharding=P(unreduced={"x"})), P())
+
+    def total(a):
+        return jnp.sum(WEIGHTS * solve(field, Y0, args=a, throw=False).ys[0])
+
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        gradient = jax.jit(jax.grad(total))(A)
+    close(gradient, scipy.linalg.expm_frechet(A.T, np.outer(WEIGHTS, Y0))[1], 0, 1e-6)

@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .rewriting import Path, rewritten
+from .rewriting import holds_programs, with_equations, with_programs
 
 # A matrix with fewer entries is multiplied as fast either way.
 _LEAST_ENTRIES = 144
@@ -36,7 +36,8 @@ def full_precision() -> contextlib.AbstractContextManager:
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` at the highest precision."""
     plain = functools.partial(jnp.matmul, precision=_HIGHEST)
-    return plain(a, b) if max(a.size, b.size) < _LEAST_ENTRIES else _call_quickly(plain, a, b)
+    is_large = any(isinstance(x.size, int) and x.size >= _LEAST_ENTRIES for x in (a, b))
+    return _call_quickly(plain, a, b) if is_large else plain(a, b)
 
 
 def is_product(equation: JaxprEqn) -> bool:
@@ -46,24 +47,43 @@ def is_product(equation: JaxprEqn) -> bool:
 def with_quick_products(jaxpr: Jaxpr) -> Jaxpr:
     """The same program, whose products of a matrix and a vector are not slowed down on a CPU."""
 
-    def change(path: Path) -> JaxprEqn:
-        return path[-1].replace(primitive=_matvec_p) if _is_slow(path[-1]) else path[-1]
+    @functools.cache  # so that a call from many places stays one function
+    def quickened(program: Any) -> Any:
+        return with_equations(program, change)
 
-    return rewritten(jaxpr, change)
+    def change(equation: JaxprEqn) -> JaxprEqn:
+        if equation.params.get("policy"):  # a checkpoint's, which knows only JAX's own product
+            return equation
+        if holds_programs(equation):
+            return with_programs(equation, quickened)
+        return equation.replace(primitive=_matvec_p) if _is_slow(equation) else equation
+
+    return quickened(jaxpr)
 
 
 def _is_slow(equation: JaxprEqn) -> bool:
     if equation.primitive is not lax.dot_general_p or equation.params["precision"] != _HIGHEST:
         return False
-    types: list = [operand.aval for operand in equation.invars]
+    types: list = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    if not all(map(_is_ordinary, types)):
+        return False
     summed, batched = equation.params["dimension_numbers"]
     free = [
         math.prod(size for axis, size in enumerate(own.shape) if axis not in (*some, *others))
         for own, some, others in zip(types, summed, batched)
     ]
     terms = math.prod(types[0].shape[axis] for axis in summed[0])
-    is_real = all(jnp.issubdtype(own.dtype, jnp.floating) for own in types)
-    return is_real and min(free) == 1 and terms * max(free) >= _LEAST_ENTRIES
+    return min(free) == 1 and terms * max(free) >= _LEAST_ENTRIES
+
+
+def _is_ordinary(kind: Any) -> bool:
+    """Real, of a known size, and not a partial sum over devices or the cotangent of one."""
+    spec = kind.sharding.spec
+    return (
+        jnp.issubdtype(kind.dtype, jnp.floating)
+        and all(isinstance(size, int) for size in kind.shape)
+        and not (spec.reduced or spec.unreduced)
+    )
 
 
 def _call_quickly(function: Callable[..., Array], *arrays: Array) -> Array:

@@ -15,8 +15,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
-from .rewriting import Path, rewritten
+from .rewriting import holds_programs, with_equations, with_programs
 from .schedules import UNFOLDINGS
+
+Path = tuple[JaxprEqn, ...]  # the calls, loops and branches around an operation, and then itself
 
 
 class Observer(abc.ABC):
@@ -32,12 +34,18 @@ class Observer(abc.ABC):
 def watched(closed: Any, observer: Observer, around: Path = ()) -> Callable[..., list]:
     """The function of `closed`, to be lowered for an accelerator or only to be looked at."""
 
-    def change(path: Path) -> JaxprEqn:
-        if path[-1].primitive in UNFOLDINGS or observer.wants(path[-1]):
-            return path[-1].replace(primitive=_watched_p, params={"watch": _Watch(path, observer)})
-        return path[-1]
+    def inside(path: Path, program: Any) -> Any:
+        return with_equations(program, lambda equation: change((*path, equation)))
 
-    jaxpr = rewritten(closed.jaxpr, change, around)
+    def change(path: Path) -> JaxprEqn:
+        equation = path[-1]
+        if holds_programs(equation):
+            return with_programs(equation, lambda program: inside(path, program))
+        if equation.primitive in UNFOLDINGS or observer.wants(equation):
+            return equation.replace(primitive=_watched_p, params={"watch": _Watch(path, observer)})
+        return equation
+
+    jaxpr = inside(around, closed.jaxpr)
     return lambda *arrays: jax.core.eval_jaxpr(jaxpr, closed.consts, *arrays)
 
 

@@ -1,6 +1,5 @@
 """How many members of a batch should step together."""
 
-import math
 from typing import Any
 
 import jax
@@ -69,11 +68,12 @@ def _is_collective(step: JaxprEqn) -> bool:
 
 
 def _has_large_product(system: System) -> bool:
+    def is_large(operand: Any) -> bool:
+        size = operand.aval.size  # it can be symbolic under `jax.export`
+        return not isinstance(size, int) or size >= _LARGE_MATRIX
+
     return any(
         equation.primitive.name == "conv_general_dilated"
-        or (
-            is_product(equation)
-            and max(math.prod(var.aval.shape) for var in equation.invars) >= _LARGE_MATRIX  # pyright: ignore[reportAttributeAccessIssue]
-        )
+        or (is_product(equation) and any(map(is_large, equation.invars)))
         for equation in equations(system.field.jaxpr)
     )

@@ -9,8 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ..._plumbing.rewriting import Path
-from ..._plumbing.watching import Observer, alone
+from ..._plumbing.watching import Observer, Path, alone
 from .places import Place, place_of
 from .report import Finding
 

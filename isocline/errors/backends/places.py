@@ -7,7 +7,7 @@ from pathlib import Path
 import equinox as eqx
 import jax
 
-from ..._plumbing.rewriting import Path as Nesting
+from ..._plumbing.watching import Path as Nesting
 
 Place = tuple[str, int] | tuple[None, None]
 
