@@ -18,7 +18,7 @@ TOLERANCES = np.logspace(-2, -14, 37).tolist()  # three to a decade
 FIT_DECADES = 1.0
 MIN_FIT_POINTS = 5
 SLOWEST_SECONDS = 0.3  # a sweep ends after a solve that takes longer, once past the target
-SWEEP_SECONDS = 30.0  # and ends regardless after this long
+SWEEP_SECONDS = 90.0  # and ends regardless once its solves have taken this long
 MAX_FAILURES = 4  # or after this many failures at tolerances below the target
 CHEAP_SECONDS = 0.02  # a quicker run gets every round, even if it is far from the target
 
@@ -108,18 +108,18 @@ def _sweep(
 ) -> list[tuple[Point, Run]]:
     """The successful runs, tightening the tolerance until two in a row beat `smallest_error`."""
     sweep: list[tuple[Point, Run]] = []
-    deadline = time.perf_counter() + SWEEP_SECONDS
-    failures, resume_below = 0, math.inf
+    failures, spent, resume_below = 0, 0.0, math.inf
     for rtol in TOLERANCES:
         if rtol > resume_below:
             continue
         run = runner(rtol)
         start = time.perf_counter()
-        if start > deadline or failures == MAX_FAILURES:
+        if spent > SWEEP_SECONDS or failures == MAX_FAILURES:
             log(f"  giving up at rtol={rtol:.0e}")
             break
         ys = run.states()
         seconds = time.perf_counter() - start
+        spent += seconds
         if ys is None:
             failures += rtol < target
             # A failure can use up the whole step limit, so move on by a decade.
