@@ -21,9 +21,8 @@ Y0, WEIGHTS = RANDOM.normal(size=(2, N))
 
 
 def final(matrix, y0, solver=iso.Tsit5()):
-    return solve(lambda t, y, a: a @ y, y0, args=matrix, solver=solver, tol=1e-10, throw=False).ys[
-        0
-    ]
+    solution = solve(lambda t, y, a: a @ y, y0, args=matrix, solver=solver, tol=1e-10, throw=False)
+    return solution.ys[0]
 
 
 def lowered(function, platform, *arguments):
@@ -32,6 +31,11 @@ def lowered(function, platform, *arguments):
 
 def loss(matrix, y0, solver=iso.Tsit5()):
     return jnp.sum(WEIGHTS * final(matrix, y0, solver))
+
+
+def exact_gradient(y0):
+    """Of `loss` in its matrix, at `A`."""
+    return scipy.linalg.expm_frechet(A.T, np.outer(WEIGHTS, y0))[1]
 
 
 @pytest.mark.parametrize("function", [final, jax.grad(loss, 1)], ids=["solve", "gradient"])
@@ -49,7 +53,7 @@ def test_a_linear_system_and_its_derivatives(solver):
     value, tangent = jax.jvp(lambda a: final(a, Y0, solver), (A,), (DIRECTION,))
     close((value, tangent), (flow @ Y0, change @ Y0), 0, 1e-7)
     in_matrix, in_start = jax.grad(loss, (0, 1))(A, Y0, solver)
-    close(in_matrix, scipy.linalg.expm_frechet(A.T, np.outer(WEIGHTS, Y0))[1], 0, 1e-7)
+    close(in_matrix, exact_gradient(Y0), 0, 1e-7)
     close(in_start, flow.T @ WEIGHTS, 0, 1e-7)
 
 
@@ -58,7 +62,7 @@ def test_starts_on_two_devices_share_a_matrix():
     each = sharded(lambda a, y0: final(a, y0[0])[None], in_specs=(P(), P("device")))
     close(each(A, starts), starts @ scipy.linalg.expm(A).T, 0, 1e-7)
     gradient = jax.grad(lambda a: jnp.sum(each(a, starts) @ WEIGHTS))(A)
-    close(gradient, scipy.linalg.expm_frechet(A.T, np.outer(WEIGHTS, starts.sum(0)))[1], 0, 1e-7)
+    close(gradient, exact_gradient(starts.sum(0)), 0, 1e-7)
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0), (1, None), (None, 1), (1, 0)])
@@ -120,4 +124,4 @@ def test_a_product_that_is_summed_over_devices():
 
     with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
         gradient = jax.jit(jax.grad(total))(A)
-    close(gradient, scipy.linalg.expm_frechet(A.T, np.outer(WEIGHTS, Y0))[1], 0, 1e-6)
+    close(gradient, exact_gradient(Y0), 0, 1e-6)

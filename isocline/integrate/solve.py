@@ -59,8 +59,8 @@ def solve(
         raise ValueError("`ts` is empty. Give the starting time, and then the times to save at.")
     if taken := sorted(options.keys() & {"t0", "t1", "saveat"}):
         raise TypeError(f"`solve` takes its times from `ts`. For `{taken[0]}`, use `diffeqsolve`.")
-    if theirs := min(options.keys() & _OF_SCIPY.keys(), default=None):
-        raise TypeError(f"`solve` has no `{theirs}`. Use `{_OF_SCIPY[theirs]}`.")
+    if theirs := sorted(options.keys() & _OF_SCIPY.keys()):
+        raise TypeError(f"`solve` has no `{theirs[0]}`. Use `{_OF_SCIPY[theirs[0]]}`.")
 
     of_term = {name: options.pop(name) for name in _OF_TERM if name in options}
     if isinstance(f, AbstractTerm) and of_term:
