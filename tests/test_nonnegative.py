@@ -116,6 +116,60 @@ def test_components_that_run_out_in_one_step_each_drain_their_own_way(method):
         close(found, np.hstack([np.diag([1.0, 2, 3]), np.eye(3)]), atol=1e-6)
 
 
+def network(t, y, args):
+    """Saturating flows, at `rates[i, j]` from j to i."""
+    rates, saturation = args
+    flows = rates * y / (saturation + y)
+    return flows.sum(axis=1) - flows.sum(axis=0)
+
+
+@sliced(
+    "method, saturation",
+    [("Euler", 0.02), ("Tsit5", 0.1), ("Rodas5P", 0.02)],
+    quick=[("Euler", 0.02)],
+)
+def test_fixed_steps_keep_the_total_as_chains_and_rings_run_out(method, saturation):
+    """All ends up in the last component, whatever the rates."""
+
+    def end(y0, rates, sign):
+        fixed = dict(stepsize_controller=iso.ConstantStepSize(), dt0=sign * 0.125, throw=False)
+        options = dict(
+            args=(sign * rates, saturation), solver=named(method), nonnegative=True, **fixed
+        )
+        solution = solve(network, y0, 0.0, sign * 12, **options)
+        return solution.ys[0, -1], (solution.ys[0], iso.is_successful(solution.result))
+
+    random = np.random.default_rng(0)
+    onward, back = (np.eye(5, k=k) * random.uniform(1, 2, (24, 1, 5)) for k in (-1, 1))
+    rates = onward + back * np.array([0, 0.2, 0, 0.2, 0]) * (random.random((24, 1, 1)) < 0.5)
+    y0, signs = random.uniform(0.05, 0.5, (24, 5)), random.choice([-1.0, 1], 24)
+    for jacobian in jax.jacfwd, jax.jacrev:
+        found, (ys, solved) = jax.vmap(jacobian(end, has_aux=True))(y0, rates, signs)
+        assert solved.all()
+        close(ys.sum(axis=1), y0.sum(axis=1), 1e-6)
+        close(found, np.ones_like(y0), 1e-6)
+
+
+def test_a_fixed_step_takes_nothing_back_through_a_drain_that_has_stopped():
+    def field(t, y, args):
+        return jnp.stack([jnp.where(t < 0.1, -1.0, 0.0) - 1e-9 * y[0], y[0]])
+
+    options = dict(solver=iso.Euler(), stepsize_controller=iso.ConstantStepSize(), dt0=0.125)
+    ys = solve(field, np.array([0.1, 1]), nonnegative=True, **options).ys[0]
+    close(ys, np.array([0, 1 + 0.1 * 0.125]))
+
+
+@pytest.mark.thorough
+def test_the_gradient_passes_through_an_intermediate_that_runs_out_with_its_source():
+    def product(y0, saturation):
+        args = np.diag([1.0, 2], k=-1), saturation
+        options = dict(stepsize_controller=iso.PIDController(1e-4, 1e-6), nonnegative=True)
+        return solve(network, y0, 0.0, 3.0, args=args, solver=iso.Rodas5P(), **options).ys[0, 2]
+
+    gradients = jax.vmap(jax.grad(product), (None, 0))
+    close(gradients(np.array([1.05, 0, 0]), np.array([1e-3, 1e-7, 1e-9])), np.ones((3, 3)), 1e-5)
+
+
 @pytest.mark.thorough
 def test_the_derivative_of_bdf_stays_put_once_all_has_drained():
     def product(start, saturation):

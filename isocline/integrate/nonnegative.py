@@ -5,7 +5,6 @@ Comput. 170, 556-569: what a step takes below zero counts as its error, and is t
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,11 +13,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, all_finite, implicit_in
+from .._plumbing import Traced, all_finite, implicit_in, vary_like
 from ..solvers.cut import Cut
 from ..solvers.directional import linear_map
 from ..solvers.system import Parts, System
 from .time import Interval
+
+# To repay one component can empty the next along a chain.
+_MOST_REPAYMENTS = 8
+# In steps. Weights of both signs let a step drain more than its length times the rate.
+_LONGEST_DRAIN = 16
 
 
 def as_mask(nonnegative: Any) -> PyTree | None:
@@ -45,21 +49,21 @@ def kept_nonnegative(
         return dataclasses.replace(system, nonnegative=mask)
     t0, direction = interval.start.value, interval.direction.astype(y0.dtype)
 
-    def clipped(field: Traced) -> Callable[[Array, Array], Array]:
-        return lambda t, y: _at_the_edge(field, t, jnp.where(mask & (y < 0), 0, y))
+    def slopes(field: Traced, t: Array, y: Array, is_odd: bool) -> tuple[Array, Array]:
+        """The continued field, and f(y⁺)."""
+        is_below = mask & (y < 0)
+        at_zero = _at_the_edge(field, t, jnp.where(is_below, 0, y))
+        if not is_odd:
+            return at_zero, at_zero
+        mirrored = _at_the_edge(field, t, jnp.where(is_below, -y, y))
+        return jnp.where(jnp.any(is_below), 2 * at_zero - mirrored, at_zero), at_zero
 
-    def odd(field: Traced) -> Callable[[Array, Array], Array]:
+    def resting(is_odd: bool) -> Traced:
         def evaluate(t: Array, y: Array) -> Array:
-            is_below, at_zero = mask & (y < 0), clipped(field)(t, y)
-            mirrored = _at_the_edge(field, t, jnp.where(is_below, -y, y))
-            return jnp.where(jnp.any(is_below), 2 * at_zero - mirrored, at_zero)
-
-        return evaluate
-
-    def resting(field: Callable[[Array, Array], Array]) -> Traced:
-        def evaluate(t: Array, y: Array) -> Array:
-            slope = field(t, y)
-            is_held = mask & (y <= 0) & (direction * slope < 0) & jnp.isfinite(slope)
+            slope, at_zero = slopes(system.field, t, y, is_odd)
+            # To hold one that only follows its source below zero would change a conserved sum.
+            sinks = (direction * slope < 0) & (direction * at_zero < 0)
+            is_held = mask & (y <= 0) & sinks & jnp.isfinite(slope)
             # It sinks by next to nothing, so that it is lifted, and its derivative with it.
             return jnp.where(is_held, -direction * float(jnp.finfo(y.dtype).tiny) ** 0.5, slope)
 
@@ -70,12 +74,13 @@ def kept_nonnegative(
         jacobian = given and Traced(lambda t, y: given(t, at_least_zero(y, mask)), t0, y0)
         return dataclasses.replace(system, field=field, jacobian=jacobian)
 
-    explicit = resting(clipped(system.field))
-    field, parts = resting(odd(system.field)) if is_stiff else explicit, system.parts
+    explicit = resting(is_odd=False)
+    field, parts = resting(is_odd=True) if is_stiff else explicit, system.parts
     if parts is not None:
-        stiff = Traced(odd(parts.implicit.field), t0, y0)
+        implicit = parts.implicit
+        stiff = Traced(lambda t, y: slopes(implicit.field, t, y, True)[0], t0, y0)
         rest = Traced(lambda t, y: field(t, y) - stiff(t, y), t0, y0)
-        parts = Parts(rest, with_field(parts.implicit, stiff))
+        parts = Parts(rest, with_field(implicit, stiff))
     return dataclasses.replace(
         with_field(system, field), parts=parts, nonnegative=mask, for_explicit_steps=explicit
     )
@@ -96,18 +101,43 @@ def _at_the_edge(field: Traced, t: Array, y: Array) -> Array:
     return implicit_in(tangent, (field, t, y), field(t, y))
 
 
-def lifted(system: System, t: Array, before: Array, y: Array) -> Array:
-    """The end `y` of a step from `before`, with nothing negative.
+def lifted(cut: Cut, y: Array) -> Array:
+    """The end of a step after its `cut`, with a derivative from the end `y` that it had before.
 
     A change that would have left more of a component means that it runs out later. So its
     derivative is not dropped, but goes where the component was draining to.
     """
 
-    def tangent(point: tuple, end: Array, change: tuple) -> Array:
-        system, t, before, y = point
-        return Cut(system, t, before, end, end - y).drained(change[-1])
+    def tangent(point: tuple[Cut, Array], _: Array, change: tuple[Cut, Array]) -> Array:
+        return point[0].drained(change[1])
 
-    return implicit_in(tangent, (system, t, before, y), at_least_zero(y, system.nonnegative))
+    return implicit_in(tangent, (cut, y), cut.y)
+
+
+def repaid(cut: Cut, h: Array) -> tuple[Cut, Array]:
+    """A cut that takes what it adds from where it had drained to, and the evaluations spent.
+
+    With fixed steps nothing keeps the lift small, and it would add to the sums that are conserved.
+    """
+    cut = cut._replace(longest=_LONGEST_DRAIN * h.astype(cut.y.dtype))
+    frozen = lax.stop_gradient(cut)
+
+    def turn(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        y, lift, debt, turns, evaluations = carry
+        last = frozen._replace(y=y, lift=lift)
+        owing = y - last.drained(debt)
+        y = at_least_zero(owing, cut.system.nonnegative)
+        evaluations += 1 + last.has_run_out.sum(dtype=jnp.int32)
+        return y, lift + (y - owing), y - owing, turns + 1, evaluations
+
+    def is_owed(carry: tuple[Array, ...]) -> Array:
+        y, lift, debt, turns, _ = carry
+        has_run_out = frozen._replace(y=y, lift=lift).has_run_out
+        return jnp.any(has_run_out & (debt > 0)) & (turns < _MOST_REPAYMENTS)
+
+    start = vary_like((frozen.y, frozen.lift, frozen.lift, jnp.int32(0), jnp.int32(0)), frozen)
+    y, lift, _, _, evaluations = lax.while_loop(is_owed, turn, start)
+    return cut._replace(y=y, lift=lift), evaluations
 
 
 def at_least_zero(y: Array, mask: Array | None) -> Array:

@@ -10,7 +10,7 @@ from .._plumbing import select, when
 from ..solvers.base import AbstractSolver, Attempt, Interior, Span, within
 from ..solvers.cut import Cut
 from ..solvers.interpolant import Interpolant
-from .nonnegative import at_least_zero, lifted
+from .nonnegative import at_least_zero, lifted, repaid
 from .problem import Position, Problem, Progress, Stride
 from .recorders import Piece, Step
 from .stops import limits_before
@@ -38,7 +38,7 @@ def take_stride(
     ends = there.y, attempt.increment
     is_searched = problem.conditions is not None and problem.conditions.has_real
     if system.nonnegative is not None:
-        attempt, there = _cut_off(problem, here, attempt, there, last)
+        attempt, there = _cut_off(problem, here, attempt, there, span)
         if not is_searched:  # lifting the curve too would move its zero
             ends = there.y, attempt.increment
 
@@ -84,26 +84,30 @@ def _move(here: Position, attempt: Attempt, end: Time) -> Position:
 
 
 def _cut_off(
-    problem: Problem, here: Position, attempt: Attempt, there: Position, t: Array
+    problem: Problem, here: Position, attempt: Attempt, there: Position, span: Span
 ) -> tuple[Attempt, Position]:
     """Lifts the components that must not be negative, and counts that as an error."""
     system = problem.system
-    shift = lax.stop_gradient(at_least_zero(there.y, system.nonnegative) - there.y)
+    end = lax.stop_gradient(at_least_zero(there.y, system.nonnegative))
+    shift = end - lax.stop_gradient(there.y)
     if attempt.error is not None:
         attempt = attempt._replace(error=jnp.maximum(jnp.abs(attempt.error), shift))
     if system.mass is not None:  # lifting would break the other equations
         return attempt, there
-    y, is_cut = lifted(system, t, here.y, there.y), jnp.any(shift > 0)
-    cut, solver = Cut(system, t, here.y, y, shift), problem.solver
+    cut, evaluations = Cut(system, span.end, here.y, end, shift), 0
+    if not problem.control.adaptive:
+        cut, evaluations = repaid(cut, span.h)
+    y, is_cut, solver = lifted(cut, there.y), jnp.any(shift > 0), problem.solver
+    cut = cut._replace(y=y)
     stepper = when(is_cut, lambda: solver.after_cut(cut, there.stepper), there.stepper, y)
     always, each = solver.innermost.evaluations_after_cut
-    evaluations = always * is_cut.astype(jnp.int32) + each * cut.has_run_out.sum(dtype=jnp.int32)
+    evaluations += always * is_cut.astype(jnp.int32) + each * cut.has_run_out.sum(dtype=jnp.int32)
     attempt = attempt._replace(
         increment=attempt.increment + (y - there.y),
         work=attempt.work._replace(evaluations=attempt.work.evaluations + evaluations),
     )
     return attempt, there._replace(
-        y=y, dropped=jnp.where(shift > 0, 0, there.dropped), stepper=stepper
+        y=y, dropped=jnp.where(cut.lift > 0, 0, there.dropped), stepper=stepper
     )
 
 

@@ -6,11 +6,43 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import all_finite, linear_solve, row, vary_like
+from .._plumbing import all_finite, linear_solve, vary_like
 from .system import System
 
 # Of a rate, at half the amount. One that is proportional to it keeps 0.5, and its root 0.71.
 _UNSLOWED = 0.75
+# So many that run out in one step may drain into one another. Each takes a vector of memory.
+_MOST_LINKED = 8
+# Below this share, what leaves a ring of components is lost in the rounding of what goes round.
+_LEAST_LEAK_ULPS = 64
+
+
+class _Drains(NamedTuple):
+    """A row for each of some components that ran out. None drains into another of them."""
+
+    sources: Array  # masks of one entry, or of none in a spare row
+    shares: Array  # what the state loses with one unit of the source
+
+    def lost(self, change: Array) -> Array:
+        amounts = jnp.sum(jnp.where(self.sources, change[..., None, :], 0), axis=-1)
+        return jnp.sum(amounts[..., None] * self.shares, axis=-2)
+
+    def transposed(self, weights: Array) -> Array:
+        worth = jnp.sum(self.shares * weights[..., None, :], axis=-1)
+        return jnp.sum(jnp.where(self.sources, worth[..., None], 0), axis=-2)
+
+    def joined(self, slot: Array, source: Array, drain: Array) -> "_Drains":
+        """With one more in row `slot`, by a step of Gauss-Jordan elimination."""
+        own, drain = jnp.sum(jnp.where(source, drain, 0)), drain - self.lost(drain)
+        rate = jnp.sum(jnp.where(source, drain, 0))
+        leaks = jnp.abs(rate) > _LEAST_LEAK_ULPS * jnp.finfo(rate.dtype).eps * jnp.abs(own)
+        shares = jnp.where(leaks & all_finite(drain), drain / rate, 0)
+        onward = jnp.sum(jnp.where(source, self.shares, 0), axis=1, keepdims=True) * shares
+        is_slot = (jnp.arange(len(self.shares), dtype=jnp.int32) == slot)[:, None]
+        return _Drains(
+            jnp.where(is_slot, source, self.sources),
+            jnp.where(is_slot, shares, self.shares - onward),
+        )
 
 
 class Cut(NamedTuple):
@@ -19,6 +51,8 @@ class Cut(NamedTuple):
     before: Array  # the start of the step
     y: Array  # its end, after the lift
     lift: Array
+    # A drain that would take longer than this signed time to make the lift is not what made it.
+    longest: Array | None = None
 
     @property
     def slope(self) -> Array:
@@ -26,9 +60,10 @@ class Cut(NamedTuple):
 
     @property
     def has_run_out(self) -> Array:
-        """The components that had something left, but for those lost in the others' rounding."""
-        least = float(jnp.finfo(self.lift.dtype).eps) * jnp.max(self.lift)
-        return (self.lift > least) & (self.before > 0)
+        """The lifted components, but for those at rest and those lost in the others' rounding."""
+        limits = jnp.finfo(self.lift.dtype)
+        is_at_rest = (self.before <= 0) & (self.lift < float(limits.tiny) ** 0.25)
+        return (self.lift > float(limits.eps) * jnp.max(self.lift)) & ~is_at_rest
 
     @property
     def is_abrupt(self) -> Array:
@@ -49,32 +84,35 @@ class Cut(NamedTuple):
             return jnp.where(own.lift > 0, 0, x)
 
         def forward(x: Array) -> Array:
-            def passed_on(one: Array, shares: Array) -> Array:
-                return shares * jnp.sum(jnp.where(one, x, 0), axis=-1, keepdims=True)
-
-            return emptied(own._less(x, passed_on))
+            return emptied(own._less(x, lambda drains: drains.lost(x)))
 
         def transposed(x: Array) -> Array:
-            def gathered(one: Array, shares: Array) -> Array:
-                return jnp.where(one, jnp.sum(shares * emptied(x), axis=-1, keepdims=True), 0)
-
-            return own._less(emptied(x), gathered)
+            return own._less(emptied(x), lambda drains: drains.transposed(emptied(x)))
 
         # No system is solved: this is how a linear map that holds a loop gets its transpose.
         return linear_solve(lambda x: x, vary_like(change, own), forward, transposed)
 
-    def _less(self, x: Array, term: Callable[[Array, Array], Array]) -> Array:
-        """`x` less `term(mask, shares)` for each that ran out; the shares say where it drains."""
+    def _less(self, x: Array, term: Callable[[_Drains], Array]) -> Array:
+        """`x` less a `term` for each group of the components that ran out."""
         places, slope = jnp.arange(len(self.y), dtype=jnp.int32), self.slope
+        most, amounts = min(len(self.y), _MOST_LINKED), jnp.maximum(self.before, self.lift)
+        zeros = jnp.zeros((most, len(self.y)), self.y.dtype)
+
+        def join(carry: tuple[Array, Array, _Drains]) -> tuple[Array, Array, _Drains]:
+            waiting, count, drains = carry
+            source = places == lax.argmax(waiting, 0, jnp.int32)
+            drain = self.system.field(self.t, jnp.where(source, amounts, self.y)) - slope
+            if self.longest is not None:
+                drain = jnp.where(jnp.any(source & (self.lift > -self.longest * drain)), 0, drain)
+            return waiting & ~source, count + 1, drains.joined(count, source, drain)
 
         def turn(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             waiting, x = carry
-            place = lax.argmax(waiting, 0, jnp.int32)
-            one = places == place
-            drain = self.system.field(self.t, jnp.where(one, self.before, self.y)) - slope
-            rate = row(drain, place)
-            shares = jnp.where((rate != 0) & all_finite(drain), drain / rate, 0)
-            return waiting & ~one, x - term(one, shares)
+            start = vary_like((waiting, jnp.int32(0), _Drains(zeros > 0, zeros)), (self, x))
+            waiting, _, drains = lax.while_loop(
+                lambda carry: jnp.any(carry[0]) & (carry[1] < most), join, start
+            )
+            return waiting, x - term(drains)
 
         start = vary_like((self.has_run_out, x), (self, x))
         return lax.while_loop(lambda carry: jnp.any(carry[0]), turn, start)[1]
