@@ -116,6 +116,11 @@ def test_components_that_run_out_in_one_step_each_drain_their_own_way(method):
         close(found, np.hstack([np.diag([1.0, 2, 3]), np.eye(3)]), atol=1e-6)
 
 
+def with_fixed_steps(field, y0, solver=iso.Euler(), dt0=0.125, **options):
+    fixed = dict(solver=solver, stepsize_controller=iso.ConstantStepSize(), dt0=dt0)
+    return solve(field, y0, nonnegative=True, **fixed, **options)
+
+
 def network(t, y, args):
     """Saturating flows, at `rates[i, j]` from j to i."""
     rates, saturation = args
@@ -125,18 +130,15 @@ def network(t, y, args):
 
 @sliced(
     "method, saturation",
-    [("Euler", 0.02), ("Tsit5", 0.1), ("Rodas5P", 0.02)],
+    [("Euler", 0.02), ("Heun", 0.1), ("Tsit5", 0.1)],
     quick=[("Euler", 0.02)],
 )
 def test_fixed_steps_keep_the_total_as_chains_and_rings_run_out(method, saturation):
     """All ends up in the last component, whatever the rates."""
 
     def end(y0, rates, sign):
-        fixed = dict(stepsize_controller=iso.ConstantStepSize(), dt0=sign * 0.125, throw=False)
-        options = dict(
-            args=(sign * rates, saturation), solver=named(method), nonnegative=True, **fixed
-        )
-        solution = solve(network, y0, 0.0, sign * 12, **options)
+        options = dict(t1=sign * 12, args=(sign * rates, saturation), throw=False)
+        solution = with_fixed_steps(network, y0, named(method), sign * 0.125, **options)
         return solution.ys[0, -1], (solution.ys[0], iso.is_successful(solution.result))
 
     random = np.random.default_rng(0)
@@ -150,13 +152,43 @@ def test_fixed_steps_keep_the_total_as_chains_and_rings_run_out(method, saturati
         close(found, np.ones_like(y0), 1e-6)
 
 
+def chains(t, y, size):
+    """A to B to C in each column, with amounts of about that `size`."""
+    first, second = size * y[:2] / (0.02 * size + y[:2])
+    return jnp.stack([-first, first - 2 * second, 2 * second])
+
+
+@pytest.mark.thorough
+def test_many_chains_run_out_at_once_in_any_units():
+    def products(y0, size):
+        return with_fixed_steps(chains, size * y0, iso.Heun(), args=size).ys[0, 2] / size
+
+    y0 = np.outer([1, 0, 0], np.linspace(0.2, 0.21, 21)).astype(np.float32)
+    found = jax.vmap(products, (None, 0))(y0, np.float32([1, 1e-6, 1e-12]))
+    close(found, np.tile(y0[0], (3, 1)), 1e-5)
+
+
+def test_a_grid_that_runs_out_at_once_costs_no_evaluation_for_each_cell():
+    solution = with_fixed_steps(chains, np.outer([0.05, 0.05, 0], np.ones(500)), args=1.0)
+    assert solution.stats["num_field_evaluations"] <= 3 * solution.stats["num_steps"]
+
+
+@pytest.mark.thorough
+def test_an_implicit_step_does_not_settle_on_the_negative_root_of_autocatalysis():
+    def field(t, y, args):
+        growth, loss = 1e3 * y[0] * y[1], 10 * y[1]
+        return jnp.stack([-growth, growth - loss, loss])
+
+    y0, options = np.array([0.4, 0.1, 0]), dict(solver=iso.ImplicitEuler(), dt0=0.01, throw=False)
+    solution = with_fixed_steps(field, y0, **options)
+    assert not iso.is_successful(solution.result) or abs(solution.ys[0, 2] - 0.5) < 1e-3
+
+
 def test_a_fixed_step_takes_nothing_back_through_a_drain_that_has_stopped():
     def field(t, y, args):
         return jnp.stack([jnp.where(t < 0.1, -1.0, 0.0) - 1e-9 * y[0], y[0]])
 
-    options = dict(solver=iso.Euler(), stepsize_controller=iso.ConstantStepSize(), dt0=0.125)
-    ys = solve(field, np.array([0.1, 1]), nonnegative=True, **options).ys[0]
-    close(ys, np.array([0, 1 + 0.1 * 0.125]))
+    close(with_fixed_steps(field, np.array([0.1, 1])).ys[0], np.array([0, 1 + 0.1 * 0.125]))
 
 
 @pytest.mark.thorough

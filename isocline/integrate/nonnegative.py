@@ -5,6 +5,7 @@ Comput. 170, 556-569: what a step takes below zero counts as its error, and is t
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from .._plumbing import Traced, all_finite, implicit_in, vary_like
-from ..solvers.cut import Cut
+from ..solvers.cut import Cut, resting_rate
 from ..solvers.directional import linear_map
 from ..solvers.system import Parts, System
 from .time import Interval
@@ -49,23 +50,24 @@ def kept_nonnegative(
         return dataclasses.replace(system, nonnegative=mask)
     t0, direction = interval.start.value, interval.direction.astype(y0.dtype)
 
-    def slopes(field: Traced, t: Array, y: Array, is_odd: bool) -> tuple[Array, Array]:
-        """The continued field, and f(y⁺)."""
-        is_below = mask & (y < 0)
-        at_zero = _at_the_edge(field, t, jnp.where(is_below, 0, y))
-        if not is_odd:
-            return at_zero, at_zero
-        mirrored = _at_the_edge(field, t, jnp.where(is_below, -y, y))
-        return jnp.where(jnp.any(is_below), 2 * at_zero - mirrored, at_zero), at_zero
+    def clipped(field: Traced) -> Callable[[Array, Array], Array]:
+        return lambda t, y: _at_the_edge(field, t, jnp.where(mask & (y < 0), 0, y))
 
-    def resting(is_odd: bool) -> Traced:
+    def odd(field: Traced) -> Callable[[Array, Array], Array]:
         def evaluate(t: Array, y: Array) -> Array:
-            slope, at_zero = slopes(system.field, t, y, is_odd)
-            # To hold one that only follows its source below zero would change a conserved sum.
-            sinks = (direction * slope < 0) & (direction * at_zero < 0)
-            is_held = mask & (y <= 0) & sinks & jnp.isfinite(slope)
+            is_below, at_zero = mask & (y < 0), clipped(field)(t, y)
+            mirrored = _at_the_edge(field, t, jnp.where(is_below, -y, y))
+            return jnp.where(jnp.any(is_below), 2 * at_zero - mirrored, at_zero)
+
+        return evaluate
+
+    def resting(field: Callable[[Array, Array], Array]) -> Traced:
+        def evaluate(t: Array, y: Array) -> Array:
+            slope = field(t, y)
+            # Whatever sinks is held, or Newton could reach the negative root of a growing one.
+            is_held = mask & (y <= 0) & (direction * slope < 0) & jnp.isfinite(slope)
             # It sinks by next to nothing, so that it is lifted, and its derivative with it.
-            return jnp.where(is_held, -direction * float(jnp.finfo(y.dtype).tiny) ** 0.5, slope)
+            return jnp.where(is_held, -direction * resting_rate(y), slope)
 
         return Traced(evaluate, t0, y0)
 
@@ -74,13 +76,12 @@ def kept_nonnegative(
         jacobian = given and Traced(lambda t, y: given(t, at_least_zero(y, mask)), t0, y0)
         return dataclasses.replace(system, field=field, jacobian=jacobian)
 
-    explicit = resting(is_odd=False)
-    field, parts = resting(is_odd=True) if is_stiff else explicit, system.parts
+    explicit = resting(clipped(system.field))
+    field, parts = resting(odd(system.field)) if is_stiff else explicit, system.parts
     if parts is not None:
-        implicit = parts.implicit
-        stiff = Traced(lambda t, y: slopes(implicit.field, t, y, True)[0], t0, y0)
+        stiff = Traced(odd(parts.implicit.field), t0, y0)
         rest = Traced(lambda t, y: field(t, y) - stiff(t, y), t0, y0)
-        parts = Parts(rest, with_field(implicit, stiff))
+        parts = Parts(rest, with_field(parts.implicit, stiff))
     return dataclasses.replace(
         with_field(system, field), parts=parts, nonnegative=mask, for_explicit_steps=explicit
     )
@@ -114,12 +115,13 @@ def lifted(cut: Cut, y: Array) -> Array:
     return implicit_in(tangent, (cut, y), cut.y)
 
 
-def repaid(cut: Cut, h: Array) -> tuple[Cut, Array]:
+def repaid(cut: Cut) -> tuple[Cut, Array]:
     """A cut that takes what it adds from where it had drained to, and the evaluations spent.
 
     With fixed steps nothing keeps the lift small, and it would add to the sums that are conserved.
+    It stops if too many have run out, as on a fine grid, since each costs an evaluation a turn.
     """
-    cut = cut._replace(longest=_LONGEST_DRAIN * h.astype(cut.y.dtype))
+    cut = cut._replace(longest=_LONGEST_DRAIN * cut.h)
     frozen = lax.stop_gradient(cut)
 
     def turn(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -133,7 +135,8 @@ def repaid(cut: Cut, h: Array) -> tuple[Cut, Array]:
     def is_owed(carry: tuple[Array, ...]) -> Array:
         y, lift, debt, turns, _ = carry
         has_run_out = frozen._replace(y=y, lift=lift).has_run_out
-        return jnp.any(has_run_out & (debt > 0)) & (turns < _MOST_REPAYMENTS)
+        is_affordable = (has_run_out.sum() <= cut.most_linked) & (turns < _MOST_REPAYMENTS)
+        return jnp.any(has_run_out & (debt > 0)) & is_affordable
 
     start = vary_like((frozen.y, frozen.lift, frozen.lift, jnp.int32(0), jnp.int32(0)), frozen)
     y, lift, _, _, evaluations = lax.while_loop(is_owed, turn, start)

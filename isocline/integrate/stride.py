@@ -94,9 +94,9 @@ def _cut_off(
         attempt = attempt._replace(error=jnp.maximum(jnp.abs(attempt.error), shift))
     if system.mass is not None:  # lifting would break the other equations
         return attempt, there
-    cut, evaluations = Cut(system, span.end, here.y, end, shift), 0
+    cut, evaluations = Cut(system, span.end, span.h.astype(end.dtype), here.y, end, shift), 0
     if not problem.control.adaptive:
-        cut, evaluations = repaid(cut, span.h)
+        cut, evaluations = repaid(cut)
     y, is_cut, solver = lifted(cut, there.y), jnp.any(shift > 0), problem.solver
     cut = cut._replace(y=y)
     stepper = when(is_cut, lambda: solver.after_cut(cut, there.stepper), there.stepper, y)

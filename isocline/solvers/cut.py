@@ -11,10 +11,17 @@ from .system import System
 
 # Of a rate, at half the amount. One that is proportional to it keeps 0.5, and its root 0.71.
 _UNSLOWED = 0.75
-# So many that run out in one step may drain into one another. Each takes a vector of memory.
-_MOST_LINKED = 8
+# Of the drains that are eliminated together. Each further one passes over them all.
+_MOST_ENTRIES = 64**2
+# A component at rest sinks by less than this many times the step and the resting rate.
+_RESTING_MARGIN = 1024
 # Below this share, what leaves a ring of components is lost in the rounding of what goes round.
 _LEAST_LEAK_ULPS = 64
+
+
+def resting_rate(y: Array) -> float:
+    """How fast a component sinks while it is held at zero."""
+    return float(jnp.finfo(y.dtype).tiny) ** 0.5
 
 
 class _Drains(NamedTuple):
@@ -48,6 +55,7 @@ class _Drains(NamedTuple):
 class Cut(NamedTuple):
     system: System
     t: Array
+    h: Array
     before: Array  # the start of the step
     y: Array  # its end, after the lift
     lift: Array
@@ -61,9 +69,14 @@ class Cut(NamedTuple):
     @property
     def has_run_out(self) -> Array:
         """The lifted components, but for those at rest and those lost in the others' rounding."""
-        limits = jnp.finfo(self.lift.dtype)
-        is_at_rest = (self.before <= 0) & (self.lift < float(limits.tiny) ** 0.25)
-        return (self.lift > float(limits.eps) * jnp.max(self.lift)) & ~is_at_rest
+        sunk = _RESTING_MARGIN * resting_rate(self.y) * jnp.abs(self.h)
+        least = float(jnp.finfo(self.lift.dtype).eps) * jnp.max(self.lift)
+        return (self.lift > least) & ((self.before > 0) | (self.lift > sunk))
+
+    @property
+    def most_linked(self) -> int:
+        """How many may run out together and drain into one another."""
+        return min(len(self.y), max(_MOST_ENTRIES // len(self.y), 1))
 
     @property
     def is_abrupt(self) -> Array:
@@ -95,7 +108,7 @@ class Cut(NamedTuple):
     def _less(self, x: Array, term: Callable[[_Drains], Array]) -> Array:
         """`x` less a `term` for each group of the components that ran out."""
         places, slope = jnp.arange(len(self.y), dtype=jnp.int32), self.slope
-        most, amounts = min(len(self.y), _MOST_LINKED), jnp.maximum(self.before, self.lift)
+        most, amounts = self.most_linked, jnp.maximum(self.before, self.lift)
         zeros = jnp.zeros((most, len(self.y)), self.y.dtype)
 
         def join(carry: tuple[Array, Array, _Drains]) -> tuple[Array, Array, _Drains]:
