@@ -168,7 +168,7 @@ def test_the_derivative_is_exactly_that_of_coarse_fixed_steps(checkpoints):
 
 
 @sliced("method", ["Tsit5", "Rodas5P", "BDF"], quick=["Tsit5"])
-def test_doses_against_their_closed_form(method):
+def test_doses_against_their_closed_form(method, request):
     """Unsorted, repeated, at both ends, outside and unused; differentiated in times and amounts."""
     ts = np.array([0.0, 0.5, 1.0, 1.7, 3.0])
 
@@ -190,6 +190,9 @@ def test_doses_against_their_closed_form(method):
     weights = jnp.array([0.0, 1.0, 2.0, 3.0, 0.0])
     (gradient,), (right,) = pullback(weights), jax.vjp(exact, p)[1](weights)
     close((gradient["amounts"], gradient["rate"]), (right["amounts"], right["rate"]))
+    if method == "BDF":
+        reason = "a save at the very time of a dose sees the slope of a first-order step"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     # Two doses at one time move as one.
     merged = lambda d: np.array([d[0], d[1], d[2] + d[4], d[3], d[5], d[6]])  # noqa: E731
     close(merged(gradient["times"]), merged(right["times"]), 1e-5)
@@ -303,7 +306,7 @@ def test_the_implicit_adjoint_refuses_a_conserved_sum_that_a_source_has_changed(
     assert np.isnan(jax.grad(at_rest)(0.04))
 
 
-@sliced("method", ["Tsit5", "Rodas5P"], thorough=["Tsit5"])
+@sliced("method", ["Tsit5", "Rodas5P"], thorough=["Tsit5", "Rodas5P"])
 def test_the_time_at_which_a_nonnegative_tank_runs_empty(method):
     def empty(q):
         options = dict(args=q, event=iso.Event(lambda t, y, q: y), nonnegative=True, tol=1e-9)

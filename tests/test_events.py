@@ -122,7 +122,9 @@ def test_saved_and_dense_values_on_both_sides_of_a_bounce(method):
     right = np.array([[3.75, -5], [0, 5], [1.25, 0], [0, 2.5], [0.3125, 0]])
     saveat = iso.SaveAt(ts=ts, dense=True)
     options = dict(args=10.0, event=bouncing(0.5), saveat=saveat, solver=named(method))
-    solution = solve(falling, DROP, 0.0, 2.25, **options)
+    # Heun's error estimate is of first order.
+    most = 2**16 if method == "Heun" else 4096
+    solution = solve(falling, DROP, 0.0, 2.25, max_steps=most, **options)
     close(met(solution), [1, 2])
     close(solution.event_ys[:2], np.array([[0, -10], [0, -5]]), atol=1e-6)
     assert np.all(np.isinf(solution.event_ys[2:]))

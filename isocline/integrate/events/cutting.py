@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from ..._plumbing import Traced, frozen_unless, implicit_in, valued_as
@@ -21,6 +20,8 @@ from .conditions import Conditions, rates
 
 # The field jumps at an event if it varies on both sides by less than this share of their gap.
 _JUMP_CONTRAST = 0.02
+# Where it is sampled, in the parts of the step before and after the event.
+_EARLY_SHARES, _LATE_SHARES = (0, 0.25, 0.5), (0.25, 0.5, 0.75, 1)
 
 
 class _Root(NamedTuple):
@@ -73,12 +74,15 @@ def _slope_before(root: _Root, theta: Array) -> Array:
     if field is None:
         return slope
     (start, h, curve), theta = lax.stop_gradient((root.piece, theta))
-    thetas = jnp.asarray(np.array([0, 0, 0.5, 1]), theta.dtype) + theta / 2 * np.array(
-        [0, 1, 1, 0], theta.dtype
+    early, late = (jnp.asarray(shares, theta.dtype) for shares in (_EARLY_SHARES, _LATE_SHARES))
+    values = h.astype(dtype) * lax.map(
+        lambda x: field(start.plus(x * h).value, curve.value(x.astype(dtype))),
+        jnp.concatenate([theta * early, theta + (1 - theta) * late]),
     )
-    first, before, after, last = lax.map(
-        lambda x: field(start.plus(x * h).value, curve.value(x.astype(dtype))), thetas
-    )
-    variation = jnp.abs(before - first) + jnp.abs(last - after)
-    jumps = variation < _JUMP_CONTRAST * jnp.abs(after - before)
-    return jnp.where(jumps, h.astype(dtype) * before, slope)
+    before = values[len(early) - 1]
+    earlier, later = jnp.split(jnp.abs(values - before), [len(early)])
+    # Across a jump the curve can waver, so that each later point may lie on either side.
+    gap = jnp.max(later, axis=0)
+    variation = jnp.max(earlier, axis=0) + jnp.max(jnp.minimum(later, gap - later), axis=0)
+    jumps = variation < _JUMP_CONTRAST * jnp.maximum(gap, jnp.abs(slope - before))
+    return jnp.where(jumps, before, slope)
