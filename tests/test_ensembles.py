@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import isocline as iso
+from isocline._plumbing import row, set_row
 
 from .ensemble_child import STARTS
 from .support import close, named, on_two_hosts, outputs_of, sliced, solve, square
@@ -78,6 +79,16 @@ def test_a_batch_on_a_tpu_has_no_gather_or_scatter(method):
         return set(re.findall(r"stablehlo\.(gather|scatter)", text))
 
     assert operations("tpu") == set() and operations("cuda") == {"gather", "scatter"}
+
+
+def test_complex_rows_are_read_and_written_through_masks(as_on_tpu):
+    def moved(array, source, target):
+        return set_row(array, target, row(array, source))
+
+    arrays = (np.arange(24).reshape(2, 4, 3) * (1 + 2j)).astype(np.complex64)
+    expected = arrays.copy()
+    expected[0, 3], expected[1, 0] = arrays[0, 1], arrays[1, 2]
+    close(jax.vmap(moved)(arrays, np.array([1, 2]), np.array([3, 0])), expected, 0)
 
 
 @pytest.mark.thorough

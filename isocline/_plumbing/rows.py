@@ -41,8 +41,10 @@ def set_row(array: Array, index: ArrayLike, value: Array, axis: int = 0) -> Arra
 
 
 def _may_be_masked(array: Array, index: Any) -> bool:
-    is_real = isinstance(array.dtype, np.dtype) and array.dtype.kind in "biuf"
-    return isinstance(index, jax.core.Tracer) and is_real
+    dtype = array.dtype
+    # A TPU has few operations on complex128.
+    is_served = isinstance(dtype, np.dtype) and (dtype.kind in "biuf" or dtype == np.complex64)
+    return isinstance(index, jax.core.Tracer) and is_served
 
 
 def _sliced(array: Array, index: ArrayLike, *, axis: int) -> Array:

@@ -62,7 +62,7 @@ class Past(NamedTuple):
         """The same polynomial, through other points. Equal ages change nothing."""
         old, new = (jnp.pad(lax.stop_gradient(x), (1, 0)) for x in (self.ages, ages))
         # Each of the old basis polynomials in turn, in the new basis.
-        rows = [jnp.zeros_like(new).at[0].set(1)]
+        rows = [jnp.pad(jnp.ones_like(new[:1]), (0, len(ages)))]
         for m in range(len(ages)):
             raised = jnp.pad(rows[-1][:-1], (1, 0)) * new
             rows.append((raised + (old[m] - new) * rows[-1]) / old[m + 1])
