@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import all_finite, linear_solve, vary_like
+from .._plumbing import all_finite, linear_solve, set_row, vary_like
 from .system import System
 
 # Of a rate, at half the amount. One that is proportional to it keeps 0.5, and its root 0.71.
@@ -45,10 +45,8 @@ class _Drains(NamedTuple):
         leaks = jnp.abs(rate) > _LEAST_LEAK_ULPS * jnp.finfo(rate.dtype).eps * jnp.abs(own)
         shares = jnp.where(leaks & all_finite(drain), drain / rate, 0)
         onward = jnp.sum(jnp.where(source, self.shares, 0), axis=1, keepdims=True) * shares
-        is_slot = (jnp.arange(len(self.shares), dtype=jnp.int32) == slot)[:, None]
         return _Drains(
-            jnp.where(is_slot, source, self.sources),
-            jnp.where(is_slot, shares, self.shares - onward),
+            set_row(self.sources, slot, source), set_row(self.shares - onward, slot, shares)
         )
 
 
