@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import isocline
-from isocline.errors.backends.inspection import in_loops
+from isocline.portability.inspection import in_loops
 
 from .problems import PROBLEMS
 from .report import Results, log, table

@@ -4,7 +4,6 @@ import typing as _typing
 
 from . import _absent, analysis, errors, linalg, plot
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
-from .errors.backends import BackendCheck, BackendReport, Finding, check_backends
 from .errors.tally import Tally, tally
 from .integrate.adjoints import (
     AbstractAdjoint,
@@ -25,17 +24,22 @@ from .integrate.controllers import (
     PIDController,
     StepTo,
 )
-from .integrate.dense import DenseInterpolation
 from .integrate.diffeqsolve import diffeqsolve
 from .integrate.ensembles import ensemble
 from .integrate.events import Event, doses, steady_state_event
-from .integrate.meters import (
+from .integrate.output.dense import DenseInterpolation
+from .integrate.output.progress import (
     AbstractProgressMeter,
     NoProgressMeter,
     TextProgressMeter,
     TqdmProgressMeter,
 )
-from .integrate.paths import (
+from .integrate.output.saveat import SaveAt, SubSaveAt
+from .integrate.solution import Solution
+from .integrate.solve import solve
+from .linalg.sparse.structure import Banded
+from .nonlinear.root_finders import VeryChord, with_stepsize_controller_tols
+from .paths import (
     AbstractGlobalInterpolation,
     AbstractPath,
     CubicInterpolation,
@@ -44,16 +48,10 @@ from .integrate.paths import (
     linear_interpolation,
     rectilinear_interpolation,
 )
-from .integrate.saveat import SaveAt, SubSaveAt
-from .integrate.solution import Solution
-from .integrate.solve import solve
-from .integrate.sparsity import find_sparsity
-from .linalg.sparse.structure import Banded
+from .portability import BackendCheck, BackendReport, Finding, check_backends
 from .solvers.auto import Auto
 from .solvers.base import AbstractAdaptiveSolver, AbstractSolver
-from .solvers.bdf import BDF
-from .solvers.butcher import ButcherTableau, runge_kutta
-from .solvers.esdirk import TRBDF2, AbstractESDIRK, ImplicitEuler, Kvaerno3, Kvaerno4, Kvaerno5
+from .solvers.custom import ButcherTableau, runge_kutta
 from .solvers.explicit import (
     Bosh3,
     Dopri5,
@@ -66,15 +64,24 @@ from .solvers.explicit import (
     Vern7,
     Vern9,
 )
-from .solvers.half import HalfSolver
-from .solvers.imex import KenCarp3, KenCarp4, KenCarp5, Sil3
-from .solvers.implicit import AbstractImplicitSolver
-from .solvers.multi_term import MultiTerm
-from .solvers.radau import Radau5
-from .solvers.root_finders import VeryChord, with_stepsize_controller_tols
+from .solvers.implicit.base import AbstractImplicitSolver
+from .solvers.implicit.bdf import BDF
+from .solvers.implicit.esdirk import (
+    TRBDF2,
+    AbstractESDIRK,
+    ImplicitEuler,
+    Kvaerno3,
+    Kvaerno4,
+    Kvaerno5,
+)
+from .solvers.implicit.imex import KenCarp3, KenCarp4, KenCarp5, Sil3
+from .solvers.implicit.radau import Radau5
 from .solvers.rosenbrock import Rodas3P, Rodas4P, Rodas5P
+from .solvers.step_doubling import HalfSolver
 from .solvers.symplectic import SemiImplicitEuler
-from .solvers.terms import AbstractTerm, ODETerm
+from .system.find_sparsity import find_sparsity
+from .terms.base import AbstractTerm, ODETerm
+from .terms.multi import MultiTerm
 
 __all__ = [
     "BDF",

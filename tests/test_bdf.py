@@ -8,7 +8,7 @@ from numpy.polynomial import Polynomial
 from scipy.linalg import expm
 
 import isocline as iso
-from isocline.solvers.differences import Past
+from isocline.solvers.implicit.divided_differences import Past
 from isocline.solvers.interpolant import Interpolant
 
 from .support import close, linear, solve, solve_fixed

@@ -7,7 +7,7 @@ import pytest
 
 import isocline as iso
 from isocline import RESULTS
-from isocline.integrate.controllers.rough import rough_exp, rough_log
+from isocline.integrate.controllers.fast_math import rough_exp, rough_log
 
 from .support import decay, each_direction, each_family, linear, solve, solve_fixed
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy.interpolate import CubicHermiteSpline, CubicSpline
 
-from isocline.integrate.paths import (
+from isocline.paths import (
     AbstractGlobalInterpolation,
     AbstractPath,
     CubicInterpolation,

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import isocline as iso
-from isocline.solvers.order_conditions import trees
-from isocline.solvers.tableau import read_method
+from isocline.solvers.tableaux.explicit import read_method
+from isocline.solvers.tableaux.order_conditions import trees
 
 from .support import close, decay, falling, height, linear, named, sliced, solve, solve_fixed
 

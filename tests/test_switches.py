@@ -17,16 +17,21 @@ import isocline as iso
 from isocline import analysis, linalg
 from isocline._plumbing import precision, row, rows, set_row
 from isocline.analysis import lyapunov, spectra, time_scales
-from isocline.integrate import lockstep
-from isocline.integrate.adjoints import checkpoints, trail
+from isocline.integrate.adjoints import checkpoints
+from isocline.integrate.adjoints import step_hints as trail
 from isocline.integrate.ensembles import call
-from isocline.integrate.events import search, ties
-from isocline.integrate.paths import piecewise
+from isocline.integrate.events import root_finding as search
+from isocline.integrate.events import simultaneous as ties
+from isocline.integrate.setup import lockstep
 from isocline.linalg.sparse import blocks
 from isocline.linalg.sparse import matrix as sparse
 from isocline.linalg.sparse.structure import structure_of
 from isocline.linalg.systems import inversion, stepping, written_out
-from isocline.solvers import auto, cut, reuse, sparse_mass, stages
+from isocline.paths import piecewise
+from isocline.solvers import auto, stages
+from isocline.solvers.implicit import jacobian_reuse as reuse
+from isocline.system import projection as cut
+from isocline.system import sparse_mass
 
 from .support import close, linear, named, sliced, solve, solve_fixed
 

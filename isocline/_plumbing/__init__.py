@@ -8,10 +8,12 @@ from .arguments import (
     as_any_array,
     as_flag,
     as_integer,
+    as_time_array,
     integer_field,
     one_of,
     require_arguments,
     require_instance,
+    require_real,
 )
 from .arrays import all_finite, irregular, reduce_last
 from .batching import (
@@ -48,6 +50,7 @@ __all__ = [
     "as_any_array",
     "as_flag",
     "as_integer",
+    "as_time_array",
     "differentiated_as",
     "equations",
     "fence",
@@ -71,6 +74,7 @@ __all__ = [
     "repeat",
     "require_arguments",
     "require_instance",
+    "require_real",
     "row",
     "select",
     "set_row",

@@ -104,3 +104,22 @@ def as_any_array(value: Any, name: str) -> np.ndarray | Array:
         raise ValueError(
             f"`{name}` does not form an array. Give numbers, in rows of one length."
         ) from error
+
+
+def as_time_array(times: Any, name: str) -> np.ndarray | Array:
+    """A one-dimensional array of times. Host values stay on the host, with all their digits."""
+    array = as_any_array(times, name)
+    require_real(array, name)
+    if array.ndim != 1:
+        raise ValueError(
+            f"`{name}` must be one-dimensional, but has shape {array.shape}. Pass a list or "
+            "vector of times; for a batch of them, use `jax.vmap`."
+        )
+    return array
+
+
+def require_real(array: np.ndarray | Array, name: str) -> None:
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise ValueError(f"`{name}` must be real, but is complex. Pass its real part.")
+    if not jnp.issubdtype(array.dtype, jnp.number):
+        raise TypeError(f"`{name}` must be a real number or numbers, not {array!r}.")

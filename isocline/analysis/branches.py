@@ -13,13 +13,13 @@ from jaxtyping import PyTree
 from .._plumbing import as_integer, frozen_unless, if_needed, row, select, this_member
 from ..errors import causes
 from ..errors.diagnosis import labels_of
-from ..integrate.buffers import read, unused
+from ..integrate.output.buffers import read, unused
 from ..linalg.core.routes import Method
-from ..solvers.conservation import Laws
-from ..solvers.equilibrium import Rest
-from ..solvers.layout import Layout
-from ..solvers.multi_term import summed
-from ..solvers.terms import ODETerm
+from ..system.conservation_laws import Laws
+from ..system.layout import Layout
+from ..system.steady_state import Rest
+from ..terms.base import ODETerm
+from ..terms.multi import summed
 from .crossings import Crossing, locate
 from .curve import Curve, Point, Trace, follow
 from .model import Model, as_scalar, is_finite

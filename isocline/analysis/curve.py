@@ -11,10 +11,10 @@ from jax import Array, lax
 
 from .._plumbing import any_member, implicit_in, row, select, this_member, vary_like
 from ..errors import causes
-from ..integrate.buffers import write
+from ..integrate.output.buffers import write
 from ..linalg.core.routes import Method
-from ..solvers.equilibrium import Rest, solver_of
-from ..solvers.jacobian import dense_jacobian, linearise
+from ..system.jacobian import dense_jacobian, linearise
+from ..system.steady_state import Rest, solver_of
 from .modes import Modes
 
 _MOST_ITERATIONS = 8

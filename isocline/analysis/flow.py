@@ -12,10 +12,10 @@ from ..integrate.controllers import PIDController
 from ..integrate.diffeqsolve import diffeqsolve
 from ..integrate.solution import Solution
 from ..solvers.base import AbstractSolver
-from ..solvers.directional import linear_map
-from ..solvers.layout import Layout
-from ..solvers.system import System
-from ..solvers.terms import ODETerm
+from ..system.autodiff import linear_map
+from ..system.layout import Layout
+from ..system.system import System
+from ..terms.base import ODETerm
 from .model import as_scalar
 
 # Below this share of the largest, or this many roundings of it, a component may be mere noise.

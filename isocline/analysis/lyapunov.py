@@ -18,13 +18,13 @@ from .._plumbing import as_integer, irregular
 from ..errors import causes
 from ..errors.diagnosis import labels_of
 from ..integrate.events import Event
-from ..integrate.saveat import SaveAt
+from ..integrate.output.saveat import SaveAt
 from ..linalg.core.matrices import diagonal
 from ..linalg.core.routes import Method
 from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
-from ..solvers.layout import Layout
-from ..solvers.system import System
+from ..system.layout import Layout
+from ..system.system import System
 from .flow import Stepping, linearised_term, scale_of
 from .model import Model, as_scalar, is_finite
 from .outcome import Outcome, analysed, first_cause, spoilt, verdict

@@ -11,16 +11,16 @@ from jax import Array
 from jaxtyping import PyTree
 
 from .._plumbing import one_of, vary, varying_axes
-from ..integrate.request import require_scalar_time
+from ..integrate.setup.arguments import require_scalar_time
 from ..linalg.core.routes import Method
 from ..linalg.sparse.structure import Constant
-from ..solvers.flattening import flatten_system
-from ..solvers.layout import Layout
-from ..solvers.multi_term import MultiTerm, summed, term_from
-from ..solvers.states import as_state
-from ..solvers.structuring import require_room, structured
-from ..solvers.system import System
-from ..solvers.terms import ODETerm
+from ..system.dtypes import as_state
+from ..system.flatten import flatten_system
+from ..system.layout import Layout
+from ..system.structure import require_room, structured
+from ..system.system import System
+from ..terms.base import ODETerm
+from ..terms.multi import MultiTerm, summed, term_from
 
 _BALANCING_SWEEPS = 8
 

@@ -14,8 +14,8 @@ from ..errors import causes
 from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import by_parts, size, where
-from ..solvers.conservation import Laws
-from ..solvers.system import System
+from ..system.conservation_laws import Laws
+from ..system.system import System
 from .model import is_finite
 from .outcome import first_cause
 

@@ -14,9 +14,9 @@ from ..linalg.core.routes import Method
 from ..linalg.core.scalars import magnitude
 from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
-from ..solvers.conservation import Laws
-from ..solvers.equilibrium import Rest
-from ..solvers.layout import Layout
+from ..system.conservation_laws import Laws
+from ..system.layout import Layout
+from ..system.steady_state import Rest
 from .flow import Stepping
 from .model import Model, as_scalar, is_finite
 from .modes import ranked

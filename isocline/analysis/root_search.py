@@ -14,11 +14,11 @@ from jax import Array, lax
 
 from .. import linalg
 from .._plumbing import any_member, select, this_member, vary_like
-from ..integrate.nonnegative import at_least_zero
 from ..linalg.core.routes import Method
 from ..linalg.systems.stepping import magnitude_times, times
-from ..solvers.equilibrium import Rest, solver_of
-from ..solvers.jacobian import dense_jacobian
+from ..system.jacobian import dense_jacobian
+from ..system.nonnegative import at_least_zero
+from ..system.steady_state import Rest, solver_of
 
 _PLAIN, _FLOWING, _DAMPED, _GIVEN_UP = np.arange(4, dtype=np.int32)
 # The next correction may be this share of a step; flowing steps aim at the second.

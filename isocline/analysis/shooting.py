@@ -14,12 +14,12 @@ from jax import Array, lax
 from .. import linalg
 from .._plumbing import any_member, implicit_in, row, select, this_member, vary_like
 from ..errors import is_successful
-from ..integrate.saveat import SaveAt
+from ..integrate.output.saveat import SaveAt
 from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
 from ..linalg.systems.stepping import times
-from ..solvers.consistency import slope_at
-from ..solvers.equilibrium import Rest, solver_of
+from ..system.consistent_init import slope_at
+from ..system.steady_state import Rest, solver_of
 from .flow import Stepping, linearised_term, plain_term, scale_of
 
 _MOST_ITERATIONS, _LEAST_DAMPING = 40, 1 / 64

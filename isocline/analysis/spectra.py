@@ -12,10 +12,10 @@ from .._plumbing import as_integer, frozen_unless, implicit_in, one_of, transpos
 from ..errors import causes
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import by_parts, divide, magnitude, size, where
-from ..solvers.directional import linear_map
-from ..solvers.jacobian import dense_jacobian
-from ..solvers.layout import Layout
-from ..solvers.system import System
+from ..system.autodiff import linear_map
+from ..system.jacobian import dense_jacobian
+from ..system.layout import Layout
+from ..system.system import System
 from .arnoldi import Search, arnoldi
 from .model import Model, is_finite
 from .modes import Modes, ranked, reordered

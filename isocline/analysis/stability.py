@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from .._plumbing import require_instance
 from ..linalg.core.scalars import divide, size, where
 from ..solvers.base import AbstractSolver
-from ..solvers.half import HalfSolver
-from ..solvers.tableau import RosenbrockTableau
+from ..solvers.step_doubling import HalfSolver
+from ..solvers.tableaux.explicit import RosenbrockTableau
 
 # In a rational function, a coefficient of the numerator this small beside the denominator's last
 # one is the rounding of the tableau.

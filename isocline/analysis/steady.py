@@ -10,13 +10,13 @@ from jaxtyping import PyTree
 from .._plumbing import as_integer, frozen_unless
 from ..errors import causes
 from ..errors.diagnosis import labels_of
-from ..integrate.nonnegative import as_mask
 from ..linalg.core.matrices import entry
 from ..linalg.core.routes import Method
-from ..solvers.conservation import Laws
-from ..solvers.equilibrium import Rest
-from ..solvers.jacobian import dense_jacobian
-from ..solvers.states import spread_over_state
+from ..system.conservation_laws import Laws
+from ..system.dtypes import spread_over_state
+from ..system.jacobian import dense_jacobian
+from ..system.nonnegative import as_mask
+from ..system.steady_state import Rest
 from .model import Model, is_finite
 from .modes import Modes
 from .outcome import Outcome, analysed, first_cause, spoilt, verdict

@@ -17,10 +17,10 @@ from ..errors.diagnosis import labels_of, name_of
 from ..integrate.solution import Solution
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import magnitude, size, squared, where
-from ..solvers.conservation import Laws
 from ..solvers.explicit import Tsit5
-from ..solvers.jacobian import dense_jacobian
-from ..solvers.system import System
+from ..system.conservation_laws import Laws
+from ..system.jacobian import dense_jacobian
+from ..system.system import System
 from .model import Model
 from .modes import Modes, Reduced, reordered
 from .outcome import Outcome, analysed, spoilt, verdict

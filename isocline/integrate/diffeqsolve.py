@@ -9,15 +9,15 @@ from .._plumbing import require_instance
 from ..errors.diagnosis import thrown
 from ..errors.raising import throws
 from ..solvers.base import AbstractSolver
-from ..solvers.terms import AbstractTerm
+from ..terms.base import AbstractTerm
 from .adjoints import AbstractAdjoint, RecursiveCheckpointAdjoint
 from .controllers import AbstractStepSizeController, ConstantStepSize
 from .events import Event
-from .meters import AbstractProgressMeter, NoProgressMeter
-from .request import Resumption, make_request
+from .output.progress import AbstractProgressMeter, NoProgressMeter
+from .output.saveat import SaveAt
 from .route import Choice
 from .run import run
-from .saveat import SaveAt
+from .setup.arguments import Resumption, make_request
 from .solution import Solution
 
 

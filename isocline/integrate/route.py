@@ -13,15 +13,15 @@ from jax import Array
 
 from .._plumbing import Traced, as_flag, equations, is_product
 from .._plumbing.routes import Reporter
-from ..errors.backends.places import place_of
 from ..native import Unsupported
 from ..native.jaxprs import type_of
 from ..native.operations import LIBRARY_FUNCTIONS
 from ..native.rules.matrices import is_sparse
+from ..portability.places import place_of
 from .adjoints import AbstractAdjoint
 from .adjoints.discrete import DiscreteAdjoint
-from .attempts import AttemptLog
-from .plan import Plan
+from .output.step_log import AttemptLog
+from .setup.integrator import Plan
 
 # XLA has vector code for `exp` and its like, tiles large products, and shares large arrays between
 # cores. It wins from about these many in one evaluation of a field with no scalar arithmetic.

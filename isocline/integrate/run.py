@@ -13,17 +13,17 @@ from .._plumbing.routes import routed
 from .._plumbing.schedules import Schedule
 from ..errors import RESULTS, causes
 from ..native import Unsupported
-from ..solvers.compiled import for_compiled_route
+from ..system.compiled import for_compiled_route
 from .adjoints import AbstractAdjoint
-from .breaks import ended_at_jump
 from .controllers.base import ControllerState
-from .plan import Outputs, Plan
-from .planning import make_plan
-from .postmortem import diagnose, parameters_in
-from .problem import Progress
-from .request import Request
+from .diagnose import diagnose, parameters_in
+from .loop.discontinuities import ended_at_jump
+from .loop.state import Progress
+from .output.saveat import is_sub
 from .route import Choice, Route
-from .saveat import is_sub
+from .setup.arguments import Request
+from .setup.build import make_plan
+from .setup.integrator import Outputs, Plan
 from .solution import Solution
 
 

@@ -9,9 +9,9 @@ from jaxtyping import PyTree
 
 from ..errors import RESULTS, SolverError, is_okay
 from ..errors.diagnosis import Diagnosis
-from .attempts import Attempts
-from .dense import DenseInterpolation
-from .paths import AbstractPath
+from ..paths import AbstractPath
+from .output.dense import DenseInterpolation
+from .output.step_log import Attempts
 from .route import Route
 from .summary import summary
 

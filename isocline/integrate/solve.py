@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from .._plumbing import as_time_array
 from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
-from ..solvers.multi_term import term_from
-from ..solvers.states import as_state
-from ..solvers.terms import AbstractTerm, ODETerm
+from ..system.dtypes import as_state
+from ..terms.base import AbstractTerm, ODETerm
+from ..terms.multi import term_from
 from .controllers import PIDController
 from .diffeqsolve import diffeqsolve
-from .saveat import SaveAt
+from .output.saveat import SaveAt
 from .solution import Solution
-from .time import as_time_array
 
 _DOUBLE_RTOL, _SINGLE_RTOL = 1e-6, 1e-4
 # A trace species can steer a whole reaction. But a far smaller share would stall on a jump from

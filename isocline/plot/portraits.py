@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..integrate.solution import Solution
-from ..solvers.layout import Layout
-from ..solvers.multi_term import summed, term_from
-from ..solvers.states import as_state
+from ..system.dtypes import as_state
+from ..system.layout import Layout
+from ..terms.multi import summed, term_from
 from .columns import Component, columns_of, index_of, series_of, states_of
 from .figures import Axes, axes_or_new
 

@@ -1,1 +1,1 @@
-"""Terms and steppers: what is solved, and how one step is taken."""
+"""The methods: how one step is taken. Each family has one stepper, driven by its tableaux."""

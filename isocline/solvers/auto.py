@@ -10,13 +10,13 @@ from jax.typing import ArrayLike
 
 from .._plumbing import frozen_unless, this_member, when
 from ..linalg.systems.stepping import times
+from ..system.jacobian import linearise
+from ..system.projection import Cut
+from ..system.system import System
 from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Forecast, Interior, Span, Work
-from .cut import Cut
 from .explicit import AbstractExplicitRungeKutta, Tsit5
-from .jacobian import linearise
 from .rosenbrock import AbstractRosenbrock, Rodas5P
-from .switching import Choice, Fastest, ratio
-from .system import System
+from .stiffness_detection import Choice, Fastest, ratio
 
 _LARGEST_SWITCHED = 2000  # states; beyond it a dense Jacobian is out of the question
 

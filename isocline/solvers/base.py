@@ -12,11 +12,11 @@ from jaxtyping import PyTree
 from .._plumbing import valued_as
 from ..errors import RESULTS, causes
 from ..linalg.sparse.gmres import GMRES
-from .cut import Cut
+from ..system.mass import Noise
+from ..system.projection import Cut
+from ..system.system import System
 from .interpolant import LocalInterpolation
-from .mass import Noise
-from .resuming import SolverState
-from .system import System
+from .warm_start import SolverState
 
 
 class Work(NamedTuple):
@@ -111,7 +111,7 @@ class AbstractSolver(eqx.Module):
 
     def init(self, terms: Any, t0: ArrayLike, t1: ArrayLike, y0: PyTree, args: Any) -> SolverState:
         """The `solver_state` for a first `step` from `y0`."""
-        from . import by_hand  # which builds on every stepper
+        from . import manual_step as by_hand
 
         return by_hand.init(self, terms, t0, t1, y0, args)
 
@@ -131,13 +131,13 @@ class AbstractSolver(eqx.Module):
             The new state; its error estimate, or None; the keywords that `interpolation_cls`
             takes beside `t0` and `t1`; the next `solver_state`; and a member of `RESULTS`.
         """
-        from . import by_hand
+        from . import manual_step as by_hand
 
         return by_hand.step(self, terms, t0, t1, y0, args, solver_state, made_jump)
 
     def func(self, terms: Any, t0: ArrayLike, y0: PyTree, args: Any) -> PyTree:
         """The vector field, with all its terms added up."""
-        from . import by_hand
+        from . import manual_step as by_hand
 
         return by_hand.func(self, terms, t0, y0, args)
 

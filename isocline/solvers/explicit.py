@@ -9,6 +9,7 @@ import equinox as eqx
 from jax import Array
 
 from .._plumbing import select
+from ..system.system import System
 from .base import (
     AbstractAdaptiveSolver,
     AbstractTableauSolver,
@@ -19,8 +20,7 @@ from .base import (
     unless_outside,
 )
 from .stages import Index, Stages, entry, extend
-from .system import System
-from .tableau import ExplicitTableau, explicit_tableau
+from .tableaux.explicit import ExplicitTableau, explicit_tableau
 
 
 class AbstractExplicitRungeKutta(AbstractTableauSolver):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from .layout import Layout
+from ..system.layout import Layout
 
 
 class Interpolant(NamedTuple):

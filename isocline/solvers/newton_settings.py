@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..nonlinear.newton import Newton
+from ..system.dtypes import spread_over_state
+from ..system.system import System
 from .base import AbstractSolver
-from .newton import Newton
-from .states import spread_over_state
-from .system import System
 
 _ADAPTIVE_ITERATIONS, _FIXED_ITERATIONS = 7, 50
 

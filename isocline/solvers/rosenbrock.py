@@ -12,6 +12,9 @@ from jax.typing import ArrayLike
 
 from ..errors import causes
 from ..linalg.systems.stepping import Factorisation, factorise
+from ..system.jacobian import Linearisation, linearise
+from ..system.mass import noise_of
+from ..system.system import System
 from .base import (
     AbstractAdaptiveSolver,
     AbstractTableauSolver,
@@ -22,12 +25,9 @@ from .base import (
     direct_only,
     unless_outside,
 )
-from .held import LastStage, held_error
-from .jacobian import Linearisation, linearise
-from .mass import noise_of
 from .stages import Index, Stages, entry, extend
-from .system import System
-from .tableau import RosenbrockTableau, rosenbrock_tableau
+from .stale_jacobian import LastStage, held_error
+from .tableaux.explicit import RosenbrockTableau, rosenbrock_tableau
 
 _SINGULAR_ULPS = 8
 

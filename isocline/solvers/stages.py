@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._plumbing import repeat, row, set_row
-from .system import System
+from ..system.system import System
 
 # Stages are rolled if their copies of the field would hold more primitive operations than this.
 _MOST_OPERATIONS_WRITTEN_OUT = 600

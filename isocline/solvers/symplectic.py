@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from ..system.layout import Layout
+from ..system.system import System
+from ..terms.base import ODETerm
+from ..terms.multi import require_terms, summed
 from .base import AbstractSolver, Attempt, Interior, Span, Work
-from .layout import Layout
-from .multi_term import require_terms, summed
-from .system import System
-from .terms import ODETerm
 
 
 class SemiImplicitEuler(AbstractSolver):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import isocline as iso
-from isocline.errors.backends.inspection import collectives_in_loops
+from isocline.portability.inspection import collectives_in_loops
 
 from ..support import TPU_STAGE, needs_libtpu, sliced
 from .cases import CASES, SHARDED, VARIANTS

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import isocline as iso
-from isocline.errors.backends import tpu
+from isocline.portability import tpu
 
 from ..support import COMPILES_FOR_TPU, TPU_STAGE, needs_libtpu
 from .cases import training_step

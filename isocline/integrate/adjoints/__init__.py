@@ -1,9 +1,9 @@
 """How the derivatives of a solve are computed."""
 
-from .at_rest import ImplicitAdjoint
 from .backsolve import BacksolveAdjoint, adjoint_rms_seminorm
 from .base import AbstractAdjoint
 from .discrete import DirectAdjoint, ForwardMode, RecursiveCheckpointAdjoint
+from .implicit import ImplicitAdjoint
 from .interpolating import InterpolatingAdjoint
 from .sensitivity import ForwardSensitivity
 

@@ -8,15 +8,15 @@ from jax import Array, lax
 
 from ..._plumbing import Traced, require_instance
 from ...solvers.base import AbstractSolver
+from ..common.time import Time
+from ..common.tstops import GivenTimes
 from ..controllers import AbstractStepSizeController, ConstantStepSize
 from ..controllers.clip import split_times, unclipped
 from ..controllers.tolerance import rms_norm
-from ..plan import Plan
-from ..recorders import AtTimes, Recorder, Recording
-from ..request import step_limit
-from ..stops import GivenTimes
-from ..time import Time
-from .backward import AbstractBackwardAdjoint
+from ..output.recorders import AtTimes, Recorder, Recording
+from ..setup.arguments import step_limit
+from ..setup.integrator import Plan
+from .adjoint_ode import AbstractBackwardAdjoint
 from .continuous import (
     Method,
     save_times,

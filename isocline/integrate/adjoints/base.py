@@ -14,8 +14,8 @@ from ..._plumbing import varying_axes
 from ..._plumbing.derivatives import Indices, Leaves, Sweeps, as_function_of, differentiable
 from ..._plumbing.schedules import Schedule
 from ...errors import causes
-from ..plan import Outputs, Plan
-from ..problem import Progress
+from ..loop.state import Progress
+from ..setup.integrator import Outputs, Plan
 
 # Rebuilds a plan from the arrays that are being differentiated.
 PlanOf = Callable[[Leaves], Plan]

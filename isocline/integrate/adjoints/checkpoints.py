@@ -10,8 +10,8 @@ from jax import Array
 
 from ..._plumbing import row
 from ...solvers.base import Work
-from ..buffers import read, write
-from ..problem import RUNNING, Position, Progress
+from ..loop.state import RUNNING, Position, Progress
+from ..output.buffers import read, write
 
 # By default checkpoints take this much memory, within the two counts, and never more than the most.
 _USUAL_BYTES, _USUAL_COUNTS = 2**17, (64, 1024)

@@ -13,20 +13,20 @@ from ..._plumbing import Traced, select, vary_like
 from ...errors import causes
 from ...errors.raising import guard
 from ...solvers.base import AbstractSolver
-from ...solvers.system import Cascade
-from ...solvers.terms import ODETerm
+from ...system.system import Cascade
+from ...terms.base import ODETerm
+from ..common.time import Time
+from ..common.tstops import GivenTimes
 from ..controllers import AbstractStepSizeController, PIDController
 from ..controllers.tolerance import rms_norm
-from ..plan import Outputs, Plan
-from ..planning import make_plan
-from ..problem import Progress
-from ..recorders import AtTimes, Recording
-from ..request import Request
-from ..saveat import SubSaveAt
-from ..stops import GivenTimes
-from ..time import Time
+from ..loop.state import Progress
+from ..output.recorders import AtTimes, Recording
+from ..output.saveat import SubSaveAt
+from ..setup.arguments import Request
+from ..setup.build import make_plan
+from ..setup.integrator import Outputs, Plan
 from .base import floating
-from .trail import Guided
+from .step_hints import Guided
 
 Tree = TypeVar("Tree")
 

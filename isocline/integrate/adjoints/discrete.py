@@ -11,16 +11,16 @@ from ..._plumbing import integer_field, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...errors.raising import guard
-from ...solvers.system import ByEntry
-from ..buffers import write
-from ..loop import until_done
-from ..plan import Origin, Outputs, Plan
-from ..problem import Position, Progress
-from ..recorders import Recording, StepRecorder
+from ...system.system import ByEntry
+from ..loop.loop import until_done
+from ..loop.state import Position, Progress
+from ..output.buffers import write
+from ..output.recorders import Recording, StepRecorder
+from ..setup.integrator import Origin, Outputs, Plan
 from .base import AbstractSweepingAdjoint, PlanOf, floating
 from .checkpoints import Checkpoint, Tape, share_out
-from .reversal import Cotangents, Route, reverse
-from .script import advance_by, script_of
+from .replay import advance_by, script_of
+from .reverse_sweep import Cotangents, Route, reverse
 
 Tree = TypeVar("Tree")
 

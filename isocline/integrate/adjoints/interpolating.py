@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..dense import piece_at
-from ..plan import Plan
-from ..recorders import Pieces, Recorder, Recording
-from ..request import NO_STEP_LIMIT
-from ..time import Time
-from .backward import AbstractBackwardAdjoint
+from ..common.time import Time
+from ..output.dense import piece_at
+from ..output.recorders import Pieces, Recorder, Recording
+from ..setup.arguments import NO_STEP_LIMIT
+from ..setup.integrator import Plan
+from .adjoint_ode import AbstractBackwardAdjoint
 
 
 class InterpolatingAdjoint(AbstractBackwardAdjoint):

@@ -13,9 +13,9 @@ from jax import Array, lax
 from ..._plumbing import vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
-from ...solvers.layout import Layout
-from ..plan import Outputs, Plan
-from ..problem import Progress
+from ...system.layout import Layout
+from ..loop.state import Progress
+from ..setup.integrator import Outputs, Plan
 from .base import AbstractSweepingAdjoint, PlanOf
 from .continuous import (
     Method,

@@ -11,10 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ...solvers.base import AbstractSolver, Forecast
-from ...solvers.mass import Noise
-from ...solvers.system import System
-from ..faults import Fault
-from ..time import Interval
+from ...system.mass import Noise
+from ...system.system import System
+from ..common.input_checks import Fault
+from ..common.time import Interval
 
 _UNCONTROLLED_SHARE = 1e-3
 

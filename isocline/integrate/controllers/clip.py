@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._plumbing import require_instance
-from ..stops import GivenTimes
-from ..time import Time, as_time_array
+from ..._plumbing import as_time_array, require_instance
+from ..common.time import Time
+from ..common.tstops import GivenTimes
 from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController, Control, Setting
 from .pid import PIDController
 

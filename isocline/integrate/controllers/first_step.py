@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import reduce_last
-from ...solvers.system import System
-from ..time import Interval
+from ...system.system import System
+from ..common.time import Interval
 from .tolerance import Tolerance
 
 # So that a quiet start does not skip what the field does next.

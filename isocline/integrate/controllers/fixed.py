@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..._plumbing import as_time_array
 from ...errors import causes
-from ..faults import Fault, fault_where
-from ..time import Time, as_time_array
+from ..common.input_checks import Fault, fault_where
+from ..common.time import Time
 from .base import AbstractStepSizeController, Control, Setting, Trial, Verdict
 
 

@@ -15,14 +15,14 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from ..._plumbing import as_flag, require_arguments, select
+from ..._plumbing import as_flag, as_time_array, require_arguments, select
 from ...errors import causes
-from ...solvers.system import System
-from ..faults import Fault, fault_where
-from ..time import Interval, as_time_array
+from ...system.system import System
+from ..common.input_checks import Fault, fault_where
+from ..common.time import Interval
 from .base import AbstractAdaptiveStepSizeController, Control, Setting, Trial, Verdict
+from .fast_math import at_least, at_most, rough_exp, rough_log
 from .first_step import estimate_first_step
-from .rough import at_least, at_most, rough_exp, rough_log
 from .tolerance import Tolerance, rms_norm
 
 # An error ratio below this says nothing more about the trend of the errors.

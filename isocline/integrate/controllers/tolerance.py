@@ -10,11 +10,11 @@ from jaxtyping import PyTree
 
 from ..._plumbing import Traced
 from ...errors import causes
-from ...solvers.layout import Layout
-from ...solvers.mass import Noise
-from ...solvers.states import spread_over_state
-from ..faults import Fault, fault_where
-from .rough import at_least
+from ...system.dtypes import spread_over_state
+from ...system.layout import Layout
+from ...system.mass import Noise
+from ..common.input_checks import Fault, fault_where
+from .fast_math import at_least
 
 
 def rms_norm(tree: PyTree) -> Array:

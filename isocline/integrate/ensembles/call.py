@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 
 from ..._plumbing import as_integer, is_outside_transformations, require_arguments, require_instance
 from ..._plumbing.snapshot import Snapshot
-from ..meters import AbstractProgressMeter, NoProgressMeter
+from ..output.progress import AbstractProgressMeter, NoProgressMeter
 from .chunks import on_one_device, size_of
 from .cores import over_cores
 from .devices import mesh_around, over_devices

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from ..._plumbing import equations, vary_like
 from ..._plumbing.schedules import chunked, joined
-from ..meters import AbstractProgressMeter
+from ..output.progress import AbstractProgressMeter
 
 
 def size_of(batch: PyTree) -> int:

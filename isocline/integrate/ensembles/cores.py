@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..meters import AbstractProgressMeter, NoProgressMeter
+from ..output.progress import AbstractProgressMeter, NoProgressMeter
 from .chunks import chunk_by_chunk, size_of
 
 # Each core takes several tasks, so that none is left with the slow members, of at least this size.

@@ -14,7 +14,7 @@ from ..._plumbing.schedules import padded
 from ..._plumbing.snapshot import Snapshot
 from ...errors.ledger import Ledger
 from ...errors.raising import guard
-from ..meters import AbstractProgressMeter, NoProgressMeter
+from ..output.progress import AbstractProgressMeter, NoProgressMeter
 from .chunks import chunk_by_chunk, size_of
 
 _CLOSES_OVER_MESH = (

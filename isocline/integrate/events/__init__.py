@@ -1,6 +1,6 @@
 """Events: finding where conditions are met, and acting there."""
 
+from .builtin import doses, steady_state_event
 from .event import Event
-from .ready_made import doses, steady_state_event
 
 __all__ = ["Event", "doses", "steady_state_event"]

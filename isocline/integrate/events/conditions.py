@@ -24,10 +24,10 @@ from ..._plumbing import (
     vary_like,
     when,
 )
-from ...solvers.directional import all_derivatives
-from ...solvers.layout import Layout
-from ...solvers.system import System
-from ..nonnegative import at_least_zero
+from ...system.autodiff import all_derivatives
+from ...system.layout import Layout
+from ...system.nonnegative import at_least_zero
+from ...system.system import System
 from .event import Entry, KnownTimes, Watchlist
 
 _REAL, _BOOLEAN, _TIMED = range(3)

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..._plumbing import as_integer, require_instance
-from ..time import Time, as_time_array
+from ..._plumbing import as_integer, as_time_array, require_instance
+from ..common.time import Time
 
 _DIRECTIONS = {None: 0, True: 1, False: -1}
 

@@ -9,9 +9,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from ..._plumbing import select
-from ...solvers.layout import Layout
-from ..buffers import unused, write
-from ..recorders import Reach, Recorder, Recording, Step
+from ...system.layout import Layout
+from ..output.buffers import unused, write
+from ..output.recorders import Reach, Recorder, Recording, Step
 from .conditions import Conditions
 
 

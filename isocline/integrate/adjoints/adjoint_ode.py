@@ -1,0 +1,268 @@
+"""Gradients from the adjoint equation, solved backwards under error control.
+
+The cotangents λ of the state and μ of the parameters obey λ' = −λ f_y and μ' = −λ f_p, and λ jumps
+at each save time: Cao, Li, Petzold & Serban (2003), SIAM J. Sci. Comput. 24, 1076-1089.
+
+A DAE is taken as the ODE for its differential part P y, on which the rest depends.
+"""
+
+import abc
+import dataclasses
+import functools
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._plumbing import Traced, select, vary_like
+from ..._plumbing.derivatives import Leaves, as_function_of
+from ...errors import causes
+from ...system.consistent_init import Fibre
+from ..common.time import Time
+from ..controllers import StepTo
+from ..loop.state import Progress
+from ..output.recorders import Recorder, Recording
+from ..setup.integrator import Outputs, Plan
+from .base import PlanOf
+from .continuous import (
+    DRIFTED,
+    Method,
+    cascade_of,
+    last_time,
+    outputs_from,
+    require_fixed_jumps,
+    start_of,
+    times_reached,
+    typical_size,
+    unless_failed,
+)
+from .sensitivity import AbstractContinuousAdjoint
+from .step_hints import Trail, TrailRecorder
+
+# A backward solve has lost the solution if it misses by this many tolerances, and half its digits.
+_MOST_DRIFT = 100
+# The absolute tolerance of λ and μ, as a share of their typical size times the relative one.
+_ABSOLUTE_SHARE = 1e-2
+
+
+class _Tape(NamedTuple):
+    counts: list[Array]  # of the save times reached
+    own: list[Recording]  # from the adjoint's own recorders
+    trail: Trail
+
+
+class _Stops(NamedTuple):
+    """The times at which the backward solve halts, with what it finds there."""
+
+    t: Time
+    y: Array
+    jump: Array  # of λ
+
+
+class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
+    _retraces: ClassVar[bool]  # whether the state is solved for again, backwards
+
+    @abc.abstractmethod
+    def _recorders(self, plan: Plan) -> list[Recorder]:
+        """What it keeps of the solve."""
+
+    @abc.abstractmethod
+    def _saved(
+        self, plan: Plan, own: list[Recording], which: int, times: Time
+    ) -> tuple[Array, Array]:
+        """The states at the times of the user's recorder `which`, and their rates."""
+
+    @abc.abstractmethod
+    def _at_end(self, plan: Plan, own: list[Recording], t: Time, y: Array) -> tuple[Array, Array]:
+        """The same for the last state."""
+
+    @abc.abstractmethod
+    def _recall(self, plan: Plan, own: list[Recording], t: Array, retraced: Array) -> Array:
+        """The state at any time. `retraced` is empty unless the adjoint `_retraces`."""
+
+    def _throws(self, plan: Plan) -> bool:
+        return plan.throw
+
+    def _method(self, plan: Plan) -> Method:
+        return Method.like(plan)
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
+        if isinstance(self._method(plan).controller, StepTo):
+            raise ValueError(
+                f"`adjoint={type(self).__name__}()` cannot follow `StepTo` backwards. Use the "
+                "default adjoint, which is exact for fixed steps."
+            )
+
+    def record(self, plan: Plan) -> tuple[Outputs, Progress, _Tape]:
+        users = plan.problem.recorders
+        problem = dataclasses.replace(
+            plan.problem, recorders=[*users, *self._recorders(plan), TrailRecorder()]
+        )
+        origin = plan.origin()
+        end, recordings = dataclasses.replace(plan, problem=problem).run(origin)
+        outputs = plan.finish(origin, end.position, end.accepted, recordings)
+        counts = [recording.filled for recording in recordings[: len(users)]]
+        return outputs, end, _Tape(counts, recordings[len(users) : -1], recordings[-1].entries)
+
+    def pull(
+        self,
+        plan_of: PlanOf,
+        parameters: Leaves,
+        end: Progress,
+        tape: _Tape,
+        cotangents: Outputs,
+        needed: Array,
+    ) -> Leaves:
+        plan = plan_of(parameters)
+        require_fixed_jumps(plan, parameters)
+        direct, stops = self._stops(plan_of, parameters, end, tape, cotangents)
+        # A member whose gradient is not needed has nowhere to go.
+        stops = stops._replace(t=select(needed, stops.t, end.position.t))
+        system = plan.setting.system
+        constants = [*system.field.constants, *jax.tree.leaves(system.mass)]
+        in_field = tuple(i for i, p in enumerate(parameters) if any(p is c for c in constants))
+
+        def field_of(chosen: Leaves, t: Array, y: Array, differential: Array) -> Array:
+            moved = as_function_of(plan_of, parameters, in_field)(chosen)
+            value = moved.setting.system.field(t, _state(moved, t, y, differential))
+            return system.differential_rows(value)
+
+        def start(parameters: Leaves) -> tuple[Array, Array]:
+            moved = plan_of(parameters)
+            y0, t0 = start_of(moved)
+            return moved.setting.system.times_mass(y0), t0
+
+        chosen = [parameters[i] for i in in_field]
+        costate, gradients, status = self._sweep(plan, tape, field_of, chosen, stops)
+        _, through_start = jax.vjp(start, parameters)
+        by_t0 = -jnp.sum(costate * system.times_mass(plan.origin().slope))
+        results = list(map(jnp.add, direct, *through_start((costate, by_t0))))
+        for i, gradient in zip(in_field, gradients):
+            results[i] += gradient
+        return unless_failed(results, jnp.where(needed, status, causes.NONE), self._throws(plan))
+
+    def _stops(
+        self, plan_of: PlanOf, parameters: Leaves, end: Progress, tape: _Tape, cotangents: Outputs
+    ) -> tuple[Leaves, _Stops]:
+        """The cotangents that bypass the state, and the stops from the last to the first."""
+        plan = plan_of(parameters)
+        interval, reached, y0 = plan.setting.interval, end.position, plan.setting.y0
+
+        def times_of(plan: Plan) -> list[Time]:
+            return [*times_reached(plan, end, tape.counts), last_time(plan, end).at(None)]
+
+        times = times_of(plan)
+        saved = [self._saved(plan, tape.own, which, ts) for which, ts in enumerate(times[:-1])]
+        saved.append(self._at_end(plan, tape.own, reached.t, reached.y))
+        states = [jnp.where(jnp.isfinite(ys), ys, reached.y[None]) for ys, _ in saved]
+
+        def outputs(parameters: Leaves, differentials: list[Array]) -> Outputs:
+            moved = plan_of(parameters)
+            at = jax.vmap(functools.partial(_state, moved))
+            varied = map(at, [ts.value for ts in times], states, differentials)
+            *ys, last = (
+                ys
+                + now.since(then).astype(ys.dtype)[:, None]
+                * jnp.nan_to_num(rates, posinf=0, neginf=0)
+                for ys, (_, rates), now, then in zip(varied, saved, times_of(moved), times)
+            )
+            return outputs_from(moved, end, tape.counts, ys, last[0])
+
+        differentials = list(map(jax.vmap(plan.setting.system.times_mass), states))
+        direct, jumps = jax.vjp(outputs, parameters, differentials)[1](cotangents)
+        counts = [*tape.counts, 1]
+        jumps = [jnp.where((jnp.arange(len(j)) < n)[:, None], j, 0) for j, n in zip(jumps, counts)]
+        start = _Stops(interval.start.at(None), y0[None], jnp.zeros_like(y0)[None])
+        stops = jax.tree.map(
+            lambda *parts: jnp.concatenate(parts), start, *map(_Stops, times, states, jumps)
+        )
+        order = jnp.argsort(interval.distance(interval.start, stops.t), stable=True)[::-1]
+        return direct, jax.tree.map(lambda leaf: leaf[order], stops)
+
+    def _sweep(
+        self, plan: Plan, tape: _Tape, field_of: Any, parameters: Leaves, stops: _Stops
+    ) -> tuple[Array, Leaves, Array]:
+        """λ and μ at the start, and the status."""
+        method, interval, trail = (
+            self._method(plan),
+            plan.setting.interval,
+            lax.stop_gradient(tape.trail),
+        )
+        retraced = slice(None if self._retraces else 0)
+        # λ and μ are measured in units that make the loss, the state and the parameters of size 1.
+        state_units, most_drift = jnp.ones_like(trail.peak), None
+        if (tolerances := lax.stop_gradient(method.tolerances(plan))) is not None:
+            rtol, atol = tolerances
+            accuracy = _relative_accuracy(rtol, atol, trail.peak)
+            state_units = jnp.maximum(trail.peak, atol / accuracy)
+            state_units = jnp.where(state_units > 0, state_units, 1)
+            least, count = _ABSOLUTE_SHARE * accuracy, len(parameters)
+            method = method.with_tolerances(
+                (rtol[retraced], accuracy, [accuracy] * count),
+                (atol[retraced], least / state_units, [least] * count),
+            )
+            if self._retraces and (forward := Method.like(plan).tolerances(plan)) is not None:
+                rtol, atol = map(jnp.maximum, tolerances, forward)
+                share = jnp.maximum(_MOST_DRIFT * rtol, jnp.sqrt(rtol))
+                most_drift = _MOST_DRIFT * atol + share * trail.peak
+        size = lax.stop_gradient(jnp.max(jnp.abs(stops.jump) * state_units[None]))
+        size = jnp.where((size > 0) & jnp.isfinite(size), size, 1)
+        units = lax.stop_gradient([typical_size(p) for p in parameters])
+
+        def field(t: Array, y: Array, costate: Array, _: Leaves) -> tuple[Array, Array, Leaves]:
+            state = self._recall(plan, tape.own, t, y)
+            slope, pullback = jax.vjp(
+                lambda p, x: field_of(p, t, state, x),
+                parameters,
+                plan.setting.system.times_mass(state),
+            )
+            by_parameters, by_state = pullback(vary_like(-costate, slope))
+            return slope[: y.size], by_state, list(map(jnp.multiply, by_parameters, units))
+
+        if self._retraces:
+            cascade = cascade_of(plan, (False, True))
+        else:
+            recalled = Traced(
+                lambda t: self._recall(plan, tape.own, t, stops.y[0]), interval.start.value
+            )
+            cascade = cascade_of(plan, (True,), recalled)
+
+        def to_stop(carry: tuple, stop: _Stops) -> tuple[tuple, None]:
+            t, state, status = carry
+            aim, marks = select(status == causes.NONE, stop.t, t), trail.ahead_of(t, interval)
+            _, (y, costate, gradients), outcome = method.solve(
+                field, state, t, aim, [], interval.eps, marks, cascade=cascade
+            )
+            if most_drift is not None:
+                is_lost = jnp.any(jnp.abs(y - stop.y) > most_drift)
+                outcome = jnp.where(is_lost & (outcome == causes.NONE), DRIFTED, outcome)
+            state = (stop.y[: y.size], costate + stop.jump / size, gradients)
+            return (aim, state, jnp.where(status == causes.NONE, outcome, status)), None
+
+        y = stops.y[0]
+        state = (
+            y[retraced],
+            jnp.zeros_like(y),
+            list(map(jnp.zeros_like, parameters)),
+        )
+        start = vary_like((stops.t.at(0), state, jnp.asarray(causes.NONE)), y)
+        (_, (_, costate, gradients), status), _ = lax.scan(to_stop, start, stops)
+        gradients = [g * (size / unit).astype(g.dtype) for g, unit in zip(gradients, units)]
+        return costate * size, gradients, status
+
+
+def _state(plan: Plan, t: Array, y: Array, differential: Array) -> Array:
+    """The state `y`, as a function of the plan and of its `differential` part."""
+    system, interval = plan.setting.system, plan.setting.interval
+    if system.mass is None:
+        return differential
+    return Fibre(system, t, interval.probe, differential).known_to_be(y)
+
+
+def _relative_accuracy(rtol: Array, atol: Array, peak: Array) -> Array:
+    """The tightest tolerance asked of any component, relative to its size."""
+    loosest = jnp.where(jnp.any(rtol > 0), jnp.max(rtol), 1e-6)
+    tightest = jnp.nanmin(rtol + atol / peak, initial=jnp.inf)
+    return jnp.maximum(jnp.minimum(tightest, loosest), 10 * jnp.finfo(rtol.dtype).eps)

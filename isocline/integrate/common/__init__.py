@@ -1,0 +1,1 @@
+"""Times, and bad values in the input: what all parts of a solve speak of."""

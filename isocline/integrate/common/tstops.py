@@ -1,0 +1,106 @@
+"""The times that steps must land on: `step_ts`, jumps of the field, and events at known times."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._plumbing import row, select
+from ...errors import causes
+from .input_checks import Fault, fault_where
+from .time import Interval, Time
+
+# Of times that coincide, the one of highest rank stands for all, and gives its derivative.
+_STEP, _JUMP, _START, _EVENT, _END = range(1, 6)
+# The field is evaluated this many roundings away from a jump.
+_CLEARANCE_ULPS = 2
+
+
+class GivenTimes(NamedTuple):
+    """Arrays of times, in any order and not necessarily inside the interval."""
+
+    steps: list[Time]
+    jumps: list[Time]
+
+
+def nan_fault(times: Time) -> Fault:
+    return fault_where(causes.BREAK_TIMES, jnp.isnan(times.value), times.value)
+
+
+class Stops(eqx.Module):
+    """Distinct times in the order of the solve. Stop 0 is the start, and `last` the end."""
+
+    times: Time
+    last: Array
+    # These are None if the field has no jumps.
+    is_jump: Array | None
+    limits: Array | None  # of the times that the field may see on the way to each stop
+
+
+def limits_before(stops: Stops | None, index: Array | None) -> Array | None:
+    if stops is None or stops.limits is None or index is None:
+        return None
+    return row(stops.limits, index)
+
+
+def make_stops(
+    interval: Interval, grid: list[Time], given: GivenTimes, events: list[Time]
+) -> tuple[Stops | None, list[Array]]:
+    """The stops, and for each time of `events` the index of its stop, or −1 if it is outside.
+
+    `grid` holds the times of a `StepTo`, if there is one.
+    """
+    ends = [interval.start.at(None), interval.end.at(None)]
+    inner = [times.at(slice(1, -1)) for times in grid]
+    if not (given.steps or given.jumps or events):
+        if not grid:
+            return None, []
+        times = _joined([ends[0], *inner, ends[1]])
+        return Stops(times, jnp.int32(len(times.value) - 1), None, None), []
+
+    kinds = {_EVENT: events, _JUMP: given.jumps, _STEP: [*inner, *given.steps]}
+    kinds |= {_START: ends[:1], _END: ends[1:]}
+    times = _joined([part for parts in kinds.values() for part in parts])
+    ranks = np.concatenate([np.full(len(p.value), k, np.int32) for k in kinds for p in kinds[k]])
+    interval, frozen = lax.stop_gradient((interval, times))
+    is_inside = (jnp.isfinite(frozen.value) & interval.contains(frozen)) | (ranks == _END)
+    placed = select(ranks == _END, frozen, interval.clamp(frozen))
+    stop = _stop_of_each(select(is_inside, placed, interval.start), interval)
+
+    count = len(ranks)
+    bids = jnp.where(is_inside, ranks, 0) * count + np.arange(count, dtype=np.int32)
+    chosen = jnp.maximum(jax.ops.segment_max(bids, stop, count), 0) % count
+    is_jump, limits = None, None
+    if given.jumps or events:
+        jumps = is_inside & np.isin(ranks, [_JUMP, _EVENT])
+        is_jump, limits = _jumps(frozen.value, jumps, stop, interval)
+    stops = Stops(Time(times.value[chosen], times.offset[chosen]), stop[-1], is_jump, limits)
+    sizes = np.cumsum([len(times.value) for times in events], dtype=int)
+    return stops, jnp.split(jnp.where(is_inside, stop, -1), sizes)[:-1]
+
+
+def _joined(parts: list[Time]) -> Time:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+
+
+def _stop_of_each(times: Time, interval: Interval) -> Array:
+    """The place of each among the distinct times."""
+    places = jnp.arange(len(times.value), dtype=jnp.int32)
+    *keys, order = lax.sort((*(interval.direction * part for part in times), places), num_keys=2)
+    earlier, later = Time(*keys).at(slice(-1)), Time(*keys).at(slice(1, None))
+    is_new = later.since(earlier) > interval.slack(earlier.value)
+    return places.at[order].set(jnp.pad(jnp.cumsum(is_new, dtype=jnp.int32), (1, 0)))
+
+
+def _jumps(times: Array, is_jump: Array, stop: Array, interval: Interval) -> tuple[Array, Array]:
+    along = interval.direction * times
+    clearance = jnp.maximum(
+        _CLEARANCE_ULPS * interval.eps * jnp.abs(times), float(np.finfo(np.float32).tiny)
+    )
+    after = jax.ops.segment_max(jnp.where(is_jump, along + clearance, -jnp.inf), stop, len(stop))
+    before = jax.ops.segment_min(jnp.where(is_jump, along - clearance, jnp.inf), stop, len(stop))
+    limits = jnp.stack([jnp.roll(after, 1), before], axis=1)
+    return jnp.isfinite(before), jnp.where(interval.direction > 0, limits, -limits[:, ::-1])

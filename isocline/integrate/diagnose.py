@@ -1,0 +1,203 @@
+"""After a failure: which component is to blame, and whether the problem looks stiff.
+
+None of this runs when the solve succeeds, so the loop itself need not keep track.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._plumbing import all_finite, irregular, select, vary_like, when
+from ..errors import causes
+from ..errors.diagnosis import Diagnosis, labels_of, result_of
+from ..linalg.core.matrices import entry
+from ..linalg.sparse.matrix import Sparse
+from ..system.jacobian import linearise
+from ..system.sparsity_check import missed_row
+from ..system.system import Coloured
+from .common.input_checks import Fault, fault_where, first_fault
+from .loop.state import Problem, Progress
+from .loop.step import plan_step
+
+# Where along the failed step, as multiples of it, to look for a non-finite field.
+_PROBES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 10)
+_PROBE_ULPS = 4
+_POWER_ITERATIONS = 16
+# Stiff: steps near the stability limit, each of which hardly changes the solution.
+_NEAR_STABILITY_LIMIT = 0.4
+_SMALL_CHANGE = 0.05
+# Collapsing: the last step is this much shorter than the mean.
+_COLLAPSE = 1e-3
+
+
+def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault) -> Diagnosis:
+    """The cause of the outcome, given any `fault` that was found in the input."""
+    parameters = parameters_in(args)
+    problem, end, y0, parameters, fault = lax.stop_gradient((problem, end, y0, parameters, fault))
+    layout = problem.system.layout
+    dtype = end.position.t.value.dtype
+
+    # The step that would come next. If the field failed at the start, there is no sound one.
+    h = jnp.where(end.attempts > 0, plan_step(problem, end, jnp.array(True))[0], 0)
+
+    def blame_args() -> Fault:
+        return first_fault([*_args_faults(parameters, layout.entries), fault], dtype)
+
+    def investigate() -> Fault:
+        found = _investigate(problem, end, h, y0)
+        return Fault(found.cause, layout.entry(found.entry), found.value.astype(dtype))
+
+    never_began = (end.status == causes.NONFINITE_STEP) & (end.attempts == 0)
+    fault = when(never_began, blame_args, fault, (y0, parameters))
+    is_explained = fault.cause != causes.NONE
+    found = when((end.status != causes.NONE) & ~is_explained, investigate, fault, (y0, parameters))
+    return Diagnosis(
+        # Investigating narrows the cause but not the code, so a program that asks for the code
+        # alone does not even compile the investigation.
+        result=result_of(jnp.where(is_explained, fault.cause, end.status)),
+        cause=found.cause,
+        time=end.position.t.value,
+        step=jnp.abs(h),
+        index=found.entry,
+        value=found.value,
+        labels=labels_of(layout.unflatten(y0)) + labels_of(parameters),
+    )
+
+
+def parameters_in(args: Any) -> Any:
+    """The leaves that a failure can be blamed on."""
+    return eqx.filter(args, lambda leaf: eqx.is_inexact_array(leaf) or type(leaf) is float)
+
+
+def _args_faults(parameters: Any, first_index: int) -> list[Fault]:
+    leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(parameters)]
+    if not sum(leaf.size for leaf in leaves):
+        return []
+    # Keep only what is non-finite, so that leaves of any type can be joined.
+    flags = [jnp.where(jnp.isfinite(x), 0, x.real + x.imag).astype(jnp.float32) for x in leaves]
+    values = jnp.concatenate(flags)
+    # An infinite parameter may be meant, as a threshold that is never reached; NaN never is.
+    index = jnp.argmax(jnp.abs(values)).astype(jnp.int32)  # of the first NaN, if there is one
+    cause = jnp.where(all_finite(values), causes.NONE, causes.NONFINITE_ARGS)
+    return [Fault(cause, first_index + index, entry(values, index))]
+
+
+def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
+    t, y = end.position.t.value, end.position.y
+    slope, culprit = _probe_field(problem, t, h, y)
+    size = jnp.maximum(jnp.abs(y), jnp.abs(y0))
+    floor = 1e-6 * jnp.where(jnp.any(size > 0), jnp.max(size), 1)
+    fastest = jnp.argmax(jnp.abs(slope) / (jnp.abs(y0) + floor)).astype(jnp.int32)
+    found = Fault(end.status, fastest, entry(y, fastest))
+
+    found = select((end.status == causes.NONFINITE_STEP) & (culprit.cause != 0), culprit, found)
+
+    if isinstance(problem.system.implicit.algebra, Coloured):
+        found = select(end.status == causes.WRONG_PATTERN, _misfit(problem, end, h, slope), found)
+
+    if problem.conditions is not None:
+        spoilt = fault_where(causes.NONFINITE_EFFECT, ~jnp.isfinite(y), y)
+        found = select(end.status == causes.NONFINITE_EFFECT, spoilt, found)
+
+    at_limit = end.status == causes.STEP_LIMIT
+    if not problem.control.adaptive:
+        return found._replace(cause=jnp.where(at_limit, causes.STEP_LIMIT_FIXED, found.cause))
+
+    tightest = jnp.argmax(problem.control.too_tight(y)).astype(jnp.int32)
+    found = select(
+        end.status == causes.TOO_TIGHT, Fault(end.status, tightest, entry(y, tightest)), found
+    )
+
+    length = jnp.abs(h)
+    elapsed = problem.interval.distance(problem.interval.start, end.position.t)
+    collapsing = length * end.accepted.astype(length.dtype) < _COLLAPSE * elapsed
+    found = found._replace(
+        cause=jnp.where(at_limit & collapsing, causes.STEP_LIMIT_COLLAPSING, found.cause)
+    )
+
+    own = problem.solver.cause_at_step_limit(end.position.stepper)
+    found = found._replace(cause=jnp.where(at_limit & (own != causes.STEP_LIMIT), own, found.cause))
+
+    limit = problem.solver.stability_limit
+    if limit is None:
+        return found
+    rate, component = _fastest_mode(problem, t, y, slope, jnp.abs(y) + floor)
+    length = length.astype(y.dtype)
+    stiff = (length * rate > _NEAR_STABILITY_LIMIT * limit) & (
+        length * jnp.max(jnp.abs(slope)) < _SMALL_CHANGE * jnp.max(size)
+    )
+    return select(
+        at_limit & stiff, Fault(jnp.asarray(causes.STEP_LIMIT_STIFF), component, rate), found
+    )
+
+
+def _misfit(problem: Problem, end: Progress, h: Array, slope: Array) -> Fault:
+    """A row that contradicts the pattern, at either end of the step's tangent."""
+    system, t, y = problem.system.implicit, end.position.t.value, end.position.y
+    whole = jnp.where(jnp.isfinite(problem.interval.length), problem.interval.length, 1)
+
+    def missed(share: Array) -> Array:
+        time, state = t + share * h, y + (share * h).astype(y.dtype) * slope
+        # The step may have shrunk since, so take one over which any entry would matter.
+        point = system, time, whole, state, jnp.zeros_like(y)
+        jacobian = linearise(*point).jacobian
+        assert isinstance(jacobian, Sparse)
+        return missed_row(*point, jacobian)
+
+    at_start, at_end = lax.map(missed, jnp.arange(2, dtype=t.dtype))
+    row = jnp.where(at_start >= 0, at_start, at_end)
+    return Fault(jnp.where(row >= 0, causes.WRONG_ROW, end.status), row, entry(y, row))
+
+
+def _probe_field(problem: Problem, t: Array, h: Array, y: Array) -> tuple[Array, Fault]:
+    """The slope, and the first component in which it turns non-finite along the failed step.
+
+    Within the step itself NaN spreads from stage to stage, and ends up in innocent components. The
+    first probe gives the slope, so that the program holds one copy of the field.
+    """
+    probes = jnp.asarray(np.array(_PROBES), t.dtype)
+    ends = problem.interval.start.value, problem.interval.end.value
+    limits = jnp.minimum(*ends), jnp.maximum(*ends)
+
+    def moved(x: Array, change: Array) -> Array:
+        # A vanished step is below the spacing of floats, and would not move at all.
+        least = _PROBE_ULPS * jnp.finfo(x.dtype).eps * jnp.abs(x)
+        return x + jnp.where(jnp.abs(change) > 0, change + jnp.sign(change) * least, 0)
+
+    def probe(i: Array, carry: tuple[Array, Fault]) -> tuple[Array, Fault]:
+        (slope, found), step = carry, probes[i] * h
+        time = jnp.clip(moved(t, step), *limits)
+        value = problem.system.field(time, moved(y, step.astype(y.dtype) * slope))
+        fault = fault_where(causes.NONFINITE_FIELD, ~jnp.isfinite(value), value)
+        return select(i == 0, value, slope), select(found.cause == causes.NONE, fault, found)
+
+    nothing = Fault(jnp.asarray(causes.NONE), jnp.int32(0), jnp.zeros((), y.dtype))
+    return lax.fori_loop(0, len(_PROBES), probe, vary_like((jnp.zeros_like(y), nothing), y))
+
+
+def _fastest_mode(
+    problem: Problem, t: Array, y: Array, slope: Array, scale: Array
+) -> tuple[Array, Array]:
+    """The Jacobian's spectral radius and where its mode is largest, by power iteration.
+
+    Products with the Jacobian are difference quotients, as in Sommeijer, Shampine & Verwer (1998),
+    RKC, J. Comput. Appl. Math. 88, 315-326, so the field needs no derivative rule.
+    """
+    nudge = float(jnp.finfo(y.dtype).eps) ** 0.5 * scale
+    settled = _POWER_ITERATIONS // 2
+
+    def iterate(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        mode, log_growth = carry
+        image = (problem.system.field(t, y + nudge * mode) - slope) / nudge
+        growth = jnp.max(jnp.abs(image))
+        # A mean over several turns, because a complex pair makes the growth oscillate.
+        return image / growth, log_growth + jnp.where(i >= settled, jnp.log(growth), 0)
+
+    start = vary_like((irregular(y), jnp.zeros((), y.dtype)), y)
+    mode, log_growth = lax.fori_loop(0, _POWER_ITERATIONS, iterate, start)
+    rate = jnp.exp(log_growth / (_POWER_ITERATIONS - settled))
+    return rate, jnp.argmax(jnp.abs(mode)).astype(jnp.int32)

@@ -1,0 +1,79 @@
+"""The first event of an accepted step, of whatever kind. Nothing here is differentiated."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._plumbing import select
+from ...errors import causes
+from ..loop.acceptance import shortest_step
+from ..loop.state import Position, Problem
+from ..output.recorders import Step
+from .conditions import Fired, any_of
+from .root_finding import Crossing, search
+from .state import Bearing, Hit, margins_at
+
+# A step is taken again, shorter, if an event comes within the first of these shares of it and the
+# interpolant's terms there exceed their sum by the second factor: rounding would spoil the state.
+_EARLY, _CANCELLATION = 1 / 32, 64
+# A condition that fires twice within this many roundings of the elapsed time has piled up.
+_CROWDED_ULPS = 4
+
+
+class Sighting(NamedTuple):
+    hit: Hit
+    theta: Array
+    bearing: Bearing  # at `theta`
+    horizon: Array
+    touched: Array
+    stands: Array  # false if the step must be rejected
+    retry: Array  # the length to attempt then
+    cause: Array
+
+
+def sight(problem: Problem, here: Position, step: Step, lands: Array, wanted: Array) -> Sighting:
+    conditions, watch, (start, h, curve) = problem.conditions, here.watch, step.piece
+    assert conditions is not None and watch is not None
+    is_pending, nothing, no = watch.pending.any(), conditions.nothing(), jnp.array(False)
+    found = Crossing(jnp.ones_like(h), watch.bearing, watch.horizon, nothing.real, nothing.real, no)
+    if conditions.has_real:
+        scale = problem.control.scale(curve.y0, curve.y1)
+        margins = margins_at(conditions, start.value, curve.y0, scale)
+        found = search(conditions, step, watch, margins, wanted & ~is_pending)
+
+    is_located = any_of(found.fired)
+    # A stop stays a step of its own, however short, since its time does not move with the event's.
+    latest = jnp.where(lands & is_located, 1 - 2 * jnp.finfo(h.dtype).eps, 1)
+    theta = jnp.where(is_pending, 0, jnp.minimum(found.theta, latest))
+    t = select(is_located, start.plus(theta * h), step.end)
+    y = curve.value(theta.astype(curve.y0.dtype))
+    fired = Fired(
+        found.fired,
+        conditions.boolean(t.value, y),
+        conditions.timed(here.stop) & lands & ~is_located,
+    )
+    leader = jnp.argmax(jnp.append(found.fired, True)).astype(jnp.int32)
+    hit = Hit(
+        select(is_pending, watch.pending, fired),
+        jnp.where(is_located, leader, -1),
+        is_located | is_pending,
+    )
+
+    advanced = theta * jnp.abs(h)
+    terms, size = (
+        theta.astype(y.dtype) * curve.increment,
+        jnp.maximum(jnp.abs(curve.y0), jnp.abs(y)),
+    )
+    cancels = (theta < _EARLY) & jnp.any(jnp.abs(terms) > _CANCELLATION * size)
+    retries = is_located & cancels & (advanced > shortest_step(problem, here))
+
+    elapsed = problem.interval.distance(problem.interval.start, t)
+    is_crowded = advanced <= _CROWDED_ULPS * jnp.finfo(h.dtype).eps * elapsed
+    repeats = any_of(found.fired & watch.hit.fired.real) & is_crowded & ~retries
+    is_nan = jnp.any(jnp.isnan(found.bearing.values))
+    cause = jnp.where(found.has_fallen | repeats, causes.EVENTS_PILE_UP, causes.NONE)
+    cause = jnp.where(is_nan, causes.NONFINITE_CONDITION, cause)
+    retry = jnp.where(retries, 2 * advanced, jnp.abs(h))
+    stands = ~retries & (cause == causes.NONE)
+    return Sighting(hit, theta, found.bearing, found.horizon, found.touched, stands, retry, cause)

@@ -1,0 +1,229 @@
+"""The earliest zero of the real conditions within a step. Nothing here is differentiated.
+
+A window moves through the step. It halves while a condition could do more in it than its samples
+show, and doubles once they can be believed. The first crossing is then closed in on.
+
+The width carries over from step to step, so that samples cannot alias a condition which varies much
+faster than the solution.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._plumbing import any_member, row, select, this_member, vary_like, when
+from ..output.recorders import Step
+from .bernstein import LEAST_DEGREE, Hull, nodes
+from .conditions import Conditions, any_of
+from .state import CLEAR, Bearing, Margins, Watch, is_wanted
+
+# Samples are believed in a window this narrow; and after this many windows, in a wider one.
+_NARROW, _PATIENCE, _NARROW_AFTERWARDS = 2.0**-20, 192, 2.0**-7
+_MOST_GROWTH = 4  # of a window, over a whole step in which nothing happened
+_MOST_OPERATIONS_WRITTEN_OUT = 200  # in the copies of the conditions for one step
+_MOST_REFINEMENTS = 200
+
+Values = Callable[[Array], Array]
+
+
+class Crossing(NamedTuple):
+    """The end of the search: just past the first zero, or else at the end of the step."""
+
+    theta: Array
+    bearing: Bearing
+    horizon: Array
+    touched: Array  # the conditions that crossed zero there, in either direction
+    fired: Array
+    has_fallen: Array  # whether one that was turned back fell through its surface instead
+
+
+def values_along(conditions: Conditions, step: Step) -> Values:
+    (start, h, curve), end = step.piece, step.end
+
+    def values(theta: Array) -> Array:
+        t = jnp.where(theta == 1, end.value, start.plus(theta * h).value)
+        return conditions.real(t, curve.value(theta.astype(curve.y0.dtype)))
+
+    return values
+
+
+def _degree(step: Step) -> int:
+    return max(len(step.piece.curve.bends) + 1, LEAST_DEGREE)
+
+
+def _settled(values: Array) -> Array:
+    """XLA may compute a value anew for each use, and round it to both sides of zero."""
+    return lax.optimization_barrier(values)
+
+
+def _sampled(values: Values, first: Array, thetas: Array) -> Array:
+    # The first value is carried over: computed again, it could round to the other side of zero.
+    return jnp.concatenate([first[None], jax.vmap(values)(thetas[1:])])
+
+
+def glance(conditions: Conditions, step: Step, watch: Watch) -> tuple[Watch, Array]:
+    """The watch at the end of a step, and whether that is all there is to know."""
+    bearing, length = watch.bearing, jnp.abs(step.piece.h)
+    thetas, values = nodes(_degree(step)).astype(length.dtype), values_along(conditions, step)
+    if len(thetas) * conditions.operations <= _MOST_OPERATIONS_WRITTEN_OUT:
+        samples = [bearing.values, *(values(jnp.asarray(theta)) for theta in thetas[1:])]
+    else:
+        samples = list(_sampled(values, bearing.values, jnp.asarray(thetas)))
+    samples[-1] = _settled(samples[-1])
+    is_quiet = (bearing.state == CLEAR) & Hull.of(samples).keeps_its_sign()
+    later = watch._replace(
+        bearing=bearing._replace(values=samples[-1]),
+        horizon=jnp.maximum(watch.horizon, _MOST_GROWTH * length),
+    )
+    return later, ~any_of(~is_quiet) & (length <= watch.horizon)
+
+
+class _Bracket(NamedTuple):
+    low: Array
+    high: Array
+    at_low: Array
+    at_high: Array
+
+
+class _Window(NamedTuple):
+    start: Array
+    width: Array
+    bearing: Bearing  # at its start
+    turns: Array
+    is_going: Array
+    has_fallen: Array
+    bracket: _Bracket
+
+
+def search(
+    conditions: Conditions, step: Step, watch: Watch, margins: Margins, wanted: Array
+) -> Crossing:
+    bearing, length = watch.bearing, jnp.abs(step.piece.h)
+    values, dtype = values_along(conditions, step), step.piece.h.dtype
+    shares, eps = jnp.asarray(nodes(_degree(step)), dtype), float(jnp.finfo(dtype).eps)
+
+    def advance(window: _Window) -> _Window:
+        start, bearing = window.start, window.bearing
+        end = jnp.minimum(start + window.width, 1)
+        thetas = jnp.append(start + (end - start) * shares[:-1], end)
+        samples = _settled(_sampled(values, bearing.values, thetas))
+        narrow = jnp.where(window.turns < _PATIENCE, _NARROW * start + eps, _NARROW_AFTERWARDS)
+        is_believed = jnp.all(_is_plain(samples, bearing, margins, start)) | (end - start <= narrow)
+
+        crosses = jnp.any(_fires(conditions, bearing, samples[:-1], samples[1:]), axis=1)
+        is_found, first = jnp.any(crosses), jnp.argmax(crosses).astype(jnp.int32)
+        bracket = _Bracket(*(row(x, i) for x in (thetas, samples) for i in (first, first + 1)))
+        later, has_fallen = bearing.moved_to(samples[-1], margins)
+        passed = _Window(
+            end,
+            jnp.maximum(2 * (end - start), window.width),
+            select(is_found, bearing, later),
+            window.turns + 1,
+            ~is_found & ~has_fallen & (end < 1),
+            ~is_found & has_fallen,
+            select(is_found, bracket, _Bracket(end, end, samples[-1], samples[-1])),
+        )
+        halved = window._replace(width=(end - start) / 2, turns=window.turns + 1)
+        return select(this_member(window.is_going), select(is_believed, passed, halved), window)
+
+    zero, one, no = jnp.zeros((), dtype), jnp.ones((), dtype), jnp.array(False)
+    empty = _Bracket(one, one, bearing.values, bearing.values)
+    width = jnp.maximum(watch.horizon / length, _NARROW)
+    start = vary_like(_Window(zero, width, bearing, jnp.int32(0), wanted, no, empty), step)
+    end = lax.while_loop(lambda window: any_member(window.is_going), advance, start)
+
+    bearing = end.bearing
+    _, theta, before, after = _closed_in(conditions, values, bearing, end.bracket)
+    touched = _crosses(bearing, before, after)
+    bearing, has_fallen = bearing.moved_to(after, margins)
+    bearing = bearing._replace(side=jnp.where(touched, -jnp.sign(before), bearing.side))
+    fired = touched & is_wanted(conditions, jnp.sign(before))
+    return Crossing(theta, bearing, end.width * length, touched, fired, end.has_fallen | has_fallen)
+
+
+def _is_plain(samples: Array, bearing: Bearing, margins: Margins, start: Array) -> Array:
+    """For each condition, whether the samples of a window tell all that it does there."""
+    hull, (low, high) = Hull.of(list(samples)), bearing.band(margins)
+    is_flat = jnp.all(jnp.abs(samples) <= margins.noise[None], axis=0)
+    lies_still = hull.is_within(bearing.side, low, high)
+    # A hop off the surface can be too short for any fit of a long window to show.
+    may_hide_a_hop = (start == 0) & (bearing.side * samples[-1] < low)
+    return jnp.where(
+        bearing.state == CLEAR,
+        hull.keeps_its_sign() | hull.is_monotone() | is_flat,
+        lies_still | is_flat | (hull.is_monotone() & ~may_hide_a_hop),
+    )
+
+
+def _crosses(bearing: Bearing, before: Array, after: Array) -> Array:
+    is_clear = jnp.broadcast_to(bearing.state == CLEAR, before.shape)
+    return is_clear & (before != 0) & (jnp.sign(before) * after <= 0)
+
+
+def _fires(conditions: Conditions, bearing: Bearing, before: Array, after: Array) -> Array:
+    """NaN counts too, so that it is reported only if nothing fires before it."""
+    is_due = _crosses(bearing, before, after) & is_wanted(conditions, jnp.sign(before))
+    return is_due | jnp.isnan(after)
+
+
+class _Closing(NamedTuple):
+    bracket: _Bracket
+    weights: Array  # of its two ends
+    last_moved: Array  # the end that did: 0 or 1
+    widths: Array  # of the last three brackets
+    zeros: Array  # how many probes gave exactly zero
+    turns: Array
+    is_going: Array
+
+
+def _closed_in(
+    conditions: Conditions, values: Values, bearing: Bearing, bracket: _Bracket
+) -> _Bracket:
+    """The Illinois method (Dowell & Jarratt (1971), BIT 11, 168-174), with bisection if it lags."""
+    eps = float(jnp.finfo(bracket.high.dtype).eps)
+
+    def is_open(bracket: _Bracket) -> Array:
+        return bracket.high - bracket.low > 2 * eps * bracket.high
+
+    def narrow(closing: _Closing) -> _Closing:
+        low, high, at_low, at_high = closing.bracket
+        near, far = closing.weights[0] * jnp.abs(at_low), closing.weights[1] * jnp.abs(at_high)
+        fires = _fires(conditions, bearing, at_low, at_high)
+        share = jnp.min(jnp.where(fires, near / (near + far), 1))
+        # An exact zero is the root, unless the condition is zero a little earlier as well.
+        is_zero = jnp.all(~fires | (at_high == 0))
+        checks_zero = is_zero & (closing.zeros == 0)
+        lags = (is_zero | (high - low > closing.widths[0] / 2) | jnp.isnan(share)) & ~checks_zero
+        margin = jnp.minimum(jnp.where(checks_zero, eps**0.6, eps) * high, (high - low) / 2)
+        theta = jnp.clip(
+            low + jnp.where(lags, 0.5, share) * (high - low), low + margin, high - margin
+        )
+
+        # Older XLA copies a value across a barrier, but not across a branch. Copies that round to
+        # both sides of zero would stop the search with its bracket still open.
+        probe = when(closing.is_going, lambda: values(theta), at_high, theta)
+        is_past = jnp.any(_fires(conditions, bearing, at_low, probe))
+        bracket = select(
+            is_past, _Bracket(low, theta, at_low, probe), _Bracket(theta, high, probe, at_high)
+        )
+        moved = is_past.astype(jnp.int32)
+        kept = jnp.where(moved == closing.last_moved, closing.weights / 2, 1)
+        turns = closing.turns + 1
+        narrowed = _Closing(
+            bracket,
+            jnp.where(jnp.arange(2, dtype=jnp.int32) == moved, 1, kept),
+            moved,
+            jnp.append(closing.widths[1:], high - low),
+            closing.zeros + is_zero.astype(jnp.int32),
+            turns,
+            is_open(bracket) & ~(checks_zero & ~is_past) & (turns < _MOST_REFINEMENTS),
+        )
+        return select(this_member(closing.is_going), narrowed, closing)
+
+    ones, zero = jnp.ones(3, bracket.high.dtype), jnp.int32(0)
+    start = _Closing(bracket, ones[:2], jnp.int32(-1), 2 * ones, zero, zero, is_open(bracket))
+    start = vary_like(start, bracket)
+    return lax.while_loop(lambda closing: any_member(closing.is_going), narrow, start).bracket

@@ -1,0 +1,1 @@
+"""The stepping loop and its phases."""

@@ -1,0 +1,1 @@
+"""What a solve saves and shows."""

@@ -1,0 +1,172 @@
+"""What the loop records as it accepts steps, and a step as a recorder sees it."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PyTree
+
+from ..._plumbing import Traced, any_member, select, this_member, valued_as
+from ...solvers.interpolant import Interpolant
+from ..common.time import Interval, Time
+from .buffers import unused, write
+
+
+class Piece(NamedTuple):
+    """The solution over one step."""
+
+    start: Time
+    h: Array
+    curve: Interpolant
+
+    def theta(self, time: Time) -> Array:
+        return (time.since(self.start) / self.h).astype(self.curve.y0.dtype)
+
+    def value(self, time: Time) -> Array:
+        return self.curve.value(self.theta(time))
+
+    def value_near(self, time: Time) -> Array:
+        """For a time that may lie outside by rounding, which can be far more than the step."""
+        theta = self.theta(time)
+        return self.curve.value(valued_as(theta, jnp.clip(theta, 0, 1)))
+
+    def rate(self, time: Time) -> Array:
+        return self.curve.derivative(self.theta(time)) / self.h.astype(self.curve.y0.dtype)
+
+
+class Encounter(NamedTuple):
+    """The end of a step, in a solve with events."""
+
+    before: Array  # the state before any effect
+    after: Array
+    fired: Any
+    has_acted: Array
+
+
+class Step(NamedTuple):
+    """A step, as a recorder sees it. An event can put its `end` before that of the `piece`."""
+
+    piece: Piece
+    end: Time
+    encounter: Encounter | None = None
+
+    @property
+    def last_state(self) -> Array:
+        return self.piece.curve.y1 if self.encounter is None else self.encounter.after
+
+
+class Reach(NamedTuple):
+    """How far the solve has come."""
+
+    t: Time  # saves up to this time are due
+    steps: Array  # accepted
+    events: Array | None = None
+
+
+class Recording(NamedTuple):
+    filled: Array  # how many slots are
+    entries: PyTree
+
+
+class Recorder(eqx.Module):
+    """Fills its slots in order, each in the step that reaches it."""
+
+    @property
+    @abc.abstractmethod
+    def slots(self) -> int: ...
+
+    @abc.abstractmethod
+    def reaches(self, slot: Array, reach: Reach) -> Array:
+        """Whether the slot is due by then."""
+
+    @abc.abstractmethod
+    def entry(self, slot: Array, step: Step) -> PyTree:
+        """What goes in a slot that is due in this step."""
+
+    interpolates: ClassVar[bool] = True  # whether an entry looks inside its step
+    has_derivatives: ClassVar[bool] = True
+
+    def empty(self, example: Step) -> Recording:
+        return Recording(jnp.int32(0), unused(self.entry(jnp.int32(0), example), self.slots + 1))
+
+    def is_due(self, slot: Array, reach: Reach) -> Array:
+        return (slot < self.slots) & self.reaches(slot, reach)
+
+    def record(self, recording: Recording, step: Step, reach: Reach, accepted: Array) -> Recording:
+        def is_due(recording: Recording) -> Array:
+            return accepted & self.is_due(recording.filled, reach)
+
+        def fill_one(recording: Recording) -> Recording:
+            count, entries = recording
+            due = this_member(is_due(recording))
+            entry = self.entry(count, select(due, step, _standing_still(step)))
+            return Recording(count + due.astype(count.dtype), write(entries, count, entry, due))
+
+        return lax.while_loop(lambda recording: any_member(is_due(recording)), fill_one, recording)
+
+
+def _standing_still(step: Step) -> Step:
+    """A stand-in for batch members with nothing due, so that `fn` never sees a rejected state."""
+    start, h, curve = step.piece
+    zeros = jax.tree.map(jnp.zeros_like, curve)
+    still = zeros._replace(y0=curve.y0, y1=curve.y0)
+    encounter = step.encounter and step.encounter._replace(before=curve.y0, after=curve.y0)
+    return Step(Piece(start, jnp.full_like(h, jnp.inf), still), start, encounter)
+
+
+class AtTimes(Recorder):
+    """`fn` at given times."""
+
+    times: Time
+    fn: Traced
+    interval: Interval
+
+    @property
+    def slots(self) -> int:
+        return len(self.times.value)
+
+    def reaches(self, slot: Array, reach: Reach) -> Array:
+        return self.interval.distance(self.times.at(slot), reach.t) >= 0
+
+    def entry(self, slot: Array, step: Step) -> PyTree:
+        time = self.times.at(slot)
+        if step.encounter is None:
+            return self.fn(time.value, step.piece.value(time))
+        # A save at the time of an effect waits for the next step, unless there is none.
+        is_at_end = self.interval.distance(time, step.end) <= self.interval.slack(step.end.value)
+        is_after = step.encounter.has_acted & is_at_end
+        return self.fn(time.value, select(is_after, step.last_state, step.piece.value_near(time)))
+
+
+class StepRecorder(Recorder):
+    """Fills a slot after every n-th accepted step."""
+
+    max_steps: int = eqx.field(static=True)
+    every: int = eqx.field(static=True)
+
+    @property
+    def slots(self) -> int:
+        return self.max_steps // self.every
+
+    def reaches(self, slot: Array, reach: Reach) -> Array:
+        return (slot + 1) * self.every <= reach.steps
+
+
+class AtSteps(StepRecorder):
+    """The time and `fn` at the end of a step."""
+
+    interpolates = False
+    fn: Traced
+
+    def entry(self, slot: Array, step: Step) -> PyTree:
+        return step.end.value, self.fn(step.end.value, step.last_state)
+
+
+class Pieces(StepRecorder):
+    """A step's interpolant."""
+
+    def entry(self, slot: Array, step: Step) -> Piece:
+        return step.piece

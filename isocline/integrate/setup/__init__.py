@@ -1,0 +1,1 @@
+"""From the arguments of `diffeqsolve` to an `Integrator`."""

@@ -1,0 +1,71 @@
+"""From a request to the system that the steppers see, and the state that it starts from."""
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._plumbing.kernels import by_route
+from ...errors import causes
+from ...native import Unsupported
+from ...solvers.base import AbstractSolver
+from ...solvers.newton_settings import with_newton
+from ...solvers.setup import as_term, assemble
+from ...system.compiled import for_compiled_route
+from ...system.consistent_init import consistent
+from ...system.dtypes import spread_over_state
+from ...system.nonnegative import kept_nonnegative
+from ...system.system import System
+from ..common.input_checks import Fault, fault_where
+from ..common.time import Interval
+from ..controllers import AbstractAdaptiveStepSizeController
+from .arguments import Request
+
+
+class Posed(NamedTuple):
+    system: System
+    solver: AbstractSolver
+    given: Array  # the flat `y0`
+    y0: Array  # the same, on any constraints
+    faults: list[Fault]  # of the initial state, by entry
+
+
+def pose(request: Request, interval: Interval, t0: Array) -> Posed:
+    """`t0` is the first time that the field sees."""
+    is_adaptive = isinstance(request.controller, AbstractAdaptiveStepSizeController)
+    term = as_term(request.term, request.solver)
+    start, forms = (t0, request.y0, request.args), (request.cascade, request.mass_pattern)
+    system, solver, given = assemble(term, request.solver, *start, is_adaptive, *forms)
+    faults = [fault_where(causes.NONFINITE_Y0, ~jnp.isfinite(given), given)]
+    if request.nonnegative is not None:
+        if system.mass is not None and not is_adaptive:
+            raise ValueError(
+                "With a `mass_matrix`, `nonnegative` works by shortening steps, so it needs a "
+                "`PIDController`."
+            )
+        mask = spread_over_state(request.nonnegative, "nonnegative", system.layout, given) != 0
+        mask = jnp.broadcast_to(mask, given.shape)
+        system = kept_nonnegative(system, mask, interval, given, solver.innermost.uses_jacobian)
+        faults.append(fault_where(causes.NEGATIVE_Y0, mask & (given < 0), given))
+    system = with_newton(system, solver, request.controller if is_adaptive else None, given)
+    y0, cause = _consistent((system, t0, interval.probe, given), request.may_be_compiled)
+    if system.mass is not None:
+        is_broken = ~jnp.all(jnp.isfinite(jax.tree.leaves(system.mass.projector)[0]))
+        faults.append(fault_where(causes.NONFINITE_MASS, is_broken, given[0]))
+        faults.append(fault_where(cause, cause != causes.NONE, y0[0]))
+    faults = [fault._replace(entry=system.layout.entry(fault.entry)) for fault in faults]
+    return Posed(system, solver, given, y0, faults)
+
+
+def _consistent(point: tuple[System, Array, Array, Array], may_be_compiled: bool) -> tuple:
+    def compiled(with_derivatives: bool, point: tuple) -> tuple[Array, Array]:
+        return consistent(for_compiled_route(point[0], True, with_derivatives), *point[1:])
+
+    if may_be_compiled and point[0].mass is not None:
+        plain, differentiated = (functools.partial(compiled, own) for own in (False, True))
+        with contextlib.suppress(Unsupported):  # the solve meets it too, and reports it
+            return by_route(plain, differentiated, lambda point: consistent(*point), point)
+    return consistent(*point)

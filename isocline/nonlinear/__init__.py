@@ -1,0 +1,1 @@
+"""Newton's iteration and the other solvers of nonlinear equations."""

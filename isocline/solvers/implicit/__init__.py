@@ -1,0 +1,1 @@
+"""The methods that solve their equations by Newton's iteration."""

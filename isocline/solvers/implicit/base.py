@@ -1,0 +1,82 @@
+"""What the solvers that iterate have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from ..._plumbing import integer_field
+from ...errors import causes
+from ...linalg.systems.stepping import Matrix
+from ...nonlinear.root_finders import tolerances_of
+from ...system.jacobian import linearise
+from ...system.system import System
+from ..base import AbstractAdaptiveSolver, Attempt, Span
+from .jacobian_reuse import Factorise, Kept, Solved
+
+_NEAR_CEILING = 4
+
+
+def root_finder_field() -> Any:
+    return eqx.field(default=None, converter=tolerances_of)
+
+
+def most_iterations_field() -> Any:
+    """It takes two iterations to see that they converge."""
+    return integer_field("root_find_max_steps", None, 2)
+
+
+class AbstractImplicitSolver(AbstractAdaptiveSolver):
+    """A method that solves its equations by Newton's iteration. Its state has a member `kept`.
+
+    Attributes:
+        root_finder: A `VeryChord` or an Optimistix root finder, whose `rtol` and `atol` bind the
+            Newton iteration where they are tighter than the controller's. The rest is unused.
+        root_find_max_steps: The most iterations: by default 7, or 50 with fixed steps.
+        linear_solver: None to factorise the step's matrix, or `linalg.GMRES(...)` never to form it.
+    """
+
+    root_finder: eqx.AbstractVar[Any]
+    root_find_max_steps: eqx.AbstractVar[int | None]
+    linear_solver: eqx.AbstractVar[Any]
+    reads_tolerances = True
+    evaluations_after_cut = (1, 1)
+
+    def next_length(
+        self, attempt: Attempt, accepted: Array, attempted: Array, proposed: Array
+    ) -> Array:
+        converged = attempt.trouble == causes.NONE
+        return attempt.state_if_accepted.kept.next_length(attempted, proposed, converged)
+
+    def cause_at_step_limit(self, state: Any) -> Array:
+        is_held_back = state.kept.ceiling < _NEAR_CEILING * jnp.abs(state.kept.h)
+        return jnp.where(is_held_back, causes.STEP_LIMIT_GMRES, causes.STEP_LIMIT)
+
+
+def solve_step(
+    system: System,
+    span: Span,
+    y: Array,
+    field_value: Callable[[], tuple[Array, int]],
+    kept: Kept,
+    solve: Callable[[Kept, Array], Solved],
+    factorise: Factorise,
+    h: Array,
+    blank: Array,
+) -> tuple[Solved, Kept]:
+    """`Kept.tried` for a step from `y`.
+
+    `field_value` gives the implicit part of the field there, and the evaluations that took.
+    """
+
+    def linearised() -> tuple[Matrix, Array]:
+        value, evaluations = field_value()
+        jacobian, _, quotients = linearise(system.implicit, span.start, span.h, y, value)
+        return jacobian, evaluations + quotients
+
+    if system.keeps_jacobian:
+        return kept.tried(system, solve, linearised, factorise, h, blank)
+    # With fixed steps the iteration forms its own matrices, and these are compiled away.
+    return kept.tried_afresh(solve, linearised()[0], factorise, h)

@@ -1,0 +1,112 @@
+"""Single steps, for a loop of the user's own."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import PyTree
+
+from .._plumbing import all_finite, full_precision
+from ..errors import causes
+from ..errors.diagnosis import result_of
+from ..system.consistent_init import consistent, slope_at
+from ..system.dtypes import as_state, time_dtype
+from ..system.layout import Layout
+from ..system.system import System
+from ..terms.multi import summed
+from .base import AbstractSolver, Span
+from .interpolant import Interpolant
+from .newton_settings import with_newton
+from .setup import as_term, assemble
+from .warm_start import SolverState, require_resumable, resumed
+
+
+class _Call(NamedTuple):
+    """The arguments, with numbers as arrays so that new values do not recompile."""
+
+    solver: AbstractSolver
+    term: Any
+    span: Span
+    y0: PyTree
+    args: Any
+
+    @classmethod
+    def of(cls, solver: AbstractSolver, terms: Any, t0: Any, t1: Any, y0: PyTree, args: Any):
+        y0 = as_state(y0, [t0, t1])
+        dtype = time_dtype([t0, t1], y0)
+        t0, t1 = (jnp.asarray(t, dtype) if eqx.is_array(t) else t for t in (t0, t1))
+        start, offset, h, end = (jnp.asarray(x, dtype) for x in (t0, 0, t1 - t0, t1))
+        if h.ndim:
+            raise ValueError(f"`t0` and `t1` must be scalars, but have shape {h.shape}.")
+        span = Span(start, offset, h, end, jnp.array(True))
+        return cls(solver, as_term(terms, solver), span, y0, args)
+
+
+class _Start(NamedTuple):
+    system: System
+    solver: AbstractSolver
+    given: Array  # the flat state
+    y: Array  # the same, on the constraints
+    state: Any
+    cause: Array
+
+    @classmethod
+    def of(cls, call: _Call) -> "_Start":
+        t, h = call.span.start, lax.stop_gradient(call.span.h)
+        system, solver, given = assemble(call.term, call.solver, t, call.y0, call.args, False)
+        system = with_newton(system, solver, None, given)
+        y, cause = consistent(system, t, h, given)
+        state = solver.start(system, t, y, slope_at(system, t, h, y))
+        return cls(system, solver, given, y, state, cause)
+
+
+def init(solver: AbstractSolver, *arguments: Any) -> SolverState:
+    return _init(_Call.of(solver, *arguments))
+
+
+@eqx.filter_jit
+def _init(call: _Call) -> SolverState:
+    with full_precision():
+        start, span = _Start.of(call), call.span
+    return SolverState.of(start.solver, start.state, span.start, start.y, jnp.zeros_like(span.h))
+
+
+def step(solver: AbstractSolver, *arguments: Any) -> tuple:
+    *arguments, solver_state, made_jump = arguments  # pyright: ignore[reportAssignmentType]
+    require_resumable(solver_state, made_jump)
+    made_jump = jnp.asarray(False if made_jump is None else made_jump)
+    return _step(_Call.of(solver, *arguments), solver_state, made_jump)
+
+
+@eqx.filter_jit
+def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
+    span, heading = call.span, jnp.sign(call.span.h)
+    with full_precision():
+        system, solver, given, y, state, cause = _Start.of(call)
+        if earlier is not None:
+            state = resumed(solver, state, earlier, span.start, given, heading, made_jump)
+        attempt = solver.attempt(system, span, y, state)
+        bends = solver.interior(system, span, y, attempt).bends
+
+    # A stepper does not promise an outcome for a step of no length.
+    increment, bends, error, trouble = jax.tree.map(
+        lambda x: jnp.where(span.h == 0, jnp.zeros_like(x), x),
+        (attempt.increment, bends, attempt.error, jnp.asarray(attempt.trouble, np.int32)),
+    )
+    y1, unflatten = y + increment, system.layout.unflatten
+    trouble = jnp.where(all_finite(y1) | (trouble != causes.NONE), trouble, causes.NONFINITE_STEP)
+    return (
+        unflatten(y1),
+        None if error is None else unflatten(error),
+        {"y0": unflatten(y), "y1": unflatten(y1), "curve": Interpolant(y, y1, increment, bends)},
+        SolverState.of(solver, attempt.state_if_accepted, span.end, y1, heading),
+        result_of(jnp.where(cause == causes.NONE, trouble, cause)),
+    )
+
+
+def func(solver: AbstractSolver, terms: Any, t: Any, y: PyTree, args: Any) -> PyTree:
+    entries = Layout.of(jax.tree.map(jnp.asarray, y)).entries
+    return summed(as_term(terms, solver), entries).vf(t, y, args)

@@ -1,0 +1,93 @@
+"""An error estimate for any one-step method, by halving the step.
+
+Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, section II.4.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._plumbing import require_instance
+from ..errors import causes
+from ..system.projection import Cut
+from ..system.system import System
+from .auto import Auto
+from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Interior, Span
+
+
+class HalfSolver(AbstractAdaptiveSolver):
+    """Takes two half steps of `solver`, and estimates their error from a whole one.
+
+    That triples the work of a step, so it is for methods with no estimate of their own.
+    """
+
+    solver: AbstractSolver
+
+    def __check_init__(self) -> None:
+        require_instance(self.solver, "solver", AbstractSolver, "Euler()")
+        if self.solver.is_multistep or isinstance(self.solver, Auto):
+            raise ValueError(
+                f"`HalfSolver` needs one method of one step, which `{type(self.solver).__name__}` "
+                "is not. That has an error estimate of its own, so use it as it is."
+            )
+
+    @property
+    def innermost(self) -> AbstractSolver:
+        return self.solver.innermost
+
+    def fitted(self, system: System, is_adaptive: bool) -> AbstractSolver:
+        return HalfSolver(self.solver.fitted(system, is_adaptive))
+
+    def order(self, terms: Any) -> int:
+        return self.solver.order(terms)
+
+    def error_order(self, terms: Any) -> int:
+        return self.order(terms) + 1
+
+    @property
+    def interpolant_degree(self) -> int:
+        return self.solver.interpolant_degree
+
+    @property
+    def stability_limit(self) -> float | None:
+        return self.solver.stability_limit
+
+    def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
+        return self.solver.start(system, t, y, slope)
+
+    def after_cut(self, cut: Cut, state: Any) -> Any:
+        return self.solver.after_cut(cut, state)
+
+    def cause_at_step_limit(self, state: Any) -> ArrayLike:
+        return self.solver.cause_at_step_limit(state)
+
+    def attempt(self, system: System, span: Span, y: Array, state: Any) -> Attempt:
+        h, middle, zero = span.h / 2, span.at(0.5), jnp.zeros_like(span.offset)
+        early = span._replace(h=h, end=middle, is_last=jnp.zeros_like(span.is_last))
+        late = span._replace(start=middle, offset=zero, h=h)
+        whole = self.solver.attempt(system, span, y, state)
+        first = self.solver.attempt(system, early, y, state)
+        second = self.solver.attempt(system, late, y + first.increment, first.state_if_accepted)
+
+        increment = first.increment + second.increment
+        error = jnp.abs(increment - whole.increment)
+        if self.innermost.uses_jacobian and whole.error is not None:
+            # Stiff components agree at the ends of any steps. This also covers the interpolant.
+            error = jnp.maximum(error, jnp.abs(whole.error))
+        trouble = whole.trouble
+        for half in (first, second):
+            trouble = jnp.where(trouble == causes.NONE, half.trouble, trouble)
+        return whole._replace(
+            increment=increment,
+            error=error,
+            stages=whole,
+            state_if_accepted=second.state_if_accepted,
+            work=jax.tree.map(lambda *counts: sum(counts), whole.work, first.work, second.work),
+            trouble=trouble,
+        )
+
+    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
+        return self.solver.interior(system, span, y, attempt.stages)

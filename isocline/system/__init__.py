@@ -1,0 +1,1 @@
+"""The equation as the steppers see it: one real vector, its Jacobian and its mass matrix."""

@@ -1,0 +1,86 @@
+"""From a user's term and pytree state to a `System`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from .._plumbing import Traced, fence, vary_like
+from ..linalg.core.scalars import cast
+from ..terms.base import ODETerm
+from .layout import Layout
+from .system import System
+
+
+class _ComplexField(Exception):
+    """The field is complex where the state is real."""
+
+    def __init__(self, promoted_dtypes: list[np.dtype]):
+        self.promoted_dtypes = promoted_dtypes
+
+
+def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[System, Array]:
+    """The system and its flat initial state. A real leaf with a complex slope becomes complex."""
+    layout = Layout.of(y0)
+    y = vary_like(layout.flatten(y0), t0)
+    try:
+        system = trace_term(term, layout, t0, y, args)
+    except _ComplexField as found:
+        dtypes = jax.tree.unflatten(layout.structure, found.promoted_dtypes)
+        return flatten_system(term, t0, jax.tree.map(cast, y0, dtypes), args)
+    return system, y
+
+
+def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) -> System:
+    def field(t: Array, y: Array) -> Array:
+        slope = term.vf(layout.time(t), layout.unflatten(fence(y)), args)
+        promoted = [
+            np.promote_types(jnp.promote_types(dtype, np.float32), np.complex64)
+            if jnp.iscomplexobj(leaf)
+            else dtype
+            for dtype, leaf in zip(layout.dtypes, jax.tree.leaves(slope))
+        ]
+        if tuple(promoted) != layout.dtypes:
+            raise _ComplexField(promoted)
+        return fence(layout.flatten(slope))
+
+    traced_field, jac = Traced(field, t0, y), term.jac
+    if jac is None or layout.entries == 0:
+        return System(traced_field, None, layout)
+
+    def jacobian(t: Array, y: Array) -> Array:
+        return real_form(_as_matrix(jac(layout.time(t), layout.unflatten(y), args), layout), layout)
+
+    return System(traced_field, Traced(jacobian, t0, y), layout)
+
+
+def _as_matrix(jacobian: PyTree, layout: Layout) -> Array:
+    n = layout.entries
+    blocks = jax.tree.leaves(jacobian)
+    shapes = [np.shape(block) for block in blocks]
+    if shapes == [(n, n)]:
+        return jnp.asarray(blocks[0])
+    expected = [row + column for row in layout.shapes for column in layout.shapes]
+    if shapes != expected or jax.tree.structure(jacobian) != layout.structure.compose(
+        layout.structure
+    ):
+        raise ValueError(
+            f"`jac` returned arrays of shapes {shapes}. Return one matrix of shape {(n, n)}, or "
+            f"blocks of shapes {expected} nested as `jax.jacfwd` nests them."
+        )
+    sizes = [math.prod(shape) for shape in layout.shapes]
+    remaining = iter(blocks)
+    return jnp.block([[jnp.reshape(next(remaining), (r, c)) for c in sizes] for r in sizes])
+
+
+def real_form(matrix: Array, layout: Layout) -> Array:
+    """The matrix as it acts on real and imaginary parts."""
+    pairs = layout.complex_entries
+    real, imaginary = matrix.real.astype(layout.dtype), matrix.imag.astype(layout.dtype)
+    if not pairs.size:
+        return real
+    return jnp.block([[real, -imaginary[:, pairs]], [imaginary[pairs], real[pairs][:, pairs]]])

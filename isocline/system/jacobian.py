@@ -1,0 +1,247 @@
+"""The field's derivatives in state and time, by the best route that the field allows."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from .._plumbing import all_finite, any_member, row, set_row, vary_like, when
+from ..linalg.sparse.entries import Entries
+from ..linalg.sparse.matrix import Sparse, constant
+from ..linalg.systems.stepping import Matrix
+from .autodiff import all_derivatives, if_possible, linear_map, sizes_of
+from .matrix_free import CascadeJacobian, KrylovJacobian
+from .sparsity_check import missed_row
+from .system import ByEntry, Cascade, Coloured, MatrixFree, System
+
+
+class Linearisation(NamedTuple):
+    jacobian: Matrix
+    time_derivative: Array | None  # None if the field does not read the time
+    evaluations: Array  # of the field, spent on difference quotients
+
+
+def linearise(system: System, t: Array, h: Array, y: Array, slope: Array) -> Linearisation:
+    """The derivatives at `(t, y)`, where the field is `slope`, for a step of size `h`.
+
+    Entries that automatic differentiation cannot give, such as those of a norm or a root at zero,
+    are difference quotients.
+    """
+    algebra = system.algebra
+    if isinstance(algebra, MatrixFree | Cascade):
+        return _unformed(system, algebra, t, h, y, slope)
+    rows, evaluations = _rows((system, t, h, y, slope))
+    if isinstance(algebra, ByEntry):
+        count = len(algebra.pattern.rows)
+        in_time = rows[count:] if len(rows) > count else None
+        return Linearisation(Entries(rows[:count], algebra.pattern), in_time, evaluations)
+    count = _directions(system)
+    if algebra is None:
+        jacobian = rows[:count].T
+    else:
+        values = jnp.where(constant(algebra.structure.columns) < 0, 0, rows[:count])
+        jacobian = Sparse(values, algebra.structure)
+        is_misfit = missed_row(system, t, h, y, slope, jacobian) >= 0
+        jacobian = Sparse(values, algebra.structure, is_misfit)
+    return Linearisation(jacobian, rows[count] if len(rows) > count else None, evaluations)
+
+
+def blank_jacobian(system: System) -> Matrix:
+    """Zeros in the form of a Jacobian that is kept."""
+    if isinstance(system.algebra, ByEntry):
+        pattern = system.algebra.pattern
+        return Entries(jnp.zeros(len(pattern.rows), system.layout.dtype), pattern)
+    zeros = jnp.zeros((_directions(system), system.layout.size), system.layout.dtype)
+    if isinstance(system.algebra, Coloured):
+        return Sparse(zeros, system.algebra.structure, jnp.array(False))
+    return zeros
+
+
+def along_state(system: System, t: Array, y: Array) -> Callable[[Array], Array]:
+    """The product with the Jacobian, whose non-finite entries stay as they are."""
+    if isinstance(algebra := system.algebra, ByEntry):
+        values = system.field.evaluate_as(algebra.entries, t, y)
+        return Entries(values[: len(algebra.pattern.rows)], algebra.pattern).times
+    return linear_map(lambda y: system.field(t, y), y)
+
+
+def _repair_entries(
+    system: System, t: Array, h: Array, y: Array, slope: Array, values: Array
+) -> tuple[Array, Array]:
+    """As `_repair`, in the broken columns alone. It gives their number too."""
+    assert isinstance(system.algebra, ByEntry)
+    entries, n = system.algebra.entries, len(y)
+    rows, columns = entries.rows.astype(np.int32), entries.columns.astype(np.int32)
+
+    def next_broken(values: Array, done: ArrayLike) -> Array:
+        return jnp.min(jnp.where(jnp.isfinite(values) | (columns <= done), n + 1, columns))
+
+    def mend(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        values, j, evaluations = carry
+        t_probe, y_probe = _probe(t, h, y, slope, jnp.arange(n, dtype=jnp.int32) == j, j == n)
+        distance = jnp.sum(y_probe - y) + (t_probe - t).astype(y.dtype)
+        quotient = (system.field(t_probe, y_probe) - slope) / distance
+        values = jnp.where((columns == j) & ~jnp.isfinite(values), quotient[rows], values)
+        return values, next_broken(values, j), evaluations + 1
+
+    def repaired() -> tuple[Array, Array]:
+        first = jnp.where(all_finite(slope) & (h != 0), next_broken(values, -1), n + 1)
+        start = vary_like((values, first, jnp.int32(0)), values)
+        return lax.while_loop(lambda carry: carry[1] <= n, mend, start)[::2]  # pyright: ignore[reportReturnType]
+
+    return when(~all_finite(values), repaired, (values, jnp.int32(0)), values)
+
+
+def _unformed(
+    system: System, algebra: MatrixFree | Cascade, t: Array, h: Array, y: Array, slope: Array
+) -> Linearisation:
+    in_time = None if system.is_autonomous else _time_derivative(system, t, y)[0]
+    if isinstance(algebra, MatrixFree):
+        assert system.newton is not None
+        is_algebraic = system.mass and system.mass.is_algebraic
+        jacobian = KrylovJacobian(system.field, t, y, algebra, system.newton, is_algebraic, h)
+        return Linearisation(jacobian, in_time, jnp.int32(0))
+    outer = algebra.outer
+    state = y[: outer.layout.size] if algebra.state is None else algebra.state(t)
+    outer, at, state = lax.stop_gradient((outer, t, state.astype(outer.layout.dtype)))
+    block, _, evaluations = linearise(
+        outer, at, lax.stop_gradient(h), state, outer.field(at, state)
+    )
+    jacobian = CascadeJacobian(system.field, t, y, block, algebra.is_adjoint, outer.layout)
+    return Linearisation(jacobian, in_time, evaluations)
+
+
+def _directions(system: System) -> int:
+    """How many derivatives in the state make up the Jacobian."""
+    algebra = system.algebra
+    return algebra.structure.width if isinstance(algebra, Coloured) else system.layout.size
+
+
+def _colours(system: System) -> Array:
+    """The direction that each component belongs to."""
+    if isinstance(system.algebra, Coloured):
+        return constant(system.algebra.structure.colours)
+    return jnp.arange(system.layout.size, dtype=jnp.int32)
+
+
+@eqx.filter_custom_jvp
+def _rows(point: tuple[System, Array, Array, Array, Array]) -> tuple[Array, Array]:
+    """One row for each direction, so that one loop can repair them all, and its evaluations."""
+    system, t, h, y, slope = point
+    rows = _automatic_rows(system, t, y)
+    if isinstance(system.algebra, ByEntry):
+        return _repair_entries(*point, rows)
+    # No quotient can mend a field that is itself non-finite, and a zero step needs none.
+    broken = ~jnp.all(jnp.isfinite(rows)) & all_finite(slope) & (h != 0)
+    return _repair(*point, rows, broken), jnp.where(broken, jnp.int32(len(rows)), jnp.int32(0))
+
+
+@_rows.def_jvp
+def _rows_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """A term such as y**1.5 or y**0.5 has an infinite derivative at zero, which spoils all others.
+
+    There the Jacobian is differentiated just beside zero, and counts as constant in that y. If it
+    was repaired and that does not help, it counts as constant altogether.
+    """
+    ((system, t, h, y, slope),), ((d_system, d_t, _, d_y, _),) = primals, tangents
+    rows, evaluations = _rows(*primals)
+    broken, is_zero = evaluations > 0, y == 0
+    beside = float(jnp.finfo(y.dtype).tiny) ** 0.5 * jnp.where(h.astype(y.dtype) * slope < 0, -1, 1)
+    beside = lax.stop_gradient(beside.astype(y.dtype))
+    is_curved = _has_infinite_curvature(system, t, jnp.where(broken & is_zero, beside, y), broken)
+    is_rough, is_constant = is_zero & (broken | is_curved), broken & is_curved
+    y, d_y = jnp.where(is_rough, beside, y), None if d_y is None else jnp.where(is_rough, 0, d_y)
+
+    # Masking both sides keeps NaN out of both modes.
+    changes = jax.tree.map(lambda change: jnp.where(is_constant, 0, change), (d_system, d_t, d_y))
+    nearby, d_rows = eqx.filter_jvp(_automatic_rows, (system, t, y), changes)
+    if d_rows is not None:
+        stands_for_infinity = broken & (jnp.abs(nearby) > 2 * jnp.abs(rows))
+        d_rows = jnp.where(is_constant | stands_for_infinity, 0, d_rows)
+    return (rows, evaluations), (d_rows, None)
+
+
+def _has_infinite_curvature(system: System, t: Array, y: Array, broken: Array) -> Array:
+    """In the state or the time. Where it cannot be found, a `broken` Jacobian has it."""
+    system, t, y = lax.stop_gradient((system, t, y))
+
+    def along_ones(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+        return lambda *point: jax.jvp(function, point, tuple(map(jnp.ones_like, point)))[1]
+
+    def by_entry() -> Array:
+        return ~all_finite(along_ones(functools.partial(_automatic_rows, system))(t, y))
+
+    if isinstance(system.algebra, ByEntry):
+        return when(broken | jnp.any(y == 0), by_entry, jnp.array(False), y)
+    curvature = if_possible(functools.partial(along_ones(along_ones(system.field)), t), y)
+    return broken if curvature is None else ~jnp.all(jnp.isfinite(curvature))
+
+
+def _automatic_rows(system: System, t: Array, y: Array) -> Array:
+    """The derivative in each direction, then any in time; NaN where there is no rule.
+
+    On the compiled route it is a vector of the entries instead.
+    """
+    if isinstance(system.algebra, ByEntry):
+        return system.field.evaluate_as(system.algebra.entries, t, y)
+    if system.jacobian is not None:
+        rows = system.jacobian(t, y).T
+    elif system.algebra is None:
+        rows = all_derivatives(lambda y: system.field(t, y), y, y)
+    else:
+        seeds = _colours(system)[None] == jnp.arange(_directions(system), dtype=jnp.int32)[:, None]
+        rows = jax.vmap(linear_map(lambda y: system.field(t, y), y))(seeds.astype(y.dtype))
+    return rows if system.is_autonomous else jnp.concatenate([rows, _time_derivative(system, t, y)])
+
+
+def _time_derivative(system: System, t: Array, y: Array) -> Array:
+    return all_derivatives(lambda t: system.field(t[0], y), t[None], y)
+
+
+def _repair(
+    system: System, t: Array, h: Array, y: Array, slope: Array, rows: Array, broken: Array
+) -> Array:
+    """Replaces the non-finite entries of `rows` by one-sided difference quotients."""
+
+    def mend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        i, rows = carry
+        t_probe, y_probe = _probe(t, h, y, slope, _colours(system) == i, i == _directions(system))
+        moved = jnp.sum(y_probe - y)
+        if isinstance(system.algebra, Coloured):  # each row sees one of the nudges
+            columns = row(constant(system.algebra.structure.columns), i)
+            moved = jnp.where(columns < 0, jnp.sum(jnp.abs(y_probe - y)), (y_probe - y)[columns])
+        distance = moved + (t_probe - t).astype(y.dtype)
+        quotient = (system.field(t_probe, y_probe) - slope) / distance
+        return i + 1, set_row(
+            rows, i, jnp.where(jnp.isfinite(row(rows, i)), row(rows, i), quotient)
+        )
+
+    needed = any_member(broken)
+    start = vary_like((jnp.int32(0), rows), y)
+    return lax.while_loop(lambda carry: needed & (carry[0] < len(rows)), mend, start)[1]
+
+
+def _probe(
+    t: Array, h: Array, y: Array, slope: Array, is_nudged: Array, is_time_nudged: Array
+) -> tuple[Array, Array]:
+    """The second point of a difference quotient."""
+    root_eps, motion = float(jnp.finfo(y.dtype).eps) ** 0.5, h.astype(y.dtype) * slope
+    size = sizes_of(y, motion)
+    # Probe the side that the solution is heading for: the other may be outside the domain.
+    nudge = root_eps * jnp.where(motion < 0, -size, size)
+    t_nudge = jnp.maximum(root_eps * jnp.abs(h), 2 * jnp.finfo(t.dtype).eps * jnp.abs(t))
+    t_probe = jnp.where(is_time_nudged, t + jnp.sign(h) * t_nudge, t)
+    return t_probe, jnp.where(is_nudged, y + nudge, y)
+
+
+def dense_jacobian(system: System, t: Array, y: Array) -> Array:
+    """Of a system with no `algebra`, outside any step."""
+    jacobian = linearise(system, t, jnp.ones_like(t), y, system.field(t, y)).jacobian
+    assert isinstance(jacobian, Array)
+    return jacobian

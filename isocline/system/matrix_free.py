@@ -1,0 +1,154 @@
+"""Jacobians that are known only by their products, and how a step solves with them."""
+
+import abc
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._plumbing import Traced, all_finite, repeat, transpose_of, vary_like, when
+from ..linalg.core.scalars import by_parts, cast
+from ..linalg.systems.stepping import Divisor, Matrix, Operator, divisor_of, step_matrix, times
+from ..nonlinear.krylov import Iterative
+from ..nonlinear.newton import Newton
+from .autodiff import linear_map
+from .layout import Layout
+from .system import MatrixFree
+
+
+class _Unformed(Operator):
+    field: Traced
+    t: Array
+    y: Array
+
+    @abc.abstractmethod
+    def divisor_for(self, step: "_Step") -> Divisor: ...
+
+    def times(self, vector: Array) -> Array:
+        return self.linear_map()(vector)
+
+    def linear_map(self, is_repaired: bool = False) -> Callable[[Array], Array]:
+        exact = linear_map(lambda y: self.field(self.t, y), self.y)
+
+        def repaired(vector: Array) -> Array:
+            image = exact(vector)
+            is_broken = ~all_finite(image) & all_finite(vector)
+            return when(is_broken, lambda: self._quotient(vector), image, self.y)
+
+        return repaired if is_repaired else lambda vector: by_parts(exact, vector)
+
+    def _quotient(self, vector: Array) -> Array:
+        """Both parts of the vector lead away from zero, where a field's domain most often ends."""
+        largest = jnp.max(jnp.abs(self.y))
+        reach = jnp.finfo(vector.dtype).eps ** 0.5 * jnp.where(largest > 0, largest, 1)
+        share = reach / jnp.maximum(jnp.max(jnp.abs(vector)), jnp.finfo(vector.dtype).tiny ** 0.5)
+        outward = jnp.where((vector < 0) == (self.y < 0), vector, 0)
+        plus, minus = (self.field(self.t, self.y + share * v) for v in (outward, outward - vector))
+        return (plus - minus) / share
+
+    def subtracted_from(self, mass: Matrix | None, weight: Array) -> "_Step":
+        return _Step(self, mass, weight)
+
+
+class _Step(Operator):
+    jacobian: _Unformed
+    mass: Matrix | None
+    weight: Array
+
+    def times(self, vector: Array) -> Array:
+        return self.linear_map()(vector)
+
+    def linear_map(self, is_repaired: bool = False) -> Callable[[Array], Array]:
+        along, mass = self.jacobian.linear_map(is_repaired), self.mass
+        return lambda v: (v if mass is None else times(mass, v)) - self.weight * along(v)
+
+    def divisor(self) -> Divisor:
+        return self.jacobian.divisor_for(self)
+
+
+class KrylovJacobian(_Unformed):
+    settings: MatrixFree
+    newton: Newton
+    is_algebraic: Array | None
+    h: Array  # some short step
+
+    def divisor_for(self, step: _Step) -> Divisor:
+        settings, inverse = self.settings, None
+        if settings.preconditioner is not None:
+            h_gamma, rows = step.weight, jnp.ones_like(self.y)
+            # The matrix that makes a start consistent is that of a vanishing step, rows apart.
+            if step.weight.ndim:
+                h_gamma = jnp.finfo(self.y.dtype).eps ** 0.5 * self.h.astype(self.y.dtype)
+                rows = jnp.where(step.weight == 0, 1, -h_gamma)
+            inverse = _Preconditioner(settings.preconditioner, self.t, self.y, h_gamma, rows)
+        scale, limits = (
+            self.newton.scale(jnp.abs(self.y)),
+            (settings.restart, settings.most_iterations),
+        )
+        return Iterative(step, inverse, scale, self.newton, *limits, self.is_algebraic)
+
+
+class _Preconditioner(Operator):
+    function: Traced
+    t: Array
+    y: Array
+    h_gamma: Array
+    rows: Array  # scales
+
+    def times(self, vector: Array) -> Array:
+        return self.function(self.rows * vector, self.t, self.y, self.h_gamma)
+
+
+class CascadeJacobian(_Unformed):
+    """That of a `Cascade`."""
+
+    block: Matrix
+    is_adjoint: tuple[bool, ...] = eqx.field(static=True)
+    block_layout: Layout = eqx.field(static=True)
+
+    def divisor_for(self, step: _Step) -> Divisor:
+        # I + w Jᵀ is the transpose of the matrix for a step of −w.
+        weight = by_parts(lambda part: part.astype(self.block_layout.dtype), step.weight)
+        divisors = {
+            is_adjoint: divisor_of(step_matrix(None, -weight if is_adjoint else weight, self.block))
+            for is_adjoint in set(self.is_adjoint)
+        }
+        return _BlockSweeps(step, self, divisors, weight)
+
+
+class _BlockSweeps(Divisor):
+    """Each sweep with the diagonal blocks makes one more block of the solution exact."""
+
+    step: _Step
+    jacobian: CascadeJacobian
+    divisors: dict[bool, Divisor]
+    weight: Array  # in the precision of the blocks
+
+    @property
+    def failure(self) -> ArrayLike:
+        return next(iter(self.divisors.values())).failure
+
+    def divide(self, right: Array, transposed: bool = False) -> Array:
+        kinds, n, right = (
+            self.jacobian.is_adjoint,
+            self.jacobian.block_layout.size,
+            vary_like(right, self),
+        )
+        apply = self.step.linear_map()
+        apply = transpose_of(apply, right) if transposed else apply
+
+        def sweep(_: Array, x: Array) -> Array:
+            residual = right - apply(x)
+            *blocks, rest = jnp.split(residual, [n * (i + 1) for i in range(len(kinds))])
+            solved = [
+                self.divisors[is_adjoint].divide(
+                    cast(block, self.weight.dtype), transposed != is_adjoint
+                )
+                for block, is_adjoint in zip(blocks, kinds)
+            ]
+            return x + jnp.concatenate([*(cast(part, x.dtype) for part in solved), rest])
+
+        levels = len(kinds) + (right.size > n * len(kinds))
+        return repeat(0, levels, sweep, jnp.zeros_like(right), right)

@@ -1,0 +1,97 @@
+"""The equations of a steady state, and its derivatives by the implicit function theorem.
+
+A conserved sum ℓ·P y makes the Jacobian singular, and leaves a whole family of steady states. So
+for each such law, one of the equations f = 0 gives way to ℓ·P (y − origin) = 0.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._plumbing import implicit_in, irregular
+from ..linalg.core.matrices import product
+from ..linalg.sparse.matrix import Sparse
+from ..linalg.systems.stepping import UnevenRows, factorise, magnitude_times, times
+from .conservation_laws import Laws
+from .jacobian import dense_jacobian
+from .structure import require_room
+from .system import System
+
+_DOUBT = 2
+# Over a Newton correction, the Jacobian of a regular root changes by less than this share. At a
+# double root it changes by half.
+_MOST_CHANGE = 0.1
+
+
+def dense(system: System) -> System:
+    """The same equation, with a dense Jacobian and mass matrix."""
+    mass = system.mass
+    if mass is not None and isinstance(mass.projector, Sparse):
+        columns = jnp.eye(system.layout.size, dtype=system.layout.dtype)
+        mass = mass._replace(projector=jax.vmap(mass.projector.times, out_axes=1)(columns))
+    system = dataclasses.replace(system, algebra=None, mass=mass, parts=None, newton=None)
+    require_room(system)
+    return system
+
+
+class Rest(NamedTuple):
+    """The equations of the steady state that has the conserved sums of `origin`."""
+
+    system: System  # a `dense` one
+    t: Array
+    origin: Array
+    laws: Laws
+
+    @property
+    def sums(self) -> Array:
+        """The rows ℓ·P."""
+        projector = self.system.projector
+        return (
+            product(self.laws.rows, projector) if isinstance(projector, Array) else self.laws.rows
+        )
+
+    def bordered(self, matrix: Array) -> Array:
+        """`matrix` with the laws in place of its redundant rows."""
+        return jnp.where(self.laws.replaces[:, None], self.sums, matrix)
+
+    def residual(self, y: Array) -> Array:
+        value = self.system.field(self.t, y)
+        return jnp.where(self.laws.replaces, times(self.sums, y - self.origin), value)
+
+    def keeps_its_laws(self, y: Array) -> Array:
+        """At a root: whether the equations that gave way to laws hold too."""
+        value, jacobian = self.system.field(self.t, y), dense_jacobian(self.system, self.t, y)
+        sizes = jnp.abs(y) + jnp.maximum(jnp.max(jnp.abs(y)), jnp.max(jnp.abs(self.origin)))
+        rounding = jnp.finfo(y.dtype).eps ** 0.5 * magnitude_times(jacobian, sizes)
+        holds = (jnp.abs(value) <= rounding) & self.laws.hold_for(jacobian)
+        return jnp.all(holds | ~self.laws.replaces)
+
+    def correction(self, y: Array) -> tuple[Array, Array]:
+        """Newton's, and whether it leads to a root that is isolated and regular."""
+        jacobian = dense_jacobian(self.system, self.t, y)
+        solve = solver_of(self.bordered(jacobian))
+        change = -solve(self.residual(y))
+        # Rounding leaves a double root uncertain by this much, even if the correction is zero.
+        doubt = _DOUBT * float(jnp.finfo(y.dtype).eps) ** 0.5 * irregular(y) * y
+        moved = dense_jacobian(self.system, self.t, y + change + doubt) - jacobian
+        shares = jax.vmap(solve, 1, 1)(jnp.where(self.laws.replaces[:, None], 0, moved))
+        # Products of opposite entries do not depend on the units of the components.
+        is_regular = jnp.all(jnp.abs(shares * shares.T) < _MOST_CHANGE**2)
+        return change, is_regular & jnp.all(jnp.isfinite(change))
+
+    def known_to_be(self, y: Array, failed: Array) -> Array:
+        """The solution `y`, with its derivatives."""
+        return implicit_in(Rest._tangent, self, y, failed)
+
+    def _tangent(self, y: Array, change: "Rest") -> Array:
+        moved = jax.jvp(lambda rest: rest.residual(y), (self,), (change,))[1]
+        return -solver_of(self.bordered(dense_jacobian(self.system, self.t, y)))(moved)
+
+
+def solver_of(matrix: Array) -> Callable[[Array], Array]:
+    """Division by a matrix whose rows have different units."""
+    return factorise(UnevenRows(matrix)).solve

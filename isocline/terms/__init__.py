@@ -1,0 +1,1 @@
+"""Terms: the right-hand side of an equation, as the user writes it."""
