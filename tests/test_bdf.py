@@ -8,14 +8,14 @@ from numpy.polynomial import Polynomial
 from scipy.linalg import expm
 
 import isocline as iso
-from isocline.solvers.implicit.divided_differences import Past
+from isocline.solvers.implicit.divided_differences import DividedDifferences
 from isocline.solvers.interpolant import Interpolant
 
 from .support import close, linear, solve, solve_fixed
 
 
 def past_of(polynomial, ts):
-    past = Past.along(jnp.zeros(1), 5)
+    past = DividedDifferences.along(jnp.zeros(1), 5)
     for before, t in zip(ts, ts[1:]):
         past = past.extended(
             t - before, jnp.array([polynomial(t) - polynomial(before)])
@@ -30,11 +30,11 @@ def test_the_past_is_the_polynomial_through_its_points(seed):
     ts, others = (np.sort(np.append(rng.uniform(-1, 1, 5), 1)) for _ in range(2))
     past = past_of(quintic, ts)
     close(quintic(1) + past.terms_after(0.3).sum(), quintic(1.3), 1e-9)
-    close(past.at_ages(1 - others[-2::-1]), past_of(quintic, others), 1e-8)
+    close(past.at_psi(1 - others[-2::-1]), past_of(quintic, others), 1e-8)
     for degree in range(1, 6):
         fit = Polynomial.fit(ts[-degree - 1 :], quintic(ts[-degree - 1 :]), degree)
         y0, y1 = quintic(ts[-2:])[:, None]
-        curve = Interpolant(y0, y1, y1 - y0, past.bends(degree))
+        curve = Interpolant(y0, y1, y1 - y0, past.dense_coeffs(degree))
         close(curve.value(0.3), fit(0.7 * ts[-2] + 0.3), 1e-9)
 
 

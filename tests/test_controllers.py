@@ -7,7 +7,7 @@ import pytest
 
 import isocline as iso
 from isocline import RESULTS
-from isocline.integrate.controllers.fast_math import rough_exp, rough_log
+from isocline.integrate.controllers.fast_math import fast_exp, fast_log
 
 from .support import decay, each_direction, each_family, linear, solve, solve_fixed
 
@@ -159,11 +159,11 @@ def test_counters_match_the_calls_made(method):
 
 def test_rough_functions_are_as_accurate_as_stated():
     x = np.geomspace(1e-37, 1e37, 5000)
-    np.testing.assert_allclose(rough_log(jnp.asarray(x)), np.log(x), atol=0.0301)
-    assert np.all(rough_log(jnp.array([np.nan, -np.nan, np.inf, 1e300])) > 88)
+    np.testing.assert_allclose(fast_log(jnp.asarray(x)), np.log(x), atol=0.0301)
+    assert np.all(fast_log(jnp.array([np.nan, -np.nan, np.inf, 1e300])) > 88)
     for least, most, error in [(0.5, 2, 0.003), (0.2, 10, 0.04)]:
         factors = np.geomspace(least, most, 100)
-        np.testing.assert_allclose(rough_exp(jnp.log(factors)), factors, rtol=error)
+        np.testing.assert_allclose(fast_exp(jnp.log(factors)), factors, rtol=error)
 
 
 def test_the_first_step_does_not_skip_an_early_input():

@@ -25,11 +25,11 @@ def test_the_rank_is_found_whatever_the_units(dtype):
         matrix = rng.normal(size=(n, rank)) @ rng.normal(size=(rank, n))
         matrix = (10 ** rng.uniform(-9, 3, (n, 1)) * matrix).astype(dtype)
         stiffness = np.abs(matrix).max(axis=1) * 10 ** rng.uniform(-6, 6, n).astype(dtype)
-        rows, (projector, is_algebraic, *_) = reduced(matrix, stiffness)
+        rows, (reduced_mass, is_algebraic, *_) = reduced(matrix, stiffness)
         assert is_algebraic.sum() == n - rank
-        close(np.diag(projector), ~is_algebraic)
+        close(np.diag(reduced_mass), ~is_algebraic)
         assert np.all(
-            np.abs(rows @ matrix - projector)
+            np.abs(rows @ matrix - reduced_mass)
             <= 300 * np.finfo(dtype).eps * (abs(rows) @ abs(matrix))
         )
 

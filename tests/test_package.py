@@ -16,8 +16,8 @@ from tools import public_api
 from .support import each_family, solve
 
 ROOT = Path(__file__).parents[1]
-LAYERS = """native _plumbing errors portability linalg paths terms nonlinear system solvers integrate
-    analysis plot""".split()
+LAYERS = """native _plumbing errors portability linalg paths terms nonlinear system solvers
+    integrate analysis plot""".split()
 
 
 def test_importing_changes_no_setting_and_starts_no_backend():

@@ -131,9 +131,9 @@ def test_the_linear_solve_of_a_step(n):
 @sliced(
     "method, n",
     itertools.product(
-        ["Rodas5P", "Radau5", "BDF", "Kvaerno5"], around(*DENSE_LIMITS, reuse._CHEAP_BREADTH)
+        ["Rodas5P", "Radau5", "BDF", "Kvaerno5"], around(*DENSE_LIMITS, reuse._CHEAP_JACOBIAN)
     ),
-    thorough=[("Radau5", stepping.LARGEST_INVERTED + 1), ("BDF", reuse._CHEAP_BREADTH + 1)],
+    thorough=[("Radau5", stepping.LARGEST_INVERTED + 1), ("BDF", reuse._CHEAP_JACOBIAN + 1)],
 )
 def test_a_dense_stiff_system(method, n):
     matrix, y0, weights = linear_system(n)
@@ -163,7 +163,7 @@ def test_the_linear_solve_of_a_banded_step(lower, upper):
     stored = sparse.Sparse.of(scipy.sparse.csr_array(matrix), structure, np.float64)
 
     def loss(scale, right):
-        scaled = sparse.Sparse(scale * stored.values, structure, stored.is_misfit)
+        scaled = sparse.Sparse(scale * stored.values, structure, stored.violates_sparsity)
         return weights @ stepping.factorise(scaled).solve(right)
 
     adjoint = np.linalg.solve(matrix.T, weights)
@@ -286,8 +286,8 @@ def test_a_backward_solve_over_more_steps_than_it_has_marks():
 
     run = jax.jit(jax.value_and_grad(final, has_aux=True))
     for share in 0.5, 1.5, 5:
-        (value, steps), gradient = run(-1.0, 1 / (share * trail._MARKS))
-        assert (steps > trail._MARKS) == (share > 1)
+        (value, steps), gradient = run(-1.0, 1 / (share * trail._HINTS))
+        assert (steps > trail._HINTS) == (share > 1)
         close((value, gradient), (1 / np.e, 1 / np.e))
 
 

@@ -15,16 +15,16 @@ from .arguments import (
     require_instance,
     require_real,
 )
-from .arrays import all_finite, irregular, reduce_last
+from .arrays import all_finite, pseudo_random_like, reduce_last
 from .batching import (
-    any_member,
-    frozen_unless,
+    batch_any,
+    batch_mask,
+    batch_min,
+    cond_any,
     if_needed,
-    least_member,
     repeat,
     select,
-    this_member,
-    when,
+    stop_gradient_unless,
 )
 from .fences import fence
 from .implicit import (
@@ -33,8 +33,8 @@ from .implicit import (
     implicit_in,
     linear_solve,
     standard_promotion,
+    straight_through,
     transpose_of,
-    valued_as,
 )
 from .lanes import in_lanes
 from .precision import full_precision, is_product, matmul
@@ -46,7 +46,7 @@ __all__ = [
     "Traced",
     "accepted_keywords",
     "all_finite",
-    "any_member",
+    "batch_any",
     "as_any_array",
     "as_flag",
     "as_integer",
@@ -55,17 +55,17 @@ __all__ = [
     "equations",
     "fence",
     "frechet",
-    "frozen_unless",
+    "stop_gradient_unless",
     "full_precision",
     "if_needed",
     "implicit",
     "implicit_in",
     "in_lanes",
     "integer_field",
-    "irregular",
+    "pseudo_random_like",
     "is_outside_transformations",
     "is_product",
-    "least_member",
+    "batch_min",
     "linear_solve",
     "matmul",
     "native_rules",
@@ -79,11 +79,11 @@ __all__ = [
     "select",
     "set_row",
     "standard_promotion",
-    "this_member",
+    "batch_mask",
     "transpose_of",
-    "valued_as",
+    "straight_through",
     "vary",
     "vary_like",
     "varying_axes",
-    "when",
+    "cond_any",
 ]

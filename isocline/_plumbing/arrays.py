@@ -26,7 +26,7 @@ def all_finite(vector: Array) -> Array:
     return reduce_last(lax.bitwise_and, jnp.isfinite(vector))
 
 
-def irregular(like: Array) -> Array:
+def pseudo_random_like(like: Array) -> Array:
     """A fixed vector with no pattern to its signs, and sizes from 1/2 to 1."""
     # Knuth's multiplicative hash, of the square so that no stride is periodic.
     places = lax.iota(jnp.uint32, like.size) + jnp.uint32(1)

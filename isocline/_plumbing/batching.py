@@ -14,47 +14,47 @@ from .sharding import vary_like
 
 Tree = TypeVar("Tree")
 
-_any_member_p = Primitive("any_member")
-_any_member_p.def_impl(lambda flag: flag)
-_any_member_p.def_abstract_eval(lambda flag: flag)
-mlir.register_lowering(_any_member_p, lambda _, flag: [flag])
-batching.primitive_batchers[_any_member_p] = lambda flags, _: (any_member(jnp.any(*flags)), None)
+_batch_any_p = Primitive("batch_any")
+_batch_any_p.def_impl(lambda flag: flag)
+_batch_any_p.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(_batch_any_p, lambda _, flag: [flag])
+batching.primitive_batchers[_batch_any_p] = lambda flags, _: (batch_any(jnp.any(*flags)), None)
 
 
-def any_member(flag: Array) -> Array:
+def batch_any(flag: Array) -> Array:
     """Whether the scalar `flag` holds for any member of any enclosing `vmap`.
 
     A batched predicate makes `while_loop` copy its whole carry at each turn and `cond` run both
     branches. This one is never batched, so the body must leave the other members unchanged.
     """
-    return _any_member_p.bind(flag)
+    return _batch_any_p.bind(flag)
 
 
-_this_member_p = Primitive("this_member")
-_this_member_p.def_impl(jnp.ones_like)
-_this_member_p.def_abstract_eval(lambda flag: flag)
-mlir.register_lowering(_this_member_p, lambda *_: [mlir.ir_constant(np.True_)])
-batching.primitive_batchers[_this_member_p] = lambda flags, axes: (*flags, *axes)
+_batch_mask_p = Primitive("batch_mask")
+_batch_mask_p.def_impl(jnp.ones_like)
+_batch_mask_p.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(_batch_mask_p, lambda *_: [mlir.ir_constant(np.True_)])
+batching.primitive_batchers[_batch_mask_p] = lambda flags, axes: (*flags, *axes)
 
 
-def this_member(flag: Array) -> Array:
-    """`flag`, in code that runs only if `any_member(flag)`.
+def batch_mask(flag: Array) -> Array:
+    """`flag`, in code that runs only if `batch_any(flag)`.
 
     Without `vmap` that is the constant true, and XLA drops the masks that depend on it.
     """
-    return _this_member_p.bind(flag)
+    return _batch_mask_p.bind(flag)
 
 
-_least_member_p = Primitive("least_member")
-_least_member_p.def_impl(lambda x: x)
-_least_member_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_least_member_p, lambda _, x: [x])
-batching.primitive_batchers[_least_member_p] = lambda xs, _: (least_member(jnp.min(*xs)), None)
+_batch_min_p = Primitive("batch_min")
+_batch_min_p.def_impl(lambda x: x)
+_batch_min_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_batch_min_p, lambda _, x: [x])
+batching.primitive_batchers[_batch_min_p] = lambda xs, _: (batch_min(jnp.min(*xs)), None)
 
 
-def least_member(x: Array) -> Array:
+def batch_min(x: Array) -> Array:
     """The least value of the scalar `x` over any enclosing `vmap`. It has no derivative."""
-    return _least_member_p.bind(lax.stop_gradient(x))
+    return _batch_min_p.bind(lax.stop_gradient(x))
 
 
 def select(flag: Array, if_true: Tree, if_false: Tree) -> Tree:
@@ -70,12 +70,12 @@ def select(flag: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(choose, if_true, if_false)
 
 
-def frozen_unless(flag: Array, tree: Tree) -> Tree:
+def stop_gradient_unless(flag: Array, tree: Tree) -> Tree:
     """`tree`, for a result that is used only if `flag`. Otherwise no NaN derivative reaches it."""
     return select(flag, tree, lax.stop_gradient(tree))
 
 
-def when(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) -> Tree:
+def cond_any(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) -> Tree:
     """`compute()` if `flag` else `otherwise`, skipping the work if no batch member needs it.
 
     Under `shard_map` the result varies like `model`.
@@ -83,16 +83,16 @@ def when(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) 
     otherwise = vary_like(otherwise, model)
 
     def for_those_that_need_it() -> Tree:
-        return vary_like(select(this_member(flag), compute(), otherwise), model)
+        return vary_like(select(batch_mask(flag), compute(), otherwise), model)
 
-    return lax.cond(any_member(flag), for_those_that_need_it, lambda: otherwise)
+    return lax.cond(batch_any(flag), for_those_that_need_it, lambda: otherwise)
 
 
 def if_needed(flag: Array, compute: Callable[[], Tree], model: Any) -> Tree:
-    """`when`, with zeros otherwise."""
+    """`cond_any`, with zeros otherwise."""
     traced = jax.jit(compute)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), traced.eval_shape())
-    return when(flag, traced, zeros, model)
+    return cond_any(flag, traced, zeros, model)
 
 
 def repeat(start: Any, stop: Any, body: Callable[[Array, Tree], Tree], carry: Tree, model: Any):

@@ -52,21 +52,21 @@ class Sweeps(abc.ABC):
 
     @abc.abstractmethod
     def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
-        """What `run` gives, and the tape that `pull` needs."""
+        """What `run` gives, and the tape that `vjp` needs."""
 
     @abc.abstractmethod
     def tape(self, x: Leaves, earlier: Any) -> Any:
         """The `earlier` tape again, as a function of `x` and with no side effect."""
 
     @abc.abstractmethod
-    def push(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
+    def jvp(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
         """The outputs' tangents, given those of the inputs at `moved`.
 
         It may take from the tape only what has no derivative.
         """
 
     @abc.abstractmethod
-    def pull(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
+    def vjp(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
         """The cotangents of the inputs at `wanted`."""
 
 
@@ -81,13 +81,13 @@ class TapelessSweeps(Sweeps):
 
 
 def pushed(function: Callable[[Leaves], Leaves], moved: Indices, *operands: Array) -> Leaves:
-    """`Sweeps.push` by JAX. The operands are the inputs, and then the tangents."""
+    """`Sweeps.jvp` by JAX. The operands are the inputs, and then the tangents."""
     x, tangents = list(operands[: -len(moved)]), list(operands[-len(moved) :])
     return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (tangents,))[1]
 
 
 def pulled(function: Callable, count: int, wanted: Indices, *operands: Array) -> Leaves:
-    """`Sweeps.pull` by JAX. The operands are `count` inputs, and then the cotangents."""
+    """`Sweeps.vjp` by JAX. The operands are `count` inputs, and then the cotangents."""
     x, cotangents = list(operands[:count]), list(operands[count:])
     return jax.vjp(as_function_of(function, x, wanted), [x[i] for i in wanted])[1](cotangents)[0]
 
@@ -176,9 +176,9 @@ class _Form:
 
         def base(x: Leaves) -> Leaves:
             if wanted is None:
-                return sweeps.push(x, tape, self.directions[0], first)
+                return sweeps.jvp(x, tape, self.directions[0], first)
             # The tape moves with `x`, so a derivative of the sweep has to record it again.
-            return sweeps.pull(x, sweeps.tape(x, tape) if others else tape, first, wanted)
+            return sweeps.vjp(x, sweeps.tape(x, tape) if others else tape, first, wanted)
 
         def along(function: Callable, moved: Indices, v: Leaves, x: Leaves) -> Leaves:
             return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (v,))[1]

@@ -89,7 +89,7 @@ class GraphSweeps(TapelessSweeps):
         program = self.form.program
         return kernel(self.form.compute, program.result_types, *x, on_xla=program), None
 
-    def push(self, x: Leaves, tape: None, moved: Indices, tangents: Leaves) -> Leaves:
+    def jvp(self, x: Leaves, tape: None, moved: Indices, tangents: Leaves) -> Leaves:
         return _called(
             lambda: self.form.differential(moved, self.entries).forward,
             list(map(jax.typeof, self.run(x)[0])),
@@ -97,7 +97,7 @@ class GraphSweeps(TapelessSweeps):
             None if self.entries else functools.partial(pushed, self._by_jax, moved),
         )
 
-    def pull(self, x: Leaves, tape: None, cotangents: Leaves, wanted: Indices) -> Leaves:
+    def vjp(self, x: Leaves, tape: None, cotangents: Leaves, wanted: Indices) -> Leaves:
         return _called(
             lambda: self.form.differential(wanted, self.entries).reverse,
             [jax.typeof(x[i]).strip_weak_type() for i in wanted],

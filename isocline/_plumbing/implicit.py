@@ -65,7 +65,7 @@ def implicit_in(
     return implicit(flat_rule, tuple(map(jnp.asarray, leaves)), output, failed=flags)
 
 
-def valued_as(x: Array, value: Array) -> Array:
+def straight_through(x: Array, value: Array) -> Array:
     """`value`, with the derivatives of `x`."""
     return implicit_in(lambda _, __, change: change, x, value)
 

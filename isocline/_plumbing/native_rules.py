@@ -20,7 +20,7 @@ from ..native.translation import (
     translate,
 )
 
-rule("any_member", "least_member")(same)
+rule("batch_any", "batch_min")(same)
 rule("matvec")(product)
 
 
@@ -29,8 +29,8 @@ def _fence(b: Builder, equation: JaxprEqn, x: Array) -> Array:
     return computed(x)
 
 
-@rule("this_member")
-def _this_member(b: Builder, equation: JaxprEqn, flag: Array) -> Array:
+@rule("batch_mask")
+def _batch_mask(b: Builder, equation: JaxprEqn, flag: Array) -> Array:
     return Uniform(b, b.constant(True, BOOL))
 
 

@@ -49,11 +49,11 @@ class _RoutedSweeps(TapelessSweeps):
         others = [None if i in self.moving else result for i, result in enumerate(results)]
         return [results[i] for i in self.moving], (others, number)
 
-    def push(self, x: Leaves, tape: None, moved: Indices, tangents: Leaves) -> Leaves:
+    def jvp(self, x: Leaves, tape: None, moved: Indices, tangents: Leaves) -> Leaves:
         types = [self.program.result_types[i] for i in self.moving]
         return self._routed(lambda f, *xs: pushed(f, moved, *xs), types, [*x, *tangents])
 
-    def pull(self, x: Leaves, tape: None, cotangents: Leaves, wanted: Indices) -> Leaves:
+    def vjp(self, x: Leaves, tape: None, cotangents: Leaves, wanted: Indices) -> Leaves:
         types, count = [jax.typeof(x[i]) for i in wanted], len(x)
         return self._routed(lambda f, *xs: pulled(f, count, wanted, *xs), types, [*x, *cotangents])
 

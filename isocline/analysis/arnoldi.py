@@ -13,15 +13,15 @@ from jax import Array, lax
 
 from .. import linalg
 from .._plumbing import (
-    any_member,
-    irregular,
+    batch_any,
+    batch_mask,
+    cond_any,
+    pseudo_random_like,
     repeat,
     row,
     select,
     set_row,
-    this_member,
     vary_like,
-    when,
 )
 from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
@@ -64,7 +64,7 @@ def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pai
 
     def cycle(space: _Space) -> _Space:
         basis, images = _extended(
-            apply, space, jnp.where(any_member(space.restarts > 0), kept - 1, 0)
+            apply, space, jnp.where(batch_any(space.restarts > 0), kept - 1, 0)
         )
         small = linalg.eig(product(basis, images.T), method=search.method, throw=False)
         order = order_by(small[0], search.merit(small[0]))[:kept]
@@ -92,7 +92,7 @@ def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pai
             pairs=Pairs(wanted, vectors, jnp.max(misfits)),
             restarts=space.restarts + 1,
         )
-        return select(this_member(is_going(space)), restarted, space)
+        return select(batch_mask(is_going(space)), restarted, space)
 
     def is_going(space: _Space) -> Array:
         return (space.pairs.misfit > 1) & (space.restarts <= search.most_restarts)
@@ -100,8 +100,8 @@ def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pai
     rows = jnp.zeros((search.size, like.size), like.dtype)
     vectors = lax.complex(rows[: search.wanted], rows[: search.wanted])
     nothing = Pairs(vectors[:, 0], vectors, jnp.full((), jnp.inf, like.dtype))
-    start = _Space(rows, rows, irregular(like), jnp.array(True), nothing, jnp.int32(0))
-    return lax.while_loop(lambda x: any_member(is_going(x)), cycle, vary_like(start, like)).pairs
+    start = _Space(rows, rows, pseudo_random_like(like), jnp.array(True), nothing, jnp.int32(0))
+    return lax.while_loop(lambda x: batch_any(is_going(x)), cycle, vary_like(start, like)).pairs
 
 
 def _extended(apply: Callable[[Array], Array], space: _Space, first: Array) -> tuple[Array, Array]:
@@ -120,9 +120,9 @@ def _extended(apply: Callable[[Array], Array], space: _Space, first: Array) -> t
         # If the space is invariant, any new direction will do.
         is_spent = ~(norm(once) > _RESIDUAL_ULPS * jnp.finfo(vector.dtype).eps * norm(vector))
         fresh = jnp.sin(
-            (j + space.restarts + 7).astype(vector.dtype) * irregular(vector) * len(vector)
+            (j + space.restarts + 7).astype(vector.dtype) * pseudo_random_like(vector) * len(vector)
         )
-        once = when(is_spent, lambda: orthogonal(fresh, basis), once, basis)
+        once = cond_any(is_spent, lambda: orthogonal(fresh, basis), once, basis)
         vector = orthogonal(once / norm(once), basis)
         vector /= norm(vector)
         return set_row(basis, j, vector), set_row(images, j, apply(vector))

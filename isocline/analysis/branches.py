@@ -10,14 +10,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import as_integer, frozen_unless, if_needed, row, select, this_member
+from .._plumbing import as_integer, batch_mask, if_needed, row, select, stop_gradient_unless
 from ..errors import causes
 from ..errors.diagnosis import labels_of
 from ..integrate.output.buffers import read, unused
 from ..linalg.core.routes import Method
-from ..system.conservation_laws import Laws
+from ..system.conservation_laws import ConservationLaws
 from ..system.layout import Layout
-from ..system.steady_state import Rest
+from ..system.steady_state import SteadyStateEquations
 from ..terms.base import ODETerm
 from ..terms.multi import summed
 from .crossings import Crossing, locate
@@ -126,8 +126,8 @@ def _continuation(
         mass_matrix=term.mass_matrix,
     )
     system, p0, guess = Model(in_p, p0, model.y, None).flat()
-    laws = Laws.of(system, jnp.stack([p0, (p0 + p1) / 2, p1]), guess)
-    curve = Curve(Rest(system, p0, guess, laws))
+    laws = ConservationLaws.of(system, jnp.stack([p0, (p0 + p1) / 2, p1]), guess)
+    curve = Curve(SteadyStateEquations(system, p0, guess, laws))
 
     frozen, first, last, longest = lax.stop_gradient((curve, p0, p1, longest))
     y, cause = root_of(frozen.rest, None, _FIRST_SEARCH_STEPS, model.method)
@@ -182,7 +182,7 @@ def _points(model: Model, curve: Curve, trace: Trace, ends: tuple[Array, Array])
         level = jnp.where(point.u[-1] == ends[0], ends[0], ends[1])
         is_end = point.u[-1] == level
         normal = jnp.where(is_end, jnp.zeros_like(point.u).at[-1].set(1), point.normal)
-        u = curve.known_to_be(point.u, normal, jnp.where(is_end, level, 0), ~is_used)
+        u = curve.with_implicit_derivative(point.u, normal, jnp.where(is_end, level, 0), ~is_used)
         modes = curve.modes(u, model.method)
         return u, modes.listed(curve.rest.laws, model.rank), modes.are_stable
 
@@ -209,8 +209,8 @@ def _for_each(function: Callable, curve: Curve, slots: int, filled: Array) -> An
 
     def one(slot: Array) -> Any:
         def compute() -> Any:
-            is_used = this_member(slot < filled)
-            return function(slot, frozen_unless(is_used, curve), is_used)
+            is_used = batch_mask(slot < filled)
+            return function(slot, stop_gradient_unless(is_used, curve), is_used)
 
         return if_needed(slot < filled, compute, filled)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import any_member, implicit_in, row, select, this_member, vary_like
+from .._plumbing import batch_any, batch_mask, implicit_in, row, select, vary_like
 from ..linalg.core.routes import Method
 from .curve import Curve, Point
 
@@ -60,7 +60,7 @@ def locate(curve: Curve, before: Point, after: Point, wanted: Array, method: Met
         zero, no = jnp.zeros_like(u[0]), jnp.array(False)
 
         def at(curve: Curve, level: Array) -> tuple[Array, Array]:
-            moved = curve.known_to_be(u, normal, level, no)
+            moved = curve.with_implicit_derivative(u, normal, level, no)
             return moved, eigenvalue(curve, moved, index)[0]
 
         along, rate = jax.jvp(lambda level: at(own, level), (zero,), (zero + 1,))[1]
@@ -98,8 +98,8 @@ def _zero_of(probe: Callable, start: Array, wanted: Array) -> Array:
             last.turns + 1,
             ~is_settled & (value != 0) & (last.turns < _MOST_ITERATIONS),
         )
-        return select(this_member(last.is_going), narrowed, last)
+        return select(batch_mask(last.is_going), narrowed, last)
 
     zeros = jnp.zeros(2, start.dtype)
     first = vary_like(_Bracket(zeros, zeros, start, jnp.int32(0), wanted), start)
-    return lax.while_loop(lambda bracket: any_member(bracket.is_going), narrow, first).u
+    return lax.while_loop(lambda bracket: batch_any(bracket.is_going), narrow, first).u

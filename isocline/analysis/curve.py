@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import any_member, implicit_in, row, select, this_member, vary_like
+from .._plumbing import batch_any, batch_mask, implicit_in, row, select, vary_like
 from ..errors import causes
 from ..integrate.output.buffers import write
 from ..linalg.core.routes import Method
 from ..system.jacobian import dense_jacobian, linearise
-from ..system.steady_state import Rest, solver_of
+from ..system.steady_state import SteadyStateEquations, solver_of
 from .modes import Modes
 
 _MOST_ITERATIONS = 8
@@ -29,7 +29,7 @@ _GOING = -1
 class Curve(NamedTuple):
     """Its system reads the parameter in place of the time."""
 
-    rest: Rest
+    rest: SteadyStateEquations
 
     def residual(self, u: Array) -> Array:
         return self.rest._replace(t=u[-1]).residual(u[:-1])
@@ -61,13 +61,15 @@ class Curve(NamedTuple):
             )
             length = jnp.max(jnp.abs(change) / scale)
             is_going = (length > eps**0.75) & (length < last / 2) & (turns < _MOST_ITERATIONS)
-            return select(this_member(carry[2]), (u + change, length, is_going, turns + 1), carry)
+            return select(batch_mask(carry[2]), (u + change, length, is_going, turns + 1), carry)
 
         start = guess, jnp.full((), jnp.inf, guess.dtype), jnp.array(True), jnp.int32(0)
-        u, length, *_ = lax.while_loop(lambda x: any_member(x[2]), iterate, vary_like(start, guess))
+        u, length, *_ = lax.while_loop(lambda x: batch_any(x[2]), iterate, vary_like(start, guess))
         return u, length < eps**0.5
 
-    def known_to_be(self, u: Array, normal: Array, level: Array, failed: Array) -> Array:
+    def with_implicit_derivative(
+        self, u: Array, normal: Array, level: Array, failed: Array
+    ) -> Array:
         """The point `u`, with derivatives that keep `normal · u - level` as it is."""
 
         def tangent(inputs: tuple, u: Array, change: tuple) -> Array:
@@ -138,7 +140,7 @@ def follow(
         is_near = jnp.max(jnp.abs(u - ahead) / here.scale) < step / 2
         is_inside = (u[-1] >= low) & (u[-1] <= high)
         is_plain = _is_one_crossing(here, there) | (step < _CROWDED_STEP * longest)
-        is_going = this_member(cause == _GOING)
+        is_going = batch_mask(cause == _GOING)
         accept = (
             is_going & has_converged & is_near & is_inside & is_plain & (cosine > _LEAST_COSINE)
         )
@@ -161,7 +163,7 @@ def follow(
     points = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (slots + 1, *leaf.shape)), first)
     trace = Trace(points, wanted.astype(jnp.int32), jnp.where(wanted, _GOING, causes.NONE))
     carry = vary_like((first, _FIRST_STEP * longest, trace), start)
-    return lax.while_loop(lambda carry: any_member(carry[2].cause == _GOING), attempt, carry)[2]
+    return lax.while_loop(lambda carry: batch_any(carry[2].cause == _GOING), attempt, carry)[2]
 
 
 def _is_one_crossing(here: Point, there: Point) -> Array:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from .. import linalg
-from .._plumbing import as_integer, irregular
+from .._plumbing import as_integer, pseudo_random_like
 from ..errors import causes
 from ..errors.diagnosis import labels_of
 from ..integrate.events import Event
@@ -104,7 +104,7 @@ def _exponents(
 
     def triangle(vectors: Array, system: System) -> Array:
         """R, for the differential part of the vectors."""
-        return linalg.qr(jax.vmap(system.times_mass)(vectors).T, "r", method=method, throw=False)
+        return linalg.qr(jax.vmap(system.mass_matvec)(vectors).T, "r", method=method, throw=False)
 
     def is_stretched(t: Array, state: tuple, system: System) -> Array:
         r = jnp.abs(triangle(state[1], system))
@@ -118,7 +118,9 @@ def _exponents(
 
     # In general position, so that none starts in an invariant subspace.
     vectors = jnp.zeros((count, y0.size), y0.dtype)
-    vectors = irregular(vectors).reshape(vectors.shape) + jnp.eye(count, y0.size, dtype=y0.dtype)
+    vectors = pseudo_random_like(vectors).reshape(vectors.shape) + jnp.eye(
+        count, y0.size, dtype=y0.dtype
+    )
     state = renewed(t0, (y0, vectors, jnp.zeros(count, y0.dtype)), system)
     ts = t0 + transient + duration * np.linspace(0, 1, _BLOCKS + 1, dtype=y0.dtype)
     solution = stepping.solve(

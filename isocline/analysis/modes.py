@@ -14,7 +14,7 @@ from ..errors import causes
 from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import by_parts, size, where
-from ..system.conservation_laws import Laws
+from ..system.conservation_laws import ConservationLaws
 from ..system.system import System
 from .model import is_finite
 from .outcome import first_cause
@@ -29,14 +29,16 @@ class Reduced(NamedTuple):
     cause: Array
 
     @classmethod
-    def of(cls, system: System, jacobian: Array, laws: Laws | None, method: Method) -> "Reduced":
+    def of(
+        cls, system: System, jacobian: Array, laws: ConservationLaws | None, method: Method
+    ) -> "Reduced":
         n, broken = len(jacobian), (~is_finite(jacobian), causes.NONFINITE_JACOBIAN)
         if system.mass is None and laws is None:
             return cls(jacobian, jnp.int32(0), first_cause(broken))
         fixing, is_spare = jnp.eye(n, dtype=jacobian.dtype), jnp.zeros(n, bool)
         if system.mass is not None:
-            assert isinstance(system.mass.projector, Array)
-            fixing, is_spare = system.mass.projector, system.mass.is_algebraic
+            assert isinstance(system.mass.reduced_mass, Array)
+            fixing, is_spare = system.mass.reduced_mass, system.mass.is_algebraic
         rows = jnp.where(is_spare[:, None], jacobian, fixing)
         if laws is not None:
             rows = jnp.where(laws.replaces[:, None], product(laws.rows, fixing), rows)
@@ -57,7 +59,9 @@ class Modes(NamedTuple):
     cause: Array
 
     @classmethod
-    def of(cls, system: System, jacobian: Array, laws: Laws | None, method: Method) -> "Modes":
+    def of(
+        cls, system: System, jacobian: Array, laws: ConservationLaws | None, method: Method
+    ) -> "Modes":
         reduced = Reduced.of(system, jacobian, laws, method)
         values = linalg.eigvals(reduced.matrix, method=method, throw=False)
         is_spare = jnp.arange(len(values), dtype=jnp.int32) >= len(values) - reduced.spare
@@ -90,7 +94,7 @@ class Modes(NamedTuple):
         """How many are."""
         return jnp.sum(self.values.real > self._margin, dtype=jnp.int32)
 
-    def listed(self, laws: Laws | None, rank: int | None) -> Array:
+    def listed(self, laws: ConservationLaws | None, rank: int | None) -> Array:
         """With a zero for each law. Without a `rank`, each algebraic equation leaves a −inf."""
         zeros = 0 if laws is None else jnp.sum(laws.replaces, dtype=jnp.int32)
         is_infinite = jnp.cumsum(self.is_spare, dtype=jnp.int32) > zeros

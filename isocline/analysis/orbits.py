@@ -14,9 +14,9 @@ from ..linalg.core.routes import Method
 from ..linalg.core.scalars import magnitude
 from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
-from ..system.conservation_laws import Laws
+from ..system.conservation_laws import ConservationLaws
 from ..system.layout import Layout
-from ..system.steady_state import Rest
+from ..system.steady_state import SteadyStateEquations
 from .flow import Stepping
 from .model import Model, as_scalar, is_finite
 from .modes import ranked
@@ -87,8 +87,12 @@ def _orbit(model: Model, period: Array, is_forced: bool, stepping: Stepping) -> 
             "The vector field reads the time. If it is periodic in it, pass `forced=True` with "
             "that `period`."
         )
-    laws = Laws.of(system, t0 + period * jnp.asarray([0, 0.31, 0.73], period.dtype), guess)
-    shooting = Shooting(Rest(system, t0, guess, laws), stepping, period, is_forced, model.method)
+    laws = ConservationLaws.of(
+        system, t0 + period * jnp.asarray([0, 0.31, 0.73], period.dtype), guess
+    )
+    shooting = Shooting(
+        SteadyStateEquations(system, t0, guess, laws), stepping, period, is_forced, model.method
+    )
     cause = first_cause(
         (~is_finite(t0, guess, period), causes.NONFINITE_POINT), (period <= 0, causes.EMPTY_RANGE)
     )
@@ -110,7 +114,7 @@ def _orbit(model: Model, period: Array, is_forced: bool, stepping: Stepping) -> 
     cause = jnp.where(is_degenerate, causes.ORBIT_IN_A_FAMILY, cause)
 
     failed = cause != causes.NONE
-    u, monodromy = shooting.known_to_be(found, failed)
+    u, monodromy = shooting.with_implicit_derivative(found, failed)
     values = linalg.eigvals(monodromy, method=model.method, throw=False)
     values = ranked(values, magnitude(lax.stop_gradient(values)))[: model.rank]
     u, values = spoilt((u, values), failed, is_degenerate)

@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array, lax
 
 from .. import linalg
-from .._plumbing import any_member, select, this_member, vary_like
+from .._plumbing import batch_any, batch_mask, select, vary_like
 from ..linalg.core.routes import Method
-from ..linalg.systems.stepping import magnitude_times, times
+from ..linalg.systems.stepping import abs_matvec, matvec
 from ..system.jacobian import dense_jacobian
 from ..system.nonnegative import at_least_zero
-from ..system.steady_state import Rest, solver_of
+from ..system.steady_state import SteadyStateEquations, solver_of
 
 _PLAIN, _FLOWING, _DAMPED, _GIVEN_UP = np.arange(4, dtype=np.int32)
 # The next correction may be this share of a step; flowing steps aim at the second.
@@ -41,12 +41,16 @@ class _Iterate(NamedTuple):
 
 
 def search(
-    rest: Rest, guess: Array, nonnegative: Array | None, most_turns: int, method: Method
+    rest: SteadyStateEquations,
+    guess: Array,
+    nonnegative: Array | None,
+    most_turns: int,
+    method: Method,
 ) -> tuple[Array, Array]:
     """The last state, and whether it is a root to rounding."""
     system, eps = rest.system, float(jnp.finfo(guess.dtype).eps)
     identity = jnp.eye(guess.size, dtype=guess.dtype)
-    mass = system.projector if isinstance(system.projector, Array) else identity
+    mass = system.reduced_mass if isinstance(system.reduced_mass, Array) else identity
 
     def first(strategy: Array) -> _Iterate:
         zero = jnp.zeros((), guess.dtype)
@@ -64,7 +68,7 @@ def search(
         solve = solver_of(matrix)
         change = -solve(residual)
         trial = at_least_zero(y + last.damping * change, nonnegative)
-        following = solve(rest.residual(trial) - times(inertia, trial - y))
+        following = solve(rest.residual(trial) - matvec(inertia, trial - y))
 
         magnitude = jnp.maximum(jnp.abs(y), jnp.abs(trial))
         scale = magnitude + _SMALL_SHARE * jnp.max(magnitude) + jnp.finfo(y.dtype).tiny
@@ -79,7 +83,7 @@ def search(
         # Each component by itself, however small beside the others.
         floor = eps * (jnp.abs(guess) + eps * jnp.max(magnitude))
         is_exact = jnp.all(jnp.abs(change) <= eps**0.75 * magnitude + floor)
-        rounding = _ROUNDING_ULPS * eps * magnitude_times(matrix, magnitude)
+        rounding = _ROUNDING_ULPS * eps * abs_matvec(matrix, magnitude)
         is_noise = jnp.all(jnp.abs(change) <= eps**0.5 * magnitude + floor)
         is_noise |= jnp.all(jnp.abs(residual) <= rounding)
         has_stalled = is_noise & (contraction > _MOST_CONTRACTION)
@@ -105,13 +109,13 @@ def search(
         following = select(
             is_damped, new._replace(strategy=last.strategy + 1), first(last.strategy + 1)
         )
-        return select(this_member(is_going(last)), select(gives_up, following, new), last)
+        return select(batch_mask(is_going(last)), select(gives_up, following, new), last)
 
     def is_going(iterate: _Iterate) -> Array:
         return ~iterate.has_converged & (iterate.strategy != _GIVEN_UP)
 
     start = vary_like(first(jnp.asarray(_PLAIN)), guess)
-    end = lax.while_loop(lambda iterate: any_member(is_going(iterate)), turn, start)
+    end = lax.while_loop(lambda iterate: batch_any(is_going(iterate)), turn, start)
     return end.y, end.has_converged
 
 

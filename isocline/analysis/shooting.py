@@ -12,14 +12,14 @@ import numpy as np
 from jax import Array, lax
 
 from .. import linalg
-from .._plumbing import any_member, implicit_in, row, select, this_member, vary_like
+from .._plumbing import batch_any, batch_mask, implicit_in, row, select, vary_like
 from ..errors import is_successful
 from ..integrate.output.saveat import SaveAt
 from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
-from ..linalg.systems.stepping import times
+from ..linalg.systems.stepping import matvec
 from ..system.consistent_init import slope_at
-from ..system.steady_state import Rest, solver_of
+from ..system.steady_state import SteadyStateEquations, solver_of
 from .flow import Stepping, linearised_term, plain_term, scale_of
 
 _MOST_ITERATIONS, _LEAST_DAMPING = 40, 1 / 64
@@ -43,7 +43,7 @@ class Shot(NamedTuple):
 
 
 class Shooting(eqx.Module):
-    rest: Rest  # its laws, and the time at which orbits start
+    rest: SteadyStateEquations  # its laws, and the time at which orbits start
     stepping: Stepping
     period: Array  # the guess; if the system is forced, the period itself
     is_forced: bool = eqx.field(static=True)
@@ -63,15 +63,15 @@ class Shooting(eqx.Module):
         slope = period * slope_at(system, t0, lax.stop_gradient(period), y) / scale
         sums, holds = self.conserved(monodromy, scale)
         miss = (ends[0] - y) / scale
-        holds &= jnp.abs(times(sums, miss)) < CLOSED_TOLERANCES * self.stepping.rtol
-        gap = jnp.where(holds, times(sums, (y - origin) / scale), miss)
+        holds &= jnp.abs(matvec(sums, miss)) < CLOSED_TOLERANCES * self.stepping.rtol
+        gap = jnp.where(holds, matvec(sums, (y - origin) / scale), miss)
         rows = jnp.where(holds[:, None], sums, monodromy - identity)
         speed = lax.stop_gradient(jnp.max(jnp.abs(slope)))
         if self.is_forced:
             in_period, phase = jnp.zeros_like(y), jnp.zeros_like(u).at[-1].set(1)
         else:
             # The flow carries the slope to the end, and damps the noise of a stiff one on the way.
-            in_period = jnp.where(holds, 0, times(monodromy, slope))
+            in_period = jnp.where(holds, 0, matvec(monodromy, slope))
             phase = lax.stop_gradient(jnp.append(slope, 0) / jnp.where(speed > 0, speed, 1))
         matrix = jnp.vstack([jnp.hstack([rows, in_period[:, None]]), phase[None]])
         return Shot(jnp.append(gap, 0), matrix, monodromy, speed, jnp.all(have_succeeded))
@@ -84,7 +84,7 @@ class Shooting(eqx.Module):
         noise = CLOSED_TOLERANCES * self.stepping.rtol * jnp.max(jnp.abs(monodromy))
         return sums, replaces & (leaks < noise)
 
-    def known_to_be(self, found: "Found", failed: Array) -> tuple[Array, Array]:
+    def with_implicit_derivative(self, found: "Found", failed: Array) -> tuple[Array, Array]:
         """The orbit's `u` and its monodromy matrix, with their derivatives."""
 
         def of_orbit(inputs: tuple, u: Array, change: tuple) -> Array:
@@ -122,7 +122,7 @@ def find(shooting: Shooting, guess: Array, wanted: Array) -> Found:
 
     def attempt(carry: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
         earlier, number, is_going = carry
-        is_going = this_member(is_going)
+        is_going = batch_mask(is_going)
         u, scale = _nearest_return(shooting, guess, _SETTLING_PERIODS * number, is_going)
         u, gap, speed, monodromy, *_ = _newton(shooting, u, scale, is_going)
         is_still = speed * jnp.max(scale) < closed**0.5 * jnp.max(
@@ -142,7 +142,7 @@ def find(shooting: Shooting, guess: Array, wanted: Array) -> Found:
         jnp.diag(guess),
     )
     start = vary_like((nothing, jnp.int32(0), wanted), guess)
-    return lax.while_loop(lambda carry: any_member(carry[2]), attempt, start)[0]
+    return lax.while_loop(lambda carry: batch_any(carry[2]), attempt, start)[0]
 
 
 def _nearest_return(
@@ -178,7 +178,7 @@ def _newton(shooting: Shooting, start: Array, scale: Array, wanted: Array) -> _I
     rtol = shooting.stepping.rtol
 
     def iterate(last: _Iterate) -> _Iterate:
-        is_going = this_member(last.is_going)
+        is_going = batch_mask(last.is_going)
         u = last.u + last.damping * last.change * jnp.append(scale, last.u[-1])
         shot = shooting.shot(u.at[-1].set(jnp.where(is_going, u[-1], 0)), scale)
         gap = jnp.where(shot.has_succeeded, jnp.max(jnp.abs(shot.residual)), jnp.inf)
@@ -210,10 +210,10 @@ def _newton(shooting: Shooting, start: Array, scale: Array, wanted: Array) -> _I
     first = _Iterate(
         start, jnp.inf * one, one, jnp.diag(scale), jnp.zeros_like(start), one, jnp.int32(0), wanted
     )
-    return lax.while_loop(lambda x: any_member(x.is_going), iterate, vary_like(first, start))
+    return lax.while_loop(lambda x: batch_any(x.is_going), iterate, vary_like(first, start))
 
 
 def _least_squares(matrix: Array, right: Array, floor: Array, method: Method) -> Array:
     """The shortest solution, with singular values below `floor` taken for zero."""
     left, values, rows = linalg.svd(matrix, method=method, throw=False)
-    return times(rows.T, jnp.where(values > floor, times(left.T, right) / values, 0))
+    return matvec(rows.T, jnp.where(values > floor, matvec(left.T, right) / values, 0))

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import as_integer, frozen_unless, implicit_in, one_of, transpose_of
+from .._plumbing import as_integer, implicit_in, one_of, stop_gradient_unless, transpose_of
 from ..errors import causes
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import by_parts, divide, magnitude, size, where
@@ -89,7 +89,7 @@ def _input_cause(system: System, t: Array, y: Array) -> Array:
 def _of_matrix(model: Model, merit: Any, count: int | None) -> Spectrum:
     system, t, y = model.flat()
     cause = _input_cause(*lax.stop_gradient((system, t, y)))
-    system, t, y = frozen_unless(cause == causes.NONE, (system, t, y))
+    system, t, y = stop_gradient_unless(cause == causes.NONE, (system, t, y))
     modes = Modes.of(system, dense_jacobian(system, t, y), None, model.method)
     merits = jnp.where(modes.is_spare, -jnp.inf, merit(lax.stop_gradient(modes.values)))
     values = ranked(where(modes.is_spare, -jnp.inf, modes.values), merits)[: model.rank][:count]

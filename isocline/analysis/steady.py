@@ -7,16 +7,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import as_integer, frozen_unless
+from .._plumbing import as_integer, stop_gradient_unless
 from ..errors import causes
 from ..errors.diagnosis import labels_of
 from ..linalg.core.matrices import entry
 from ..linalg.core.routes import Method
-from ..system.conservation_laws import Laws
+from ..system.conservation_laws import ConservationLaws
 from ..system.dtypes import spread_over_state
 from ..system.jacobian import dense_jacobian
 from ..system.nonnegative import as_mask
-from ..system.steady_state import Rest
+from ..system.steady_state import SteadyStateEquations
 from .model import Model, is_finite
 from .modes import Modes
 from .outcome import Outcome, analysed, first_cause, spoilt, verdict
@@ -70,16 +70,16 @@ def steady_state(
 
 def _steady_state(model: Model, nonnegative: PyTree, most: int) -> SteadyState:
     system, t, guess = model.flat()
-    layout, laws = system.layout, Laws.of(system, t, guess)
+    layout, laws = system.layout, ConservationLaws.of(system, t, guess)
     if nonnegative is not None:
         nonnegative = spread_over_state(nonnegative, "nonnegative", layout, guess) != 0
-    rest = Rest(system, t, guess, laws)
+    rest = SteadyStateEquations(system, t, guess, laws)
     y, cause = root_of(lax.stop_gradient(rest), nonnegative, most, model.method)
     value = lax.stop_gradient(system).field(lax.stop_gradient(t), y)
     worst = jnp.argmax(jnp.abs(value)).astype(jnp.int32)
 
-    rest = frozen_unless(cause == causes.NONE, rest)
-    y = rest.known_to_be(y, cause != causes.NONE)
+    rest = stop_gradient_unless(cause == causes.NONE, rest)
+    y = rest.with_implicit_derivative(y, cause != causes.NONE)
     modes = Modes.of(rest.system, dense_jacobian(rest.system, rest.t, y), rest.laws, model.method)
     cause = jnp.where(cause == causes.NONE, modes.cause, cause)
     results = y, modes.listed(laws, model.rank)
@@ -93,7 +93,7 @@ def _steady_state(model: Model, nonnegative: PyTree, most: int) -> SteadyState:
 
 
 def root_of(
-    rest: Rest, nonnegative: Array | None, most: int, method: Method
+    rest: SteadyStateEquations, nonnegative: Array | None, most: int, method: Method
 ) -> tuple[Array, Array]:
     """The root from the guess `rest.origin`, and the cause of any failure."""
     system, t, guess, _ = rest

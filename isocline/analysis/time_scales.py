@@ -11,14 +11,14 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from .. import linalg
-from .._plumbing import frozen_unless, if_needed, require_instance, row, this_member
+from .._plumbing import batch_mask, if_needed, require_instance, row, stop_gradient_unless
 from ..errors import causes
 from ..errors.diagnosis import labels_of, name_of
 from ..integrate.solution import Solution
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import magnitude, size, squared, where
 from ..solvers.explicit import Tsit5
-from ..system.conservation_laws import Laws
+from ..system.conservation_laws import ConservationLaws
 from ..system.jacobian import dense_jacobian
 from ..system.system import System
 from .model import Model
@@ -137,13 +137,14 @@ def _stiffness(model: Model, t0: Array, ts: Array, ys: PyTree) -> Stiffness:
     states = jnp.where(is_used[:, None], jax.vmap(layout.flatten)(ys), lax.stop_gradient(y)[None])
     times = jnp.where(is_used, ts.astype(t.dtype), lax.stop_gradient(t))
     last = jnp.maximum(jnp.sum(is_used, dtype=jnp.int32) - 1, 0)
-    laws = Laws.of(system, jnp.stack([t, row(times, last // 2), row(times, last)]), y)
+    laws = ConservationLaws.of(system, jnp.stack([t, row(times, last // 2), row(times, last)]), y)
     heading = jnp.where(row(times, last) < t0.astype(t.dtype), -1, jnp.ones_like(t))
 
     def at(point: tuple[Array, Array, Array]) -> _Local:
         def compute() -> _Local:
             return _local(
-                model, *frozen_unless(this_member(point[0]), (system, laws, heading, *point[1:]))
+                model,
+                *stop_gradient_unless(batch_mask(point[0]), (system, laws, heading, *point[1:])),
             )
 
         return if_needed(point[0], compute, y)
@@ -179,7 +180,9 @@ def _stiffness(model: Model, t0: Array, ts: Array, ys: PyTree) -> Stiffness:
     )
 
 
-def _local(model: Model, system: System, laws: Laws, heading: Array, t: Array, y: Array) -> _Local:
+def _local(
+    model: Model, system: System, laws: ConservationLaws, heading: Array, t: Array, y: Array
+) -> _Local:
     jacobian = dense_jacobian(system, t, y)
     laws = laws._replace(replaces=laws.replaces & laws.hold_for(jacobian))
     modes = Modes.of(system, jacobian, laws, model.method)

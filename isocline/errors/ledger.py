@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import least_member
+from .._plumbing import batch_min
 
 # A context of JAX's own, since `jit` must not reuse what it traced under another ledger.
 _open = jax.make_user_context(default_value=None)
@@ -42,7 +42,7 @@ class Ledger:
                 self._entries.append(entry)
             return np.float32(1)
 
-        entry = -least_member(jnp.where(cause != 0, -(cause + len(self.messages)), 0))
+        entry = -batch_min(jnp.where(cause != 0, -(cause + len(self.messages)), 0))
         self.messages += messages
         one = jnp.float32(1)
         return lax.cond(entry != 0, lambda: jax.pure_callback(on_host, one, entry), lambda: one)

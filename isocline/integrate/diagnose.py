@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import all_finite, irregular, select, vary_like, when
+from .._plumbing import all_finite, cond_any, pseudo_random_like, select, vary_like
 from ..errors import causes
 from ..errors.diagnosis import Diagnosis, labels_of, result_of
 from ..linalg.core.matrices import entry
 from ..linalg.sparse.matrix import Sparse
 from ..system.jacobian import linearise
 from ..system.sparsity_check import missed_row
-from ..system.system import Coloured
+from ..system.system import SparseForm
 from .common.input_checks import Fault, fault_where, first_fault
-from .loop.state import Problem, Progress
-from .loop.step import plan_step
+from .loop.state import LoopState, Problem
+from .loop.step import next_step
 
 # Where along the failed step, as multiples of it, to look for a non-finite field.
 _PROBES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 10)
@@ -34,15 +34,15 @@ _SMALL_CHANGE = 0.05
 _COLLAPSE = 1e-3
 
 
-def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault) -> Diagnosis:
+def diagnose(problem: Problem, end: LoopState, y0: Array, args: Any, fault: Fault) -> Diagnosis:
     """The cause of the outcome, given any `fault` that was found in the input."""
     parameters = parameters_in(args)
     problem, end, y0, parameters, fault = lax.stop_gradient((problem, end, y0, parameters, fault))
     layout = problem.system.layout
-    dtype = end.position.t.value.dtype
+    dtype = end.step_state.t.value.dtype
 
     # The step that would come next. If the field failed at the start, there is no sound one.
-    h = jnp.where(end.attempts > 0, plan_step(problem, end, jnp.array(True))[0], 0)
+    h = jnp.where(end.attempts > 0, next_step(problem, end, jnp.array(True))[0], 0)
 
     def blame_args() -> Fault:
         return first_fault([*_args_faults(parameters, layout.entries), fault], dtype)
@@ -52,15 +52,17 @@ def diagnose(problem: Problem, end: Progress, y0: Array, args: Any, fault: Fault
         return Fault(found.cause, layout.entry(found.entry), found.value.astype(dtype))
 
     never_began = (end.status == causes.NONFINITE_STEP) & (end.attempts == 0)
-    fault = when(never_began, blame_args, fault, (y0, parameters))
+    fault = cond_any(never_began, blame_args, fault, (y0, parameters))
     is_explained = fault.cause != causes.NONE
-    found = when((end.status != causes.NONE) & ~is_explained, investigate, fault, (y0, parameters))
+    found = cond_any(
+        (end.status != causes.NONE) & ~is_explained, investigate, fault, (y0, parameters)
+    )
     return Diagnosis(
         # Investigating narrows the cause but not the code, so a program that asks for the code
         # alone does not even compile the investigation.
         result=result_of(jnp.where(is_explained, fault.cause, end.status)),
         cause=found.cause,
-        time=end.position.t.value,
+        time=end.step_state.t.value,
         step=jnp.abs(h),
         index=found.entry,
         value=found.value,
@@ -86,8 +88,8 @@ def _args_faults(parameters: Any, first_index: int) -> list[Fault]:
     return [Fault(cause, first_index + index, entry(values, index))]
 
 
-def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
-    t, y = end.position.t.value, end.position.y
+def _investigate(problem: Problem, end: LoopState, h: Array, y0: Array) -> Fault:
+    t, y = end.step_state.t.value, end.step_state.y
     slope, culprit = _probe_field(problem, t, h, y)
     size = jnp.maximum(jnp.abs(y), jnp.abs(y0))
     floor = 1e-6 * jnp.where(jnp.any(size > 0), jnp.max(size), 1)
@@ -96,7 +98,7 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
 
     found = select((end.status == causes.NONFINITE_STEP) & (culprit.cause != 0), culprit, found)
 
-    if isinstance(problem.system.implicit.algebra, Coloured):
+    if isinstance(problem.system.implicit.jacobian_form, SparseForm):
         found = select(end.status == causes.WRONG_PATTERN, _misfit(problem, end, h, slope), found)
 
     if problem.conditions is not None:
@@ -104,40 +106,40 @@ def _investigate(problem: Problem, end: Progress, h: Array, y0: Array) -> Fault:
         found = select(end.status == causes.NONFINITE_EFFECT, spoilt, found)
 
     at_limit = end.status == causes.STEP_LIMIT
-    if not problem.control.adaptive:
+    if not problem.controller.is_adaptive:
         return found._replace(cause=jnp.where(at_limit, causes.STEP_LIMIT_FIXED, found.cause))
 
-    tightest = jnp.argmax(problem.control.too_tight(y)).astype(jnp.int32)
+    tightest = jnp.argmax(problem.controller.too_tight(y)).astype(jnp.int32)
     found = select(
         end.status == causes.TOO_TIGHT, Fault(end.status, tightest, entry(y, tightest)), found
     )
 
-    length = jnp.abs(h)
-    elapsed = problem.interval.distance(problem.interval.start, end.position.t)
-    collapsing = length * end.accepted.astype(length.dtype) < _COLLAPSE * elapsed
+    h_abs = jnp.abs(h)
+    elapsed = problem.interval.distance(problem.interval.start, end.step_state.t)
+    collapsing = h_abs * end.accepted.astype(h_abs.dtype) < _COLLAPSE * elapsed
     found = found._replace(
         cause=jnp.where(at_limit & collapsing, causes.STEP_LIMIT_COLLAPSING, found.cause)
     )
 
-    own = problem.solver.cause_at_step_limit(end.position.stepper)
+    own = problem.solver.cause_at_step_limit(end.step_state.solver_state)
     found = found._replace(cause=jnp.where(at_limit & (own != causes.STEP_LIMIT), own, found.cause))
 
     limit = problem.solver.stability_limit
     if limit is None:
         return found
     rate, component = _fastest_mode(problem, t, y, slope, jnp.abs(y) + floor)
-    length = length.astype(y.dtype)
-    stiff = (length * rate > _NEAR_STABILITY_LIMIT * limit) & (
-        length * jnp.max(jnp.abs(slope)) < _SMALL_CHANGE * jnp.max(size)
+    h_abs = h_abs.astype(y.dtype)
+    stiff = (h_abs * rate > _NEAR_STABILITY_LIMIT * limit) & (
+        h_abs * jnp.max(jnp.abs(slope)) < _SMALL_CHANGE * jnp.max(size)
     )
     return select(
         at_limit & stiff, Fault(jnp.asarray(causes.STEP_LIMIT_STIFF), component, rate), found
     )
 
 
-def _misfit(problem: Problem, end: Progress, h: Array, slope: Array) -> Fault:
+def _misfit(problem: Problem, end: LoopState, h: Array, slope: Array) -> Fault:
     """A row that contradicts the pattern, at either end of the step's tangent."""
-    system, t, y = problem.system.implicit, end.position.t.value, end.position.y
+    system, t, y = problem.system.implicit, end.step_state.t.value, end.step_state.y
     whole = jnp.where(jnp.isfinite(problem.interval.length), problem.interval.length, 1)
 
     def missed(share: Array) -> Array:
@@ -197,7 +199,7 @@ def _fastest_mode(
         # A mean over several turns, because a complex pair makes the growth oscillate.
         return image / growth, log_growth + jnp.where(i >= settled, jnp.log(growth), 0)
 
-    start = vary_like((irregular(y), jnp.zeros((), y.dtype)), y)
+    start = vary_like((pseudo_random_like(y), jnp.zeros((), y.dtype)), y)
     mode, log_growth = lax.fori_loop(0, _POWER_ITERATIONS, iterate, start)
     rate = jnp.exp(log_growth / (_POWER_ITERATIONS - settled))
     return rate, jnp.argmax(jnp.abs(mode)).astype(jnp.int32)

@@ -15,9 +15,9 @@ from .controllers import AbstractStepSizeController, ConstantStepSize
 from .events import Event
 from .output.progress import AbstractProgressMeter, NoProgressMeter
 from .output.saveat import SaveAt
-from .route import Choice
+from .route import RouteChoice
 from .run import run
-from .setup.arguments import Resumption, make_request
+from .setup.arguments import WarmStart, check_arguments
 from .solution import Solution
 
 
@@ -83,7 +83,7 @@ def diffeqsolve(
     """
     require_instance(adjoint, "adjoint", AbstractAdjoint, "RecursiveCheckpointAdjoint()")
     throw = throws(throw)
-    request = make_request(
+    arguments = check_arguments(
         terms,
         solver,
         t0,
@@ -99,9 +99,9 @@ def diffeqsolve(
         event=event,
         lockstep=lockstep,
         meter=progress_meter,
-        resumption=Resumption.of(solver_state, controller_state, made_jump),
+        warm_start=WarmStart.of(solver_state, controller_state, made_jump),
     )
-    solution = run(request, adjoint, Choice(native))
+    solution = run(arguments, adjoint, RouteChoice(native))
     return thrown(solution, solution._diagnosis, _outputs) if throw else solution
 
 

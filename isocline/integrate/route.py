@@ -21,7 +21,7 @@ from ..portability.places import place_of
 from .adjoints import AbstractAdjoint
 from .adjoints.discrete import DiscreteAdjoint
 from .output.step_log import AttemptLog
-from .setup.integrator import Plan
+from .setup.integrator import Integrator
 
 # XLA has vector code for `exp` and its like, tiles large products, and shares large arrays between
 # cores. It wins from about these many in one evaluation of a field with no scalar arithmetic.
@@ -68,7 +68,7 @@ def _unpickled(number: Array, sentences: list[str]) -> Route:
     return Route(number)
 
 
-class Choice(Reporter):
+class RouteChoice(Reporter):
     """The argument `native`, checked."""
 
     def __init__(self, native: Any):
@@ -86,7 +86,7 @@ class Choice(Reporter):
         return hash((self.insists, self.ban))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Choice) and vars(self) == vars(other)
+        return isinstance(other, RouteChoice) and vars(self) == vars(other)
 
     def compiled(self) -> int:
         return COMPILED
@@ -103,42 +103,44 @@ class Choice(Reporter):
             ) from None
         return _number_of(f"It ran on XLA, because {reason}.")
 
-    def lenient(self) -> "Choice":
-        return Choice("auto")
+    def lenient(self) -> "RouteChoice":
+        return RouteChoice("auto")
 
     def route_for(self, obstacle: Unsupported) -> Route:
         return Route(jnp.int32(self.refused(obstacle)))
 
-    def require_worthwhile(self, plan: Plan) -> None:
+    def require_worthwhile(self, integrator: Integrator) -> None:
         """Raises `Unsupported` for what the compiled route cannot serve, or would not speed up."""
-        if plan.meter is not None:
+        if integrator.meter is not None:
             raise Unsupported("a progress meter calls the host")
-        for own in jax.tree.leaves(plan, is_leaf=lambda node: isinstance(node, Traced)):
+        for own in jax.tree.leaves(integrator, is_leaf=lambda node: isinstance(node, Traced)):
             if isinstance(own, Traced):
                 own.require_pure()
         if not self.insists:
-            _require_light(plan)
+            _require_light(integrator)
 
-    def compiles_derivatives(self, plan: Plan, adjoint: AbstractAdjoint) -> bool:
+    def compiles_derivatives(self, integrator: Integrator, adjoint: AbstractAdjoint) -> bool:
         # A compiled sweep solves again, which is waste on XLA, and may not repeat the saved steps.
         if jax.default_backend() != "cpu" or not isinstance(adjoint, DiscreteAdjoint):
             return False
-        if any(isinstance(recorder, AttemptLog) for recorder in plan.problem.recorders):
+        if any(isinstance(recorder, AttemptLog) for recorder in integrator.problem.recorders):
             return False
-        system = plan.problem.system
-        is_dense = plan.problem.solver.innermost.uses_jacobian and system.algebra is None
+        system = integrator.problem.system
+        is_dense = (
+            integrator.problem.solver.innermost.uses_jacobian and system.jacobian_form is None
+        )
         size = max(system.field.operations, is_dense * system.layout.size)
         return self.insists or size > _MOST_DIFFERENTIATED_ON_XLA
 
-    def against_batches(self, plan: Plan, lockstep: int | str) -> str | None:
-        if self.insists or (lockstep == "auto" and plan.problem.control.adaptive):
+    def against_batches(self, integrator: Integrator, lockstep: int | str) -> str | None:
+        if self.insists or (lockstep == "auto" and integrator.problem.controller.is_adaptive):
             return None
         return "the members of its batch step together"
 
 
-def _require_light(plan: Plan) -> None:
+def _require_light(integrator: Integrator) -> None:
     """Raises `Unsupported` if the field's work on whole arrays outweighs that on scalars."""
-    system, is_stiff = plan.problem.system, plan.problem.solver.innermost.uses_jacobian
+    system, is_stiff = integrator.problem.system, integrator.problem.solver.innermost.uses_jacobian
     n, scalars, special, products = system.layout.size, 0, 0, 0
     for equation in equations(system.field.jaxpr):
         name, size = equation.primitive.name, sum(map(_size, equation.outvars))

@@ -18,29 +18,31 @@ from .adjoints import AbstractAdjoint
 from .controllers.base import ControllerState
 from .diagnose import diagnose, parameters_in
 from .loop.discontinuities import ended_at_jump
-from .loop.state import Progress
+from .loop.state import LoopState
 from .output.saveat import is_sub
-from .route import Choice, Route
-from .setup.arguments import Request
-from .setup.build import make_plan
-from .setup.integrator import Outputs, Plan
+from .route import Route, RouteChoice
+from .setup.arguments import SolveArguments
+from .setup.build import build_integrator
+from .setup.integrator import Integrator, Outputs
 from .solution import Solution
 
 
 @eqx.filter_jit
-def run(request: Request, adjoint: AbstractAdjoint, choice: Choice) -> Solution:
+def run(arguments: SolveArguments, adjoint: AbstractAdjoint, choice: RouteChoice) -> Solution:
     with full_precision():
         if choice.ban is None:
-            fields, route = _routed(request, adjoint, choice)
+            fields, route = _routed(arguments, adjoint, choice)
         else:
-            plan = make_plan(request)
-            fields = _fields(plan, adjoint.execute(plan), request.args, request.hands_over)
+            integrator = build_integrator(arguments)
+            fields = _fields(
+                integrator, adjoint.execute(integrator), arguments.args, arguments.hands_over
+            )
             route = choice.route_for(Unsupported(choice.ban))
-    structure, saved = jax.tree.structure(request.subs, is_leaf=is_sub), fields.pop("saved")
-    fields["stats"]["max_steps"] = request.max_steps
+    structure, saved = jax.tree.structure(arguments.subs, is_leaf=is_sub), fields.pop("saved")
+    fields["stats"]["max_steps"] = arguments.max_steps
     return Solution(
-        t0=request.t0.value,
-        t1=request.t1.value,
+        t0=arguments.t0.value,
+        t1=arguments.t1.value,
         ts=jax.tree.unflatten(structure, [ts for ts, _ in saved]),
         ys=jax.tree.unflatten(structure, [ys for _, ys in saved]),
         **fields,
@@ -48,29 +50,31 @@ def run(request: Request, adjoint: AbstractAdjoint, choice: Choice) -> Solution:
     )
 
 
-def _routed(request: Request, adjoint: AbstractAdjoint, choice: Choice) -> tuple[dict, Route]:
+def _routed(
+    arguments: SolveArguments, adjoint: AbstractAdjoint, choice: RouteChoice
+) -> tuple[dict, Route]:
     """All of it is one program, so that on the compiled route XLA has nothing left to compile."""
-    hands_over, found = request.hands_over, {}
+    hands_over, found = arguments.hands_over, {}
 
     def on_xla(given: tuple) -> dict[str, Any]:
-        plan, adjoint, parameters = given
-        return _fields(plan, adjoint.execute(plan), parameters, hands_over)
+        integrator, adjoint, parameters = given
+        return _fields(integrator, adjoint.execute(integrator), parameters, hands_over)
 
     def compiled(given: tuple) -> dict[str, Any]:
-        plan = _for_compiled_route(given[0], with_derivatives=False)
-        return _fields(plan, plan.execute(), given[2], hands_over)
+        integrator = _for_compiled_route(given[0], with_derivatives=False)
+        return _fields(integrator, integrator.execute(), given[2], hands_over)
 
     def differentiated(given: tuple) -> dict[str, Any]:
         return on_xla((_for_compiled_route(given[0], with_derivatives=True), *given[1:]))
 
     def whole() -> dict[str, Any]:
-        plan = make_plan(dataclasses.replace(request, may_be_compiled=True))
-        given = plan, adjoint, parameters_in(request.args)
-        found["against_batches"] = choice.against_batches(plan, request.lockstep)
-        found["compiles_derivatives"] = choice.compiles_derivatives(plan, adjoint)
-        adjoint.check(plan)
+        integrator = build_integrator(dataclasses.replace(arguments, may_be_compiled=True))
+        given = integrator, adjoint, parameters_in(arguments.args)
+        found["against_batches"] = choice.against_batches(integrator, arguments.lockstep)
+        found["compiles_derivatives"] = choice.compiles_derivatives(integrator, adjoint)
+        adjoint.check(integrator)
         try:
-            choice.require_worthwhile(plan)
+            choice.require_worthwhile(integrator)
             return by_route(compiled, differentiated, on_xla, given)
         except Unsupported as obstacle:
             found["obstacle"] = obstacle.with_traceback(None)
@@ -90,35 +94,45 @@ def _routed(request: Request, adjoint: AbstractAdjoint, choice: Choice) -> tuple
     return rebuild(results), Route(number)
 
 
-def _for_compiled_route(plan: Plan, with_derivatives: bool) -> Plan:
-    problem = plan.problem
+def _for_compiled_route(integrator: Integrator, with_derivatives: bool) -> Integrator:
+    problem = integrator.problem
     uses_jacobian = problem.solver.innermost.uses_jacobian
     system = for_compiled_route(problem.system, uses_jacobian, with_derivatives)
     return dataclasses.replace(
-        plan,
-        setting=plan.setting._replace(system=system),
+        integrator,
+        setting=integrator.setting._replace(system=system),
         problem=dataclasses.replace(problem, system=system),
         schedule=Schedule(),  # a batch goes member by member
     )
 
 
 def _fields(
-    plan: Plan, executed: tuple[Outputs, Progress], args: Any, hands_over: tuple[str, ...]
+    integrator: Integrator,
+    executed: tuple[Outputs, LoopState],
+    args: Any,
+    hands_over: tuple[str, ...],
 ) -> dict[str, Any]:
     """Of the `Solution`, whose times and values are still `saved`, for each `SubSaveAt`."""
     outputs, end = executed
-    diagnosis = diagnose(plan.problem, end, plan.setting.y0, args, plan.fault)
-    conditions, watch, event_mask, counts = plan.problem.conditions, end.position.watch, None, {}
-    if conditions is not None and watch is not None:
-        has_ended = plan.has_ended_by_event(end.position) & (end.status == causes.NONE)
+    diagnosis = diagnose(integrator.problem, end, integrator.setting.y0, args, integrator.fault)
+    conditions, event_state, event_mask, counts = (
+        integrator.problem.conditions,
+        end.step_state.event_state,
+        None,
+        {},
+    )
+    if conditions is not None and event_state is not None:
+        has_ended = integrator.has_ended_by_event(end.step_state) & (end.status == causes.NONE)
         result = RESULTS.where(has_ended, RESULTS.event_occurred, diagnosis.result)
         diagnosis = dataclasses.replace(diagnosis, result=result)
-        event_mask = conditions.ending(select(has_ended, watch.hit.fired, conditions.nothing()))
-        counts = {"num_events": watch.events}
+        event_mask = conditions.ending(
+            select(has_ended, event_state.info.fired, conditions.nothing())
+        )
+        counts = {"num_events": event_state.events}
     event_ts, event_ys, event_masks = outputs.events or (None, None, None)
     handed = {
-        "controller_state": lambda: ControllerState(end.length, end.controller),
-        "made_jump": lambda: ended_at_jump(plan.problem, end),
+        "controller_state": lambda: ControllerState(end.h_abs, end.controller_state),
+        "made_jump": lambda: ended_at_jump(integrator.problem, end),
     }
     return dict(
         saved=outputs.saved,
@@ -127,10 +141,10 @@ def _fields(
             "num_steps": end.attempts,
             "num_accepted_steps": end.accepted,
             "num_rejected_steps": end.attempts - end.accepted,
-            "num_field_evaluations": end.work.evaluations,
-            "num_jacobians": end.work.jacobians,
-            "num_factorisations": end.work.factorisations,
-            "num_linear_iterations": end.work.linear_iterations,
+            "num_field_evaluations": end.stats.evaluations,
+            "num_jacobians": end.stats.jacobians,
+            "num_factorisations": end.stats.factorisations,
+            "num_linear_iterations": end.stats.linear_iterations,
             **counts,
         },
         result=diagnosis.result,

@@ -13,16 +13,16 @@ from jax.typing import ArrayLike
 from .._plumbing import transpose_of, vary_like
 from ..errors import causes
 from ..linalg.sparse.gmres import gmres, norm
-from ..linalg.systems.stepping import Divisor, Operator
+from ..linalg.systems.stepping import LinearSolver, Operator
 from .newton import Newton
 
 # For Newton's iteration, the residual is this share of what that aims at; in a DAE, far less.
-_SHARE_OF_AIM, _WITH_CONSTRAINTS = 0.1, 1e-3
+_SHARE_OF_NEWTON_TOL, _WITH_CONSTRAINTS = 0.1, 1e-3
 # Otherwise it is this share of `rtol`, relative to the right-hand side, and may take longer.
 _SHARE_OF_RTOL, _LEAST_ULPS, _PATIENCE = 1e-4, 64, 50
 
 
-class Iterative(Divisor):
+class Iterative(LinearSolver):
     matrix: Operator
     preconditioner: Operator | None
     scale: Array  # the tolerance of each unknown
@@ -36,7 +36,7 @@ class Iterative(Divisor):
     def failure(self) -> ArrayLike:
         return self.cause
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
+    def solve(self, right: Array, transposed: bool = False) -> Array:
         size = jnp.maximum(self.scale / jnp.max(self.scale), jnp.finfo(right.dtype).eps ** 2)
         apply, (units, precondition) = self.matrix.linear_map(), self._scaling(size)
         right = vary_like(right, self)
@@ -46,20 +46,24 @@ class Iterative(Divisor):
                 transpose_of(each, right) for each in (apply, lambda v: forward(v / row_units))
             )
             units, precondition = 1 / size, lambda u: inverse(u / size)
-        aim, most = self._accuracy * norm(right / units), _PATIENCE * self.most_iterations
+        tolerance, most = self._accuracy * norm(right / units), _PATIENCE * self.most_iterations
         return gmres(
-            lambda x: apply(x) / units, precondition, right / units, aim, self.restart, most
+            lambda x: apply(x) / units, precondition, right / units, tolerance, self.restart, most
         )[0]
 
-    def divide_roughly(self, right: Array, unit: ArrayLike = 1) -> tuple[Array, Array]:
+    def solve_inexact(self, right: Array, unit: ArrayLike = 1) -> tuple[Array, Array]:
         apply, right = self.matrix.linear_map(is_repaired=True), vary_like(right, self)
         units, precondition = self._scaling(self.scale)
-        aim = _SHARE_OF_AIM * self.newton.aim * right.size**0.5 / jnp.abs(unit)
+        tolerance = _SHARE_OF_NEWTON_TOL * self.newton.newton_tol * right.size**0.5 / jnp.abs(unit)
         if self.is_algebraic is not None:  # there a small residual need not mean a small error
-            tighter = jnp.maximum(_WITH_CONSTRAINTS * aim, self._accuracy * norm(right / units))
-            aim = jnp.where(jnp.any(self.is_algebraic), jnp.minimum(tighter, aim), aim)
+            tighter = jnp.maximum(
+                _WITH_CONSTRAINTS * tolerance, self._accuracy * norm(right / units)
+            )
+            tolerance = jnp.where(
+                jnp.any(self.is_algebraic), jnp.minimum(tighter, tolerance), tolerance
+            )
         limits = self.restart, self.most_iterations
-        return gmres(lambda x: apply(x) / units, precondition, right / units, aim, *limits)
+        return gmres(lambda x: apply(x) / units, precondition, right / units, tolerance, *limits)
 
     @property
     def _accuracy(self) -> Array:
@@ -70,6 +74,6 @@ class Iterative(Divisor):
         """The unit of each row, and the preconditioner for a residual in those units."""
         units, inverse = size, self.preconditioner
         if self.is_algebraic is not None:
-            own = self.matrix.magnitude_times(size)
+            own = self.matrix.abs_matvec(size)
             units = jnp.where(self.is_algebraic & (own > 0), own, size)
-        return units, lambda u: size * u if inverse is None else inverse.times(units * u)
+        return units, lambda u: size * u if inverse is None else inverse.matvec(units * u)

@@ -12,17 +12,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import any_member, select, standard_promotion, this_member, vary_like
+from .._plumbing import batch_any, batch_mask, select, standard_promotion, vary_like
 from ..errors import causes
-from ..system.mass import Constraints
+from ..system.mass import ConstraintRoundoff
 
 # The iteration aims at this share of the tolerance, or at its root if that is less.
-_LOOSEST_AIM = 0.03
+_LOOSEST_NEWTON_TOL = 0.03
 _ROUNDING_ULPS = 3
 _FIELD_ULPS = 30
 _PROGRESS = 0.9  # a residual that falls below this share is still being removed
 # If an iteration leaves a share of a residual that lies between these, it is not removing it.
-_HELD_SHARES = 1 / 3, 1.25
+_STALLED_SHARES = 1 / 3, 1.25
 # Without an `atol`, a component counts as small below this share of the largest.
 _SMALL_SHARE = 1e-3
 _CONSTRAINT_ROUNDINGS = 8
@@ -72,13 +72,13 @@ class Newton(eqx.Module):
     typical: Array  # the size of the first state
     most_iterations: int = eqx.field(static=True)
     # A fixed step cannot shrink, so it renews the Jacobian in each iteration and never gives up.
-    is_persistent: bool = eqx.field(static=True)
+    full_newton: bool = eqx.field(static=True)
 
     @property
-    def aim(self) -> Array:
+    def newton_tol(self) -> Array:
         """The share of the tolerance that may be left."""
         least = jnp.finfo(self.rtol.dtype).eps ** 0.5
-        return jnp.clip(jnp.sqrt(jnp.max(self.rtol)), least, _LOOSEST_AIM)
+        return jnp.clip(jnp.sqrt(jnp.max(self.rtol)), least, _LOOSEST_NEWTON_TOL)
 
     def scale(self, magnitude: Array) -> Array:
         """The tolerance of components of this size."""
@@ -91,10 +91,10 @@ class Newton(eqx.Module):
         guess: Array,
         y: Array,
         wanted: Array,
-        constraints: Constraints | None = None,
+        constraints: ConstraintRoundoff | None = None,
     ) -> tuple[Array, Convergence]:
         """The slopes of the stages from `y`, if `wanted`."""
-        limits, aim = jnp.finfo(y.dtype), self.aim
+        limits, newton_tol = jnp.finfo(y.dtype), self.newton_tol
 
         def iterate(last: _Iterate) -> _Iterate:
             step, count = correct(last.slopes), last.outcome.iterations + 1
@@ -103,17 +103,19 @@ class Newton(eqx.Module):
             magnitude = jnp.maximum(jnp.abs(y), smaller)
             scale = self.scale(magnitude)
             rounding = _ROUNDING_ULPS * limits.eps * jnp.maximum(magnitude, jnp.abs(step.known))
-            bearable, is_algebraic = scale, jnp.array(False)
+            residual_tol, is_algebraic = scale, jnp.array(False)
             if constraints is not None:
-                scale, rounding = scale + constraints.noise, rounding + constraints.noise / 4
+                scale, rounding = scale + constraints.roundoff, rounding + constraints.roundoff / 4
                 is_algebraic = constraints.mass.is_algebraic
-                own = _bearable_residual(constraints, last, step, aim * scale, rounding)
-                bearable = jnp.where(is_algebraic, own, bearable)
+                own = _algebraic_residual_tol(constraints, last, step, newton_tol * scale, rounding)
+                residual_tol = jnp.where(is_algebraic, own, residual_tol)
             size = _rms(jnp.maximum(jnp.abs(step.move) - 2 * rounding, 0) / scale)
             rate = jnp.where((count > 1) & (size > 0), size / last.size, 0)
-            is_near = (count > 1) & ((rate * size < aim * (1 - rate)) | (size < aim / 10))
+            is_near = (count > 1) & (
+                (rate * size < newton_tol * (1 - rate)) | (size < newton_tol / 10)
+            )
             is_near &= size < 1  # after one wild correction any rate looks good
-            is_near |= (_rms(step.residual / bearable) < aim) & (size < aim)
+            is_near |= (_rms(step.residual / residual_tol) < newton_tol) & (size < newton_tol)
 
             has_failed = ~jnp.isfinite(size) & jnp.all(jnp.isfinite(step.residual))
             failure = jnp.where(has_failed, step.failure, causes.NONE)
@@ -132,43 +134,51 @@ class Newton(eqx.Module):
                     last.outcome.linear_iterations + step.linear_iterations,
                 ),
             )
-            if self.is_persistent:
+            if self.full_newton:
                 new = _damped(last, new, step, magnitude, self.typical)
             else:
-                is_hopeful = rate ** (self.most_iterations - count + 1) * size < aim * (1 - rate)
+                is_hopeful = rate ** (self.most_iterations - count + 1) * size < newton_tol * (
+                    1 - rate
+                )
                 new = new._replace(is_going=new.is_going & (is_near | is_hopeful))
-                new = _unless_held(last, new, step, bearable, rounding, is_algebraic)
+                new = _require_residual_decrease(
+                    last, new, step, residual_tol, rounding, is_algebraic
+                )
             new = new._replace(is_going=new.is_going & ~new.outcome.converged)
-            return select(this_member(last.is_going), new, last)
+            return select(batch_mask(last.is_going), new, last)
 
         zero, zeros = jnp.zeros((), y.dtype), jnp.zeros_like(guess)
         outcome = Convergence.untried(y.dtype)._replace(converged=jnp.array(False))
         start = vary_like(_Iterate(guess, zeros, zeros, zero, zeros == 0, wanted, outcome), y)
         with standard_promotion():  # several stages share one `y`
-            end = lax.while_loop(lambda iterate: any_member(iterate.is_going), iterate, start)
+            end = lax.while_loop(lambda iterate: batch_any(iterate.is_going), iterate, start)
         return end.slopes, end.outcome
 
 
-def _bearable_residual(
-    constraints: Constraints, last: _Iterate, step: Correction, aim: Array, rounding: Array
+def _algebraic_residual_tol(
+    constraints: ConstraintRoundoff,
+    last: _Iterate,
+    step: Correction,
+    newton_tol: Array,
+    rounding: Array,
 ) -> Array:
     """For algebraic equations, whose residuals have no tolerance of their own.
 
     If a correction removed a small share of one, the rest takes that many more corrections. It is
-    bearable if those stay within the `aim`, or if it is rounding.
+    bearable if those stay within the `newton_tol`, or if it is rounding.
     """
-    limits = jnp.finfo(aim.dtype)
+    limits = jnp.finfo(newton_tol.dtype)
     removed = jnp.maximum(jnp.abs(1 - step.residual / last.residual), limits.eps)
-    is_near = (last.outcome.iterations > 1) & (_rms(step.move / aim) < removed)
-    noise = constraints.response(jnp.atleast_2d(rounding).max(axis=0))
-    return jnp.where(is_near, jnp.inf, _CONSTRAINT_ROUNDINGS * noise + limits.tiny)
+    is_near = (last.outcome.iterations > 1) & (_rms(step.move / newton_tol) < removed)
+    roundoff = constraints.response(jnp.atleast_2d(rounding).max(axis=0))
+    return jnp.where(is_near, jnp.inf, _CONSTRAINT_ROUNDINGS * roundoff + limits.tiny)
 
 
-def _unless_held(
+def _require_residual_decrease(
     last: _Iterate,
     new: _Iterate,
     step: Correction,
-    bearable: Array,
+    residual_tol: Array,
     rounding: Array,
     is_algebraic: Array,
 ) -> _Iterate:
@@ -177,12 +187,12 @@ def _unless_held(
     A Jacobian that is stiffer than the field makes corrections small but useless, and hides errors
     from the estimates too. The first correction says little, since other modes dominate it.
     """
-    is_large, share = jnp.abs(step.residual) > bearable, step.residual / last.residual
-    is_held = (new.outcome.iterations == 2) | (
-        (share > _HELD_SHARES[0]) & (share < _HELD_SHARES[1])
+    is_large, share = jnp.abs(step.residual) > residual_tol, step.residual / last.residual
+    is_stalled = (new.outcome.iterations == 2) | (
+        (share > _STALLED_SHARES[0]) & (share < _STALLED_SHARES[1])
     )
     is_near = new.outcome.converged
-    is_suspect = ~is_near | (last.is_suspect & is_large & is_held)
+    is_suspect = ~is_near | (last.is_suspect & is_large & is_stalled)
     converged = ~jnp.any(is_suspect)
 
     # Where rounding would drop the correction, the stages are nudged along the residual instead.
@@ -200,10 +210,10 @@ def _damped(
     """Takes back half of the last change if it made the residual larger, or not finite."""
     eps, count = jnp.finfo(magnitude.dtype).eps, new.outcome.iterations
     # Once full Newton steps are this small and no longer help, they are the field's own rounding.
-    noise = jnp.maximum(
+    roundoff = jnp.maximum(
         eps**0.5 * magnitude, _FIELD_ULPS * eps * jnp.maximum(typical, jnp.max(magnitude))
     )
-    is_small = jnp.all(jnp.abs(step.move) < noise)
+    is_small = jnp.all(jnp.abs(step.move) < roundoff)
     is_falling = (count == 1) | (jnp.abs(step.residual) < _PROGRESS * jnp.abs(last.residual))
     new = new._replace(is_suspect=~is_small | (last.is_suspect & is_falling))
     has_stalled = ~jnp.any(new.is_suspect)

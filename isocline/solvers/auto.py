@@ -8,22 +8,30 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import frozen_unless, this_member, when
-from ..linalg.systems.stepping import times
+from .._plumbing import batch_mask, cond_any, stop_gradient_unless
+from ..linalg.systems.stepping import matvec
 from ..system.jacobian import linearise
-from ..system.projection import Cut
+from ..system.projection import Projection
 from ..system.system import System
-from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Forecast, Interior, Span, Work
+from .base import (
+    AbstractAdaptiveSolver,
+    AbstractSolver,
+    DenseCoefficients,
+    NextOrder,
+    Stats,
+    StepResult,
+    StepSpan,
+)
 from .explicit import AbstractExplicitRungeKutta, Tsit5
 from .rosenbrock import AbstractRosenbrock, Rodas5P
-from .stiffness_detection import Choice, Fastest, ratio
+from .stiffness_detection import DominantEigenpair, StiffnessState, ratio
 
 _LARGEST_SWITCHED = 2000  # states; beyond it a dense Jacobian is out of the question
 
 
 class _State(NamedTuple):
     slope: Array
-    choice: Choice
+    detection: StiffnessState
 
 
 class _Outcome(NamedTuple):
@@ -32,10 +40,10 @@ class _Outcome(NamedTuple):
     increment: Array
     error: Array
     end_slope: Array
-    bends: Array
-    work: Work
-    trouble: Array
-    fastest: Fastest
+    dense_coeffs: Array
+    stats: Stats
+    failure: Array
+    dominant: DominantEigenpair
 
 
 class Auto(AbstractAdaptiveSolver):
@@ -69,7 +77,7 @@ class Auto(AbstractAdaptiveSolver):
             )
 
     def fitted(self, system: System, is_adaptive: bool) -> AbstractSolver:
-        if system.mass is None and system.breadth > _LARGEST_SWITCHED:
+        if system.mass is None and system.jacobian_cost > _LARGEST_SWITCHED:
             return self.explicit
         return self if is_adaptive and system.mass is None else self.stiff
 
@@ -84,92 +92,111 @@ class Auto(AbstractAdaptiveSolver):
         return max(self.explicit.interpolant_degree, self.stiff.interpolant_degree)
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
-        return _State(slope, Choice.first(system, y))
+        return _State(slope, StiffnessState.first(system, y))
 
-    def memory(self, state: _State) -> Choice:
-        return state.choice
+    def history(self, state: _State) -> StiffnessState:
+        return state.detection
 
-    def recalling(self, state: _State, memory: Choice, is_smooth: ArrayLike) -> _State:
-        return state._replace(choice=memory)
+    def with_history(self, state: _State, history: StiffnessState, is_smooth: ArrayLike) -> _State:
+        return state._replace(detection=history)
 
-    def after_cut(self, cut: Cut, state: _State) -> _State:
-        return state._replace(slope=cut.slope)
+    def after_projection(self, projection: Projection, state: _State) -> _State:
+        return state._replace(slope=projection.slope)
 
-    def attempt(self, system: System, span: Span, y: Array, state: _State) -> Attempt:
+    def attempt(self, system: System, span: StepSpan, y: Array, state: _State) -> StepResult:
         assert system.newton is not None
-        frozen, t, h, start, choice = lax.stop_gradient(
-            (system, span.start, span.h, y, state.choice)
+        frozen, t, h, start, detection = lax.stop_gradient(
+            (system, span.start, span.h, y, state.detection)
         )
-        scale, length = system.newton.scale(jnp.abs(start)), jnp.abs(h).astype(y.dtype)
+        scale, h_abs = system.newton.scale(jnp.abs(start)), jnp.abs(h).astype(y.dtype)
         limit = self.explicit.stability_limit
-        choice = choice.before_step(frozen, t, length, start, scale, limit)
-        state, zeros, count = state._replace(choice=choice), jnp.zeros_like(y), jnp.int32(0)
-        bends = jnp.zeros((self.interpolant_degree - 1, y.size), y.dtype)
-        outcome = _Outcome(zeros, zeros, zeros, bends, Work.none_like(count), count, choice.fastest)
-        for method, chosen in ((self._explicit, ~choice.is_stiff), (self._stiff, choice.is_stiff)):
+        detection = detection.before_step(frozen, t, h_abs, start, scale, limit)
+        state, zeros, count = state._replace(detection=detection), jnp.zeros_like(y), jnp.int32(0)
+        dense_coeffs = jnp.zeros((self.interpolant_degree - 1, y.size), y.dtype)
+        outcome = _Outcome(
+            zeros, zeros, zeros, dense_coeffs, Stats.none_like(count), count, detection.dominant
+        )
+        for method, chosen in (
+            (self._explicit, ~detection.is_stiff),
+            (self._stiff, detection.is_stiff),
+        ):
 
             def step(method: Any = method, chosen: Array = chosen) -> _Outcome:
                 # Under `vmap`, the members that take the other method stand still here.
-                own = span._replace(h=jnp.where(this_member(chosen), span.h, 0))
+                own = span._replace(h=jnp.where(batch_mask(chosen), span.h, 0))
                 return method(system, own, y, state, scale)
 
-            outcome = when(chosen, step, outcome, y)
+            outcome = cond_any(chosen, step, outcome, y)
 
         turn = lax.stop_gradient(ratio(outcome.end_slope - state.slope, state.slope, scale))
-        after = lax.stop_gradient(choice.after_step(system, length, outcome.fastest, turn, limit))
+        after = lax.stop_gradient(
+            detection.after_step(system, h_abs, outcome.dominant, turn, limit)
+        )
         orders = [method.error_order(None) for method in (self.explicit, self.stiff)]
-        order = jnp.where(choice.is_stiff, *orders[::-1]).astype(y.dtype)  # type: ignore
-        return Attempt(
+        order = jnp.where(detection.is_stiff, *orders[::-1]).astype(y.dtype)  # type: ignore
+        return StepResult(
             outcome.increment,
             outcome.error,
-            outcome.bends,
+            outcome.dense_coeffs,
             _State(outcome.end_slope, after),
             _State(state.slope, after),
-            outcome.work,
-            outcome.trouble,
-            None if orders[0] == orders[1] else Forecast(outcome.error, order),
+            outcome.stats,
+            outcome.failure,
+            None if orders[0] == orders[1] else NextOrder(outcome.error, order),
         )
 
-    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
-        return Interior(attempt.stages, evaluations=0)
+    def dense_output(
+        self, system: System, span: StepSpan, y: Array, result: StepResult
+    ) -> DenseCoefficients:
+        return DenseCoefficients(result.stages, evaluations=0)
 
     def _explicit(
-        self, system: System, span: Span, y: Array, state: _State, scale: Array
+        self, system: System, span: StepSpan, y: Array, state: _State, scale: Array
     ) -> _Outcome:
         system = dataclasses.replace(system, field=system.for_explicit_steps or system.field)
-        attempt = self.explicit.attempt(system, span, y, state.slope)
-        k, tableau = lax.stop_gradient(attempt.stages), self.explicit.tableau
+        result = self.explicit.attempt(system, span, y, state.slope)
+        k, tableau = lax.stop_gradient(result.stages), self.explicit.tableau
         last = len(tableau.b) - 1
         apart = span.h.astype(y.dtype) * k.combine(tableau.b - tableau.a[last, : last + 1])
-        mode, rate = state.choice.fastest
+        mode, rate = state.detection.dominant
         rate = jnp.maximum(ratio(k.vectors[last + 1] - k.vectors[last], apart, scale), rate)
-        return self._outcome(self.explicit, system, span, y, attempt, Fastest(mode, rate))
+        return self._outcome(self.explicit, system, span, y, result, DominantEigenpair(mode, rate))
 
-    def _stiff(self, system: System, span: Span, y: Array, state: _State, scale: Array) -> _Outcome:
+    def _stiff(
+        self, system: System, span: StepSpan, y: Array, state: _State, scale: Array
+    ) -> _Outcome:
         # A Jacobian that is not finite must not reach the gradients of the other members.
         given = system, span, y, state.slope
-        system, span, y, slope = frozen_unless(this_member(state.choice.is_stiff), given)
+        system, span, y, slope = stop_gradient_unless(batch_mask(state.detection.is_stiff), given)
         derivatives = linearise(system, span.start, span.h, y, slope)
-        attempt = self.stiff.linearised_attempt(system, span, y, slope, derivatives)
+        result = self.stiff.linearised_attempt(system, span, y, slope, derivatives)
         jacobian = lax.stop_gradient(derivatives.jacobian)
-        fastest = state.choice.fastest.turned(lambda vector: times(jacobian, vector), scale)
-        return self._outcome(self.stiff, system, span, y, attempt, fastest)
+        dominant = state.detection.dominant.iterated(lambda vector: matvec(jacobian, vector), scale)
+        return self._outcome(self.stiff, system, span, y, result, dominant)
 
     def _outcome(
         self,
         method: AbstractSolver,
         system: System,
-        span: Span,
+        span: StepSpan,
         y: Array,
-        attempt: Attempt,
-        fastest: Fastest,
+        result: StepResult,
+        dominant: DominantEigenpair,
     ) -> _Outcome:
-        assert attempt.error is not None
-        bends, evaluations = method.interior(system, span, y, attempt)
-        bends = jnp.pad(bends, ((0, self.interpolant_degree - method.interpolant_degree), (0, 0)))
-        work = attempt.work._replace(evaluations=attempt.work.evaluations + evaluations)
-        work, trouble = jax.tree.map(jnp.int32, (work, attempt.trouble))
-        error, fastest = lax.stop_gradient((attempt.error, fastest))
+        assert result.error is not None
+        dense_coeffs, evaluations = method.dense_output(system, span, y, result)
+        dense_coeffs = jnp.pad(
+            dense_coeffs, ((0, self.interpolant_degree - method.interpolant_degree), (0, 0))
+        )
+        stats = result.stats._replace(evaluations=result.stats.evaluations + evaluations)
+        stats, failure = jax.tree.map(jnp.int32, (stats, result.failure))
+        error, dominant = lax.stop_gradient((result.error, dominant))
         return _Outcome(
-            attempt.increment, error, attempt.state_if_accepted, bends, work, trouble, fastest
+            result.increment,
+            error,
+            result.state_if_accepted,
+            dense_coeffs,
+            stats,
+            failure,
+            dominant,
         )

@@ -9,17 +9,17 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import valued_as
+from .._plumbing import straight_through
 from ..errors import RESULTS, causes
 from ..linalg.sparse.gmres import GMRES
-from ..system.mass import Noise
-from ..system.projection import Cut
+from ..system.mass import RoundoffFloor
+from ..system.projection import Projection
 from ..system.system import System
 from .interpolant import LocalInterpolation
 from .warm_start import SolverState
 
 
-class Work(NamedTuple):
+class Stats(NamedTuple):
     """The operations that `Solution.stats` counts."""
 
     evaluations: ArrayLike = 0
@@ -28,11 +28,11 @@ class Work(NamedTuple):
     linear_iterations: ArrayLike = 0
 
     @classmethod
-    def none_like(cls, count: Array) -> "Work":
+    def none_like(cls, count: Array) -> "Stats":
         return cls(*[jnp.zeros_like(count)] * len(cls._fields))
 
 
-class Span(NamedTuple):
+class StepSpan(NamedTuple):
     """The times of one step."""
 
     start: Array
@@ -53,34 +53,34 @@ class Span(NamedTuple):
 
 def within(limits: Array | None, t: Array) -> Array:
     """The time `t` as the field is to see it: on one side of a jump, whatever the rounding."""
-    return t if limits is None else valued_as(t, jnp.clip(t, limits[0], limits[1]))
+    return t if limits is None else straight_through(t, jnp.clip(t, limits[0], limits[1]))
 
 
-class Forecast(NamedTuple):
+class NextOrder(NamedTuple):
     """What sizes the next step, if that may be taken with another formula."""
 
     error: Array  # that the formula would have made in this step
     order: Array  # the power of `h` in it
 
 
-class Attempt(NamedTuple):
+class StepResult(NamedTuple):
     """One step from `(t, y)` to `t + h`, before it is accepted or rejected."""
 
     increment: Array  # the new state less `y`
     error: Array | None  # the local error estimate; non-finite asks for a shorter step
-    stages: Any  # what `interior` needs
+    stages: Any  # what `dense_output` needs
     state_if_accepted: Any
     state_if_rejected: Any
-    work: Work
-    trouble: ArrayLike = causes.NONE  # why the step is unusable, if the stepper knows
-    forecast: Forecast | None = None  # from a stepper that changes its order
-    noise: Noise | None = None
+    stats: Stats
+    failure: ArrayLike = causes.NONE  # why the step is unusable, if the stepper knows
+    next_order: NextOrder | None = None  # from a stepper that changes its order
+    floor: RoundoffFloor | None = None
 
 
-class Interior(NamedTuple):
+class DenseCoefficients(NamedTuple):
     """What it takes to interpolate within a step."""
 
-    bends: Array  # as in `Interpolant`
+    dense_coeffs: Array  # as in `Interpolant`
     evaluations: ArrayLike
 
 
@@ -104,7 +104,7 @@ class AbstractSolver(eqx.Module):
     # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
     finest_tolerance: ClassVar[float] = 4
     # After a cut: always, and for each component that ran out.
-    evaluations_after_cut: ClassVar[tuple[int, int]] = (1, 0)
+    evaluations_after_projection: ClassVar[tuple[int, int]] = (1, 0)
     is_multistep: ClassVar[bool] = False
     takes_pair_of_terms: ClassVar[bool] = False
     interpolation_cls: ClassVar[type] = LocalInterpolation
@@ -175,11 +175,13 @@ class AbstractSolver(eqx.Module):
         """The stepper's own state at a point where `y' = slope`."""
 
     @abc.abstractmethod
-    def attempt(self, system: System, span: Span, y: Array, state: Any) -> Attempt:
+    def attempt(self, system: System, span: StepSpan, y: Array, state: Any) -> StepResult:
         """Tries one step."""
 
     @abc.abstractmethod
-    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
+    def dense_output(
+        self, system: System, span: StepSpan, y: Array, result: StepResult
+    ) -> DenseCoefficients:
         """The solution inside an attempted step. The loop asks only if it would be used."""
 
     @property
@@ -187,8 +189,8 @@ class AbstractSolver(eqx.Module):
     def interpolant_degree(self) -> int:
         """The degree in θ of the interpolant, which has one bend fewer."""
 
-    def next_length(
-        self, attempt: Attempt, accepted: Array, attempted: Array, proposed: Array
+    def next_step_size(
+        self, result: StepResult, accepted: Array, attempted: Array, proposed: Array
     ) -> Array:
         """The next adaptive step: between the length `attempted` and the one `proposed`."""
         return proposed
@@ -197,19 +199,19 @@ class AbstractSolver(eqx.Module):
         """What kept the steps short, if the stepper knows."""
         return causes.STEP_LIMIT
 
-    def after_cut(self, cut: Cut, state: Any) -> Any:
-        """The state after a step that ended in a `cut`."""
-        return self.start(cut.system, cut.t, cut.y, cut.slope)
+    def after_projection(self, projection: Projection, state: Any) -> Any:
+        """The state after a step that ended in a `projection`."""
+        return self.start(projection.system, projection.t, projection.y, projection.slope)
 
-    def memory(self, state: Any) -> Any:
+    def history(self, state: Any) -> Any:
         """What of the state is worth taking to a new start."""
         return None
 
-    def recalling(self, state: Any, memory: Any, is_smooth: ArrayLike) -> Any:
-        """A starting `state` that uses `memory`. Only a smooth solution may build on its past."""
+    def with_history(self, state: Any, history: Any, is_smooth: ArrayLike) -> Any:
+        """A starting `state` that uses `history`. Only a smooth solution may build on its past."""
         return state
 
-    def has_past(self, state: Any) -> ArrayLike:
+    def has_history(self, state: Any) -> ArrayLike:
         """Whether it can go on with a step as long as those before."""
         return True
 
@@ -217,7 +219,7 @@ class AbstractSolver(eqx.Module):
         """The past times that a multistep method's state refers to."""
         return None
 
-    def regridded(self, state: Any, grid: Any) -> Any:
+    def reinterpolated(self, state: Any, grid: Any) -> Any:
         """The same past on another `grid`, for a replay that came by other steps."""
         return state
 
@@ -242,7 +244,7 @@ class AbstractTableauSolver(AbstractSolver):
 
     @property
     def interpolant_degree(self) -> int:
-        return len(self.tableau.bend_weights) + 1
+        return len(self.tableau.dense_weights) + 1
 
 
 class AbstractAdaptiveSolver(AbstractSolver):

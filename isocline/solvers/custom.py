@@ -12,9 +12,9 @@ from .._plumbing import as_any_array, require_instance
 from .base import AbstractAdaptiveSolver, AbstractSolver
 from .explicit import AbstractExplicitRungeKutta
 from .implicit.esdirk import AbstractESDIRK
-from .tableaux.explicit import ExplicitTableau, bends_of, require
+from .tableaux.explicit import ExplicitTableau, dense_weights_of, require
 from .tableaux.implicit import HERMITE_PROBES, ImplicitTableau
-from .tableaux.order_conditions import dense_weights, hermite_weights, order_of
+from .tableaux.order_conditions import continuous_weights, hermite_weights, order_of
 
 _HERMITE_ORDER = 3
 
@@ -152,7 +152,7 @@ def _explicit(given: ButcherTableau) -> ExplicitTableau:
     a, b, e = np.array(given.a), given.b_sol, given.b_error
     if not np.allclose(a[-1], b, rtol=0, atol=1e-14):  # append the slope at the end of the step
         a, b, e = np.pad(np.vstack([a, b]), ((0, 0), (0, 1))), np.r_[b, 0], np.r_[e, 0]
-    best = (dense_weights(a, b, order) for order in range(given.order, _HERMITE_ORDER, -1))
+    best = (continuous_weights(a, b, order) for order in range(given.order, _HERMITE_ORDER, -1))
     dense = next((weights for weights in best if weights is not None), hermite_weights(b))
     return ExplicitTableau(
         given.order,
@@ -161,7 +161,7 @@ def _explicit(given: ButcherTableau) -> ExplicitTableau:
         a,
         b[:-1],
         e if given.e else None,
-        bends_of(dense.tolist()),
+        dense_weights_of(dense.tolist()),
     )
 
 
@@ -175,10 +175,10 @@ def _implicit(given: ButcherTableau) -> ImplicitTableau:
         )
     if a[0, 0]:  # prepend the slope at the start of the step
         a, e = np.pad(a, ((1, 0), (1, 0))), np.r_[0, e]
-    bends = bends_of(hermite_weights(a[-1]).tolist())
+    dense_coeffs = dense_weights_of(hermite_weights(a[-1]).tolist())
     error_order, c = given.error_order or given.order, np.r_[a.sum(1)[:-1], 1]
     return ImplicitTableau(
-        given.order, error_order, float(a[-1, -1]), c, a, a[-1], e, bends, HERMITE_PROBES
+        given.order, error_order, float(a[-1, -1]), c, a, a[-1], e, dense_coeffs, HERMITE_PROBES
     )
 
 

@@ -13,10 +13,10 @@ from ..system.system import System
 from .base import (
     AbstractAdaptiveSolver,
     AbstractTableauSolver,
-    Attempt,
-    Interior,
-    Span,
-    Work,
+    DenseCoefficients,
+    Stats,
+    StepResult,
+    StepSpan,
     unless_outside,
 )
 from .stages import Index, Stages, entry, extend
@@ -45,7 +45,7 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
         return slope
 
-    def attempt(self, system: System, span: Span, y: Array, state: Array) -> Attempt:
+    def attempt(self, system: System, span: StepSpan, y: Array, state: Array) -> StepResult:
         tableau = self.tableau
         dt = span.h.astype(y.dtype)
         k = self._extend(Stages([state]), len(tableau.b), system, span, y)
@@ -57,15 +57,19 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
         end_slope = system.field(*end)
         k = k.followed_by(len(tableau.b), end_slope)
         error = None if tableau.e is None else dt * k.combine(tableau.e)
-        work = Work(evaluations=len(tableau.b))
-        return Attempt(increment, unless_outside(error, end_slope), k, end_slope, state, work)
+        stats = Stats(evaluations=len(tableau.b))
+        return StepResult(increment, unless_outside(error, end_slope), k, end_slope, state, stats)
 
-    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
-        k = self._extend(attempt.stages, len(self.tableau.c), system, span, y)
-        bends = span.h.astype(y.dtype) * k.combine_each(self.tableau.bend_weights)
-        return Interior(bends, evaluations=len(k.vectors) - len(attempt.stages.vectors))
+    def dense_output(
+        self, system: System, span: StepSpan, y: Array, result: StepResult
+    ) -> DenseCoefficients:
+        k = self._extend(result.stages, len(self.tableau.c), system, span, y)
+        dense_coeffs = span.h.astype(y.dtype) * k.combine_each(self.tableau.dense_weights)
+        return DenseCoefficients(
+            dense_coeffs, evaluations=len(k.vectors) - len(result.stages.vectors)
+        )
 
-    def _extend(self, k: Stages, count: int, system: System, span: Span, y: Array) -> Stages:
+    def _extend(self, k: Stages, count: int, system: System, span: StepSpan, y: Array) -> Stages:
         """The slopes `k`, continued until there are `count`."""
         tableau = self.tableau
 

@@ -21,25 +21,27 @@ class Interpolant(NamedTuple):
     y0: Array
     y1: Array
     increment: Array  # y1 − y0, without the cancellation
-    bends: Array
+    dense_coeffs: Array
 
     def value(self, theta: Array) -> Array:
         # Measured from the nearer end, so that both ends are exact.
         line = jnp.where(
             theta < 0.5, self.y0 + theta * self.increment, self.y1 - (1 - theta) * self.increment
         )
-        return line + theta * (1 - theta) * self._bend(theta)[0]
+        return line + theta * (1 - theta) * self._polynomial(theta)[0]
 
     def derivative(self, theta: Array) -> Array:
         """dy/dθ."""
-        bend, bend_slope = self._bend(theta)
-        return self.increment + (1 - 2 * theta) * bend + theta * (1 - theta) * bend_slope
+        polynomial, polynomial_slope = self._polynomial(theta)
+        return (
+            self.increment + (1 - 2 * theta) * polynomial + theta * (1 - theta) * polynomial_slope
+        )
 
-    def _bend(self, theta: Array) -> tuple[Array, Array]:
-        """The sum over `bends` and its derivative in θ, by Horner's rule."""
+    def _polynomial(self, theta: Array) -> tuple[Array, Array]:
+        """The sum over `dense_coeffs` and its derivative in θ, by Horner's rule."""
         x = 2 * theta - 1
         value = slope = jnp.zeros_like(self.y0)
-        for row in reversed(list(self.bends)):
+        for row in reversed(list(self.dense_coeffs)):
             value, slope = value * x + row, slope * x + 2 * value
         return value, slope
 

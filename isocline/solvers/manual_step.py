@@ -17,7 +17,7 @@ from ..system.dtypes import as_state, time_dtype
 from ..system.layout import Layout
 from ..system.system import System
 from ..terms.multi import summed
-from .base import AbstractSolver, Span
+from .base import AbstractSolver, StepSpan
 from .interpolant import Interpolant
 from .newton_settings import with_newton
 from .setup import as_term, assemble
@@ -29,7 +29,7 @@ class _Call(NamedTuple):
 
     solver: AbstractSolver
     term: Any
-    span: Span
+    span: StepSpan
     y0: PyTree
     args: Any
 
@@ -41,7 +41,7 @@ class _Call(NamedTuple):
         start, offset, h, end = (jnp.asarray(x, dtype) for x in (t0, 0, t1 - t0, t1))
         if h.ndim:
             raise ValueError(f"`t0` and `t1` must be scalars, but have shape {h.shape}.")
-        span = Span(start, offset, h, end, jnp.array(True))
+        span = StepSpan(start, offset, h, end, jnp.array(True))
         return cls(solver, as_term(terms, solver), span, y0, args)
 
 
@@ -88,22 +88,26 @@ def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
         system, solver, given, y, state, cause = _Start.of(call)
         if earlier is not None:
             state = resumed(solver, state, earlier, span.start, given, heading, made_jump)
-        attempt = solver.attempt(system, span, y, state)
-        bends = solver.interior(system, span, y, attempt).bends
+        result = solver.attempt(system, span, y, state)
+        dense_coeffs = solver.dense_output(system, span, y, result).dense_coeffs
 
     # A stepper does not promise an outcome for a step of no length.
-    increment, bends, error, trouble = jax.tree.map(
+    increment, dense_coeffs, error, failure = jax.tree.map(
         lambda x: jnp.where(span.h == 0, jnp.zeros_like(x), x),
-        (attempt.increment, bends, attempt.error, jnp.asarray(attempt.trouble, np.int32)),
+        (result.increment, dense_coeffs, result.error, jnp.asarray(result.failure, np.int32)),
     )
     y1, unflatten = y + increment, system.layout.unflatten
-    trouble = jnp.where(all_finite(y1) | (trouble != causes.NONE), trouble, causes.NONFINITE_STEP)
+    failure = jnp.where(all_finite(y1) | (failure != causes.NONE), failure, causes.NONFINITE_STEP)
     return (
         unflatten(y1),
         None if error is None else unflatten(error),
-        {"y0": unflatten(y), "y1": unflatten(y1), "curve": Interpolant(y, y1, increment, bends)},
-        SolverState.of(solver, attempt.state_if_accepted, span.end, y1, heading),
-        result_of(jnp.where(cause == causes.NONE, trouble, cause)),
+        {
+            "y0": unflatten(y),
+            "y1": unflatten(y1),
+            "curve": Interpolant(y, y1, increment, dense_coeffs),
+        },
+        SolverState.of(solver, result.state_if_accepted, span.end, y1, heading),
+        result_of(jnp.where(cause == causes.NONE, failure, cause)),
     )
 
 

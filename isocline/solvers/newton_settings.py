@@ -37,7 +37,7 @@ def with_newton(system: System, solver: AbstractSolver, controller: Any, y0: Arr
         typical=jnp.max(jnp.abs(y0)),
         most_iterations=getattr(solver, "root_find_max_steps", None)
         or (_FIXED_ITERATIONS if is_fixed else _ADAPTIVE_ITERATIONS),
-        is_persistent=is_fixed,
+        full_newton=is_fixed,
     )
     newton, parts = lax.stop_gradient(newton), system.parts
     if parts is not None:

@@ -13,20 +13,20 @@ from jax.typing import ArrayLike
 from ..errors import causes
 from ..linalg.systems.stepping import Factorisation, factorise
 from ..system.jacobian import Linearisation, linearise
-from ..system.mass import noise_of
+from ..system.mass import floor_of
 from ..system.system import System
 from .base import (
     AbstractAdaptiveSolver,
     AbstractTableauSolver,
-    Attempt,
-    Interior,
-    Span,
-    Work,
+    DenseCoefficients,
+    Stats,
+    StepResult,
+    StepSpan,
     direct_only,
     unless_outside,
 )
 from .stages import Index, Stages, entry, extend
-from .stale_jacobian import LastStage, held_error
+from .stale_jacobian import LastStage, stale_jacobian_error
 from .tableaux.explicit import RosenbrockTableau, rosenbrock_tableau
 
 _SINGULAR_ULPS = 8
@@ -61,19 +61,19 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
         return slope if system.mass is None else system.field(t, y)
 
-    def attempt(self, system: System, span: Span, y: Array, state: Array) -> Attempt:
+    def attempt(self, system: System, span: StepSpan, y: Array, state: Array) -> StepResult:
         return self.linearised_attempt(
             system, span, y, state, linearise(system, span.start, span.h, y, state)
         )
 
     def linearised_attempt(
-        self, system: System, span: Span, y: Array, state: Array, derivatives: Linearisation
-    ) -> Attempt:
+        self, system: System, span: StepSpan, y: Array, state: Array, derivatives: Linearisation
+    ) -> StepResult:
         tableau = self.tableau
         dt = span.h.astype(y.dtype)
         h_gamma = dt * tableau.gamma
         jacobian, time_derivative, quotients = derivatives
-        matrix = factorise(system.step_matrix(h_gamma, jacobian))
+        matrix = factorise(system.iteration_matrix(h_gamma, jacobian))
 
         def solve_stage(i: Index, right: Array) -> Array:
             if time_derivative is not None:
@@ -90,7 +90,7 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
                 slope = system.field(t, y + u.combine(tableau.a, i))
             if isinstance(i, int):
                 slopes[i] = slope
-            right = h_gamma * slope + system.times_mass(
+            right = h_gamma * slope + system.mass_matvec(
                 u.combine(tableau.gamma * tableau.coupling, i)
             )
             seen = _Seen(evaluations, (*seen.slopes[1:], slope), (*seen.rights[1:], right))
@@ -105,31 +105,35 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         *_, last_correction, interior_error, _ = u.vectors
         if system.mass is not None:  # no shorter step would undo what the last one left
             residual = lax.stop_gradient(h_gamma * (state - system.differential_rows(state)))
-            interior_error -= tableau.echo * matrix.divisor.divide(residual)
+            interior_error -= tableau.echo * matrix.linear_solver.solve(residual)
         error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(interior_error))
         last_stage = LastStage(
             seen.rights[0], last_correction, h_gamma * (end_slope - seen.slopes[0])
         )
-        held, probes = held_error(
+        stale, probes = stale_jacobian_error(
             *lax.stop_gradient((system, span.end, y + increment, end_slope)),
             *lax.stop_gradient((h_gamma, jacobian, last_stage)),
         )
-        error = jnp.maximum(error, held)
-        work = Work(seen.evaluations + probes, jacobians=1, factorisations=1)
-        trouble = _trouble(matrix, system)
+        error = jnp.maximum(error, stale)
+        stats = Stats(seen.evaluations + probes, jacobians=1, factorisations=1)
+        failure = _failure(matrix, system)
         # The barrier keeps XLA from compiling all of that again into each use of the error.
         error = lax.optimization_barrier(unless_outside(error, end_slope))
-        noise = noise_of(system.constraints(h_gamma, jacobian, matrix.divisor, y))
-        return Attempt(increment, error, u, end_slope, state, work, trouble, noise=noise)
+        floor = floor_of(system.constraints(h_gamma, jacobian, matrix.linear_solver, y))
+        return StepResult(increment, error, u, end_slope, state, stats, failure, floor=floor)
 
-    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
-        return Interior(attempt.stages.combine_each(self.tableau.bend_weights), evaluations=0)
+    def dense_output(
+        self, system: System, span: StepSpan, y: Array, result: StepResult
+    ) -> DenseCoefficients:
+        return DenseCoefficients(
+            result.stages.combine_each(self.tableau.dense_weights), evaluations=0
+        )
 
 
-def _trouble(matrix: Factorisation, system: System) -> Array:
+def _failure(matrix: Factorisation, system: System) -> Array:
     if matrix.pivots is not None and system.mass is None:
         return jnp.where(_is_singular(matrix.pivots), causes.SINGULAR, causes.NONE)
-    failure = matrix.divisor.failure  # a sparse one knows before it is used
+    failure = matrix.linear_solver.failure  # a sparse one knows before it is used
     return jnp.where(failure == causes.NONFINITE_STEP, causes.NONE, failure)
 
 

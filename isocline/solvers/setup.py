@@ -11,7 +11,7 @@ from ..linalg.sparse.structure import Constant
 from ..system.flatten import flatten_system, trace_term
 from ..system.layout import Layout
 from ..system.structure import require_room, structured
-from ..system.system import Cascade, Parts, System
+from ..system.system import BlockTriangularForm, ImexSplit, System
 from ..terms.base import ODETerm
 from ..terms.multi import MultiTerm, require_terms, summed
 from .base import AbstractSolver
@@ -34,17 +34,17 @@ def assemble(
     state: PyTree,
     args: Any,
     is_adaptive: bool,
-    cascade: Cascade | None = None,
+    block_form: BlockTriangularForm | None = None,
     mass_pattern: Constant | None = None,
 ) -> tuple[System, AbstractSolver, Array]:
     """The system, the solver fitted to it, and the flat state."""
     entries, gmres = Layout.of(state).entries, getattr(solver.innermost, "linear_solver", None)
     term = summed(terms, entries)
     system, y0 = flatten_system(term, t0, state, args)
-    if cascade is None:
+    if block_form is None:
         system = structured(system, term, gmres, t0, y0, args, mass_pattern)
     else:
-        system = dataclasses.replace(system, algebra=cascade)
+        system = dataclasses.replace(system, jacobian_form=block_form)
     solver = solver.fitted(system, is_adaptive)
 
     if isinstance(solver.innermost, AbstractIMEX) and isinstance(terms, MultiTerm):
@@ -57,7 +57,7 @@ def assemble(
         parts = [summed(part, entries) for part in terms.terms]
         explicit, implicit = (trace_term(part, system.layout, t0, y0, args) for part in parts)
         implicit = structured(implicit, parts[1], gmres, t0, y0, args)
-        system = dataclasses.replace(system, parts=Parts(explicit.field, implicit))
+        system = dataclasses.replace(system, parts=ImexSplit(explicit.field, implicit))
     if gmres is not None:  # the system has it now, traced
         solver = eqx.tree_at(lambda own: own.innermost.linear_solver, solver, None)
     if solver.innermost.uses_jacobian:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..linalg.systems.stepping import Matrix, magnitude_times, times
+from ..linalg.systems.stepping import Matrix, abs_matvec, matvec
 from ..system.system import System
 
 _RESPONSES_TOO_WEAK = (-0.25, 2 / 3)  # as shares of the residual
@@ -26,7 +26,7 @@ class LastStage(NamedTuple):
     field_change: Array  # over the correction, times hγ
 
 
-def held_error(
+def stale_jacobian_error(
     system: System,
     t: Array,
     y: Array,
@@ -37,26 +37,26 @@ def held_error(
 ) -> tuple[Array, int]:
     """That error for a step that ends at `(t, y)`, and the field evaluations spent on it."""
     eps, size = jnp.finfo(y.dtype).eps, jnp.abs(stage.residual)
-    terms = jnp.abs(h_gamma) * magnitude_times(jacobian, jnp.abs(y))
+    terms = jnp.abs(h_gamma) * abs_matvec(jacobian, jnp.abs(y))
     rounding = eps * (jnp.abs(y) + terms)
-    response = system.times_mass(stage.correction) - stage.field_change
+    response = system.mass_matvec(stage.correction) - stage.field_change
     removed, (least, most) = jnp.sign(stage.residual) * response, _RESPONSES_TOO_WEAK
-    is_held = (removed > least * size) & (removed < most * size)
+    is_stalled = (removed > least * size) & (removed < most * size)
     is_real = size > _RESIDUAL_ULPS * rounding
 
     # In float32 the rounding of a fast rate can hide a residual as large as the state.
     is_probed = y.dtype == jnp.float32
     if is_probed:
         nudge = _NUDGE_ULPS * eps * jnp.sign(stage.residual) * jnp.abs(y)
-        predicted = jnp.abs(h_gamma * times(jacobian, nudge))
+        predicted = jnp.abs(h_gamma * matvec(jacobian, nudge))
         answer = jnp.abs(h_gamma * (system.field(t, y + nudge) - slope))
         is_real |= (predicted > _NUDGE_ULPS / 8 * rounding) & (answer < _SWITCHED_OFF * predicted)
-    error = system.differential_rows(jnp.where(is_held & is_real, size - removed, 0))
+    error = system.differential_rows(jnp.where(is_stalled & is_real, size - removed, 0))
     if system.mass is None:
         return error, int(is_probed)
 
     # An algebraic residual is not in the units of the state, so it scales up the correction.
     is_real = size > _CONSTRAINT_ULPS * eps * terms
     shortfall = size / jnp.maximum(removed, eps * size)
-    shortfall = jnp.max(jnp.where(system.mass.is_algebraic & is_held & is_real, shortfall, 0))
+    shortfall = jnp.max(jnp.where(system.mass.is_algebraic & is_stalled & is_real, shortfall, 0))
     return jnp.maximum(error, shortfall * jnp.abs(stage.correction)), int(is_probed)

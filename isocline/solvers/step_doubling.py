@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 
 from .._plumbing import require_instance
 from ..errors import causes
-from ..system.projection import Cut
+from ..system.projection import Projection
 from ..system.system import System
 from .auto import Auto
-from .base import AbstractAdaptiveSolver, AbstractSolver, Attempt, Interior, Span
+from .base import AbstractAdaptiveSolver, AbstractSolver, DenseCoefficients, StepResult, StepSpan
 
 
 class HalfSolver(AbstractAdaptiveSolver):
@@ -58,13 +58,13 @@ class HalfSolver(AbstractAdaptiveSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
         return self.solver.start(system, t, y, slope)
 
-    def after_cut(self, cut: Cut, state: Any) -> Any:
-        return self.solver.after_cut(cut, state)
+    def after_projection(self, projection: Projection, state: Any) -> Any:
+        return self.solver.after_projection(projection, state)
 
     def cause_at_step_limit(self, state: Any) -> ArrayLike:
         return self.solver.cause_at_step_limit(state)
 
-    def attempt(self, system: System, span: Span, y: Array, state: Any) -> Attempt:
+    def attempt(self, system: System, span: StepSpan, y: Array, state: Any) -> StepResult:
         h, middle, zero = span.h / 2, span.at(0.5), jnp.zeros_like(span.offset)
         early = span._replace(h=h, end=middle, is_last=jnp.zeros_like(span.is_last))
         late = span._replace(start=middle, offset=zero, h=h)
@@ -77,17 +77,19 @@ class HalfSolver(AbstractAdaptiveSolver):
         if self.innermost.uses_jacobian and whole.error is not None:
             # Stiff components agree at the ends of any steps. This also covers the interpolant.
             error = jnp.maximum(error, jnp.abs(whole.error))
-        trouble = whole.trouble
+        failure = whole.failure
         for half in (first, second):
-            trouble = jnp.where(trouble == causes.NONE, half.trouble, trouble)
+            failure = jnp.where(failure == causes.NONE, half.failure, failure)
         return whole._replace(
             increment=increment,
             error=error,
             stages=whole,
             state_if_accepted=second.state_if_accepted,
-            work=jax.tree.map(lambda *counts: sum(counts), whole.work, first.work, second.work),
-            trouble=trouble,
+            stats=jax.tree.map(lambda *counts: sum(counts), whole.stats, first.stats, second.stats),
+            failure=failure,
         )
 
-    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
-        return self.solver.interior(system, span, y, attempt.stages)
+    def dense_output(
+        self, system: System, span: StepSpan, y: Array, result: StepResult
+    ) -> DenseCoefficients:
+        return self.solver.dense_output(system, span, y, result.stages)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import irregular, reduce_last, repeat, when
+from .._plumbing import cond_any, pseudo_random_like, reduce_last, repeat
 from ..system.jacobian import along_state
 from ..system.system import System
 
@@ -21,87 +21,107 @@ _LIMIT_SHARES, _SCALES_APART = (0.05, 0.7), 20
 _MARGIN = 1.5
 # A switch takes a lead of this many steps, plus the explicit steps that a stiff one costs. The
 # lead to become stiff doubles with each return, so that the solve cannot dither.
-_LEAST_LEAD, _MOST_LEAD = 3, 256
+_LEAST_THRESHOLD, _MOST_THRESHOLD = 3, 256
 _ENTRIES_PER_EXPLICIT_STEP = 1000  # of the Jacobian
-_SHORT_SPELL = 12  # stiff steps
+_SHORT_STRETCH = 12  # stiff steps
 # An explicit step this many times its stability limit is taken by the stiff method instead. The
 # rate is measured again once steps have doubled, or after about twenty.
 _FAR_BEYOND, _TRUSTED_GROWTH, _TRUST_DECAY = 1.5, 2, 0.965
 
 
-class Fastest(NamedTuple):
+class DominantEigenpair(NamedTuple):
     mode: Array  # as power iteration has it so far
     rate: Array
 
-    def turned(self, along: Callable[[Array], Array], scale: Array) -> "Fastest":
+    def iterated(self, along: Callable[[Array], Array], scale: Array) -> "DominantEigenpair":
         """After two more turns, so that an oscillating mode comes back to where it started."""
         size = jnp.max(jnp.abs(self.mode) / scale)
-        mode = jnp.where(size > 0, self.mode / size, 0) + 1e-3 * irregular(scale) * scale
+        mode = jnp.where(size > 0, self.mode / size, 0) + 1e-3 * pseudo_random_like(scale) * scale
         mode, rate = jnp.where(jnp.isfinite(mode), mode, scale), jnp.ones_like(self.rate)
         for _ in range(2):
             image = along(mode)
             growth = ratio(image, mode, scale)
             mode, rate = image / jnp.where(growth > 0, growth, 1), rate * jnp.sqrt(growth)
-        return Fastest(mode, rate)
+        return DominantEigenpair(mode, rate)
 
 
-class Choice(NamedTuple):
+class StiffnessState(NamedTuple):
     """Its methods take the explicit method's stability `limit`, and are never differentiated."""
 
     is_stiff: Array
-    lead: Array  # of the steps that speak for a switch, over those that speak against
-    patience: Array  # the lead that makes the solve stiff
-    spell: Array  # attempts since the last switch
-    fastest: Fastest
+    switch_count: Array  # of the steps that speak for a switch, over those that speak against
+    switch_threshold: Array  # the lead that makes the solve stiff
+    steps_since_switch: Array  # attempts since the last switch
+    dominant: DominantEigenpair
     trusted: Array  # the longest explicit step that may go by its rate
 
     @classmethod
-    def first(cls, system: System, y: Array) -> "Choice":
+    def first(cls, system: System, y: Array) -> "StiffnessState":
         zero, nothing = jnp.int32(0), jnp.zeros((), y.dtype)
-        patience, fastest = jnp.int32(_first_patience(system)), Fastest(jnp.zeros_like(y), nothing)
-        return cls(jnp.array(False), zero, patience, zero, fastest, nothing)
+        switch_threshold, dominant = (
+            jnp.int32(_first_threshold(system)),
+            DominantEigenpair(jnp.zeros_like(y), nothing),
+        )
+        return cls(jnp.array(False), zero, switch_threshold, zero, dominant, nothing)
 
     def before_step(
-        self, system: System, t: Array, length: Array, y: Array, scale: Array, limit: float
-    ) -> "Choice":
+        self, system: System, t: Array, h_abs: Array, y: Array, scale: Array, limit: float
+    ) -> "StiffnessState":
         """The slopes show only modes that the state excites. Its derivatives excite the others."""
 
-        def measured() -> tuple[Fastest, Array]:
+        def measured() -> tuple[DominantEigenpair, Array]:
             along = along_state(system, t, y)
-            mode, rate = repeat(0, 2, lambda _, own: own.turned(along, scale), self.fastest, y)
-            return Fastest(mode, jnp.where(jnp.isfinite(rate), rate, 0)), _TRUSTED_GROWTH * length
+            mode, rate = repeat(0, 2, lambda _, own: own.iterated(along, scale), self.dominant, y)
+            return DominantEigenpair(
+                mode, jnp.where(jnp.isfinite(rate), rate, 0)
+            ), _TRUSTED_GROWTH * h_abs
 
-        is_due = ~self.is_stiff & (length > self.trusted)
-        fastest, trusted = when(is_due, measured, (self.fastest, self.trusted), y)
-        leaps = ~self.is_stiff & (length * fastest.rate > _FAR_BEYOND * limit)
-        lead, spell = (jnp.where(leaps, 0, count) for count in (self.lead, self.spell))
-        return Choice(self.is_stiff | leaps, lead, self.patience, spell, fastest, trusted)
+        is_due = ~self.is_stiff & (h_abs > self.trusted)
+        dominant, trusted = cond_any(is_due, measured, (self.dominant, self.trusted), y)
+        leaps = ~self.is_stiff & (h_abs * dominant.rate > _FAR_BEYOND * limit)
+        switch_count, steps_since_switch = (
+            jnp.where(leaps, 0, count) for count in (self.switch_count, self.steps_since_switch)
+        )
+        return StiffnessState(
+            self.is_stiff | leaps,
+            switch_count,
+            self.switch_threshold,
+            steps_since_switch,
+            dominant,
+            trusted,
+        )
 
     def after_step(
-        self, system: System, length: Array, seen: Fastest, turn: Array, limit: float
-    ) -> "Choice":
+        self, system: System, h_abs: Array, seen: DominantEigenpair, turn: Array, limit: float
+    ) -> "StiffnessState":
         """`turn` is the share by which the slope changed."""
         enough = jnp.clip(_SCALES_APART * turn, _LIMIT_SHARES[0] * limit, _LIMIT_SHARES[1] * limit)
-        stiffness = length * seen.rate
+        stiffness = h_abs * seen.rate
         # A step that overflowed counts as stiff.
         speaks_for = jnp.where(self.is_stiff, stiffness * _MARGIN <= enough, ~(stiffness <= enough))
-        lead = jnp.maximum(self.lead + jnp.where(speaks_for, 1, -1), 0).astype(jnp.int32)
-        switches = lead >= jnp.where(self.is_stiff, _LEAST_LEAD, self.patience)
+        switch_count = jnp.maximum(self.switch_count + jnp.where(speaks_for, 1, -1), 0).astype(
+            jnp.int32
+        )
+        switches = switch_count >= jnp.where(self.is_stiff, _LEAST_THRESHOLD, self.switch_threshold)
 
-        longer = jnp.minimum(2 * self.patience, _MOST_LEAD)
-        patience = jnp.where(self.spell < _SHORT_SPELL, longer, _first_patience(system))
-        return Choice(
+        longer = jnp.minimum(2 * self.switch_threshold, _MOST_THRESHOLD)
+        switch_threshold = jnp.where(
+            self.steps_since_switch < _SHORT_STRETCH, longer, _first_threshold(system)
+        )
+        return StiffnessState(
             self.is_stiff ^ switches,
-            jnp.where(switches, 0, lead),
-            jnp.where(switches & self.is_stiff, patience, self.patience),
-            jnp.where(switches, 0, self.spell + 1),
-            Fastest(seen.mode, jnp.where(self.is_stiff, seen.rate, self.fastest.rate)),
+            jnp.where(switches, 0, switch_count),
+            jnp.where(switches & self.is_stiff, switch_threshold, self.switch_threshold),
+            jnp.where(switches, 0, self.steps_since_switch + 1),
+            DominantEigenpair(seen.mode, jnp.where(self.is_stiff, seen.rate, self.dominant.rate)),
             jnp.where(self.is_stiff, 0, _TRUST_DECAY * self.trusted),
         )
 
 
-def _first_patience(system: System) -> int:
-    return min(_LEAST_LEAD + system.breadth**2 // _ENTRIES_PER_EXPLICIT_STEP, _MOST_LEAD)
+def _first_threshold(system: System) -> int:
+    return min(
+        _LEAST_THRESHOLD + system.jacobian_cost**2 // _ENTRIES_PER_EXPLICIT_STEP, _MOST_THRESHOLD
+    )
 
 
 def ratio(upper: Array, lower: Array, scale: Array) -> Array:

@@ -15,7 +15,7 @@ from ..system.layout import Layout
 from ..system.system import System
 from ..terms.base import ODETerm
 from ..terms.multi import require_terms, summed
-from .base import AbstractSolver, Attempt, Interior, Span, Work
+from .base import AbstractSolver, DenseCoefficients, Stats, StepResult, StepSpan
 
 
 class SemiImplicitEuler(AbstractSolver):
@@ -41,15 +41,19 @@ class SemiImplicitEuler(AbstractSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> None:
         return None
 
-    def attempt(self, system: System, span: Span, y: Array, state: None) -> Attempt:
+    def attempt(self, system: System, span: StepSpan, y: Array, state: None) -> StepResult:
         h, layout = span.h.astype(y.dtype), system.layout
         dq, dp = layout.unflatten(system.field(span.start, y))
         moved = y + h * layout.flatten((dq, jax.tree.map(jnp.zeros_like, dp)))
         _, dp = layout.unflatten(system.field(span.start, moved))
-        return Attempt(h * layout.flatten((dq, dp)), None, None, None, None, Work(evaluations=2))
+        return StepResult(
+            h * layout.flatten((dq, dp)), None, None, None, None, Stats(evaluations=2)
+        )
 
-    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
-        return Interior(jnp.zeros((0, y.size), y.dtype), evaluations=0)
+    def dense_output(
+        self, system: System, span: StepSpan, y: Array, result: StepResult
+    ) -> DenseCoefficients:
+        return DenseCoefficients(jnp.zeros((0, y.size), y.dtype), evaluations=0)
 
 
 class _CrossedField(eqx.Module):

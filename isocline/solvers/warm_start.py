@@ -27,7 +27,7 @@ class SolverState(eqx.Module):
     def of(
         cls, solver: "AbstractSolver", state: Any, t: Array, y: Array, heading: Array
     ) -> "SolverState":
-        return cls(*lax.stop_gradient((t, y, heading)), solver.memory(state))
+        return cls(*lax.stop_gradient((t, y, heading)), solver.history(state))
 
 
 def resumed(
@@ -40,7 +40,7 @@ def resumed(
     made_jump: ArrayLike,
 ) -> Any:
     """The stepper's `fresh` state at `(t, y)`, with what it can use of the `given` one."""
-    own = solver.memory(fresh)
+    own = solver.history(fresh)
     if own is None or given._memory is None:
         return fresh
     if not has_form_of(given._memory, own):
@@ -50,7 +50,7 @@ def resumed(
         )
     goes_on = (given._t.astype(t.dtype) == t) & jnp.all(given._y == y)
     goes_on &= (given._heading.astype(heading.dtype) == heading) & ~jnp.asarray(made_jump)
-    return solver.recalling(fresh, given._memory, goes_on)
+    return solver.with_history(fresh, given._memory, goes_on)
 
 
 def has_form_of(tree: Any, model: Any) -> bool:

@@ -13,7 +13,7 @@ from ..linalg.sparse.matrix import Sparse
 from ..linalg.sparse.ordering import Pattern
 from ..native import Unsupported
 from .mass import Mass
-from .system import ByEntry, Coloured, Parts, System
+from .system import EntryForm, ImexSplit, SparseForm, System
 
 # A matrix that pivots takes room for all its entries.
 MOST_STATES = 4096
@@ -31,10 +31,10 @@ def for_compiled_route(system: System, uses_jacobian: bool, with_derivatives: bo
     parts, explicit = system.parts, system.for_explicit_steps
     if parts is not None:
         implicit = for_compiled_route(parts.implicit, uses_jacobian, with_derivatives)
-        parts = Parts(parts.explicit.compiled(with_derivatives), implicit)
+        parts = ImexSplit(parts.explicit.compiled(with_derivatives), implicit)
     elif uses_jacobian:
         system = _with_entries(system)
-        with_derivatives &= system.algebra is not None  # or else JAX differentiates the field
+        with_derivatives &= system.jacobian_form is not None  # or else JAX differentiates the field
     return dataclasses.replace(
         system,
         field=system.field.compiled(with_derivatives),
@@ -44,8 +44,8 @@ def for_compiled_route(system: System, uses_jacobian: bool, with_derivatives: bo
 
 
 def _with_entries(system: System) -> System:
-    n, given = system.layout.size, system.algebra
-    if given is not None and not isinstance(given, Coloured):
+    n, given = system.layout.size, system.jacobian_form
+    if given is not None and not isinstance(given, SparseForm):
         raise Unsupported("GMRES works on whole arrays")
     if n > MOST_STATES:
         raise Unsupported(f"a stiff system has more than {MOST_STATES:,} states")
@@ -76,11 +76,13 @@ def _with_entries(system: System) -> System:
     rows, columns = pattern.rows, pattern.columns
     if not system.is_autonomous:
         rows, columns = np.append(rows, np.arange(n)), np.append(columns, np.full(n, n))
-    algebra = ByEntry(pattern, jacobian.function(rows, columns))
-    return dataclasses.replace(system, algebra=algebra, mass=mass and _by_entry(mass, pattern))
+    jacobian_form = EntryForm(pattern, jacobian.function(rows, columns))
+    return dataclasses.replace(
+        system, jacobian_form=jacobian_form, mass=mass and _by_entry(mass, pattern)
+    )
 
 
-def _fills_too_much(pattern: Pattern, given: Coloured | None) -> bool:
+def _fills_too_much(pattern: Pattern, given: SparseForm | None) -> bool:
     """For its sparse LU to beat XLA, which factorises a wide band in dense blocks."""
     if pattern.elimination is None or given is None:
         return pattern.elimination is None
@@ -104,12 +106,12 @@ def _pattern_of_mass(system: System) -> scipy.sparse.csr_array:
 
 
 def _by_entry(mass: Mass, pattern: Pattern) -> Mass:
-    projector = mass.projector
-    if isinstance(projector, Sparse):
-        colours = projector.structure.colours[pattern.columns]
-        is_there = projector.structure.columns[colours, pattern.rows] == pattern.columns
-        values = jnp.where(is_there, projector.values[colours, pattern.rows], 0)
+    reduced_mass = mass.reduced_mass
+    if isinstance(reduced_mass, Sparse):
+        colours = reduced_mass.structure.colours[pattern.columns]
+        is_there = reduced_mass.structure.columns[colours, pattern.rows] == pattern.columns
+        values = jnp.where(is_there, reduced_mass.values[colours, pattern.rows], 0)
     else:
-        assert isinstance(projector, Array)
-        values = projector[pattern.rows, pattern.columns]
-    return mass._replace(projector=Entries(values, pattern))
+        assert isinstance(reduced_mass, Array)
+        values = reduced_mass[pattern.rows, pattern.columns]
+    return mass._replace(reduced_mass=Entries(values, pattern))

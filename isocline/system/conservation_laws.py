@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import frozen_unless, implicit_in, irregular, when
+from .._plumbing import cond_any, implicit_in, pseudo_random_like, stop_gradient_unless
 from ..linalg.core.matrices import product, unit_of
-from ..linalg.systems.stepping import UnevenRows, factorise
+from ..linalg.systems.stepping import RowEquilibrated, factorise
 from .jacobian import dense_jacobian
 from .mass import reduce_rows
 from .system import System
@@ -19,7 +19,7 @@ _LAW_ULPS = 8
 _SUSPECT_PIVOT = 1e-3
 # Far from a poor guess one term can swamp the others, so there are states at two distances.
 _SAMPLE_SHARES = 0.3, 0.003
-_HELD_ULPS = 1000
+_CONSERVED_ULPS = 1000
 _FAVOUR = 1e-6
 
 
@@ -30,7 +30,7 @@ class _Samples(NamedTuple):
 
     def span(self) -> Array:
         """A square matrix whose columns span the values that the field can take."""
-        weights = irregular(self.states).reshape(self.states.shape)
+        weights = pseudo_random_like(self.states).reshape(self.states.shape)
         size = jnp.max(jnp.abs(self.states))
 
         def columns(system: System, t: Array, y: Array, weight: Array) -> Array:
@@ -40,22 +40,22 @@ class _Samples(NamedTuple):
         def one(sample: tuple[Array, Array, Array]) -> Array:
             is_finite = jnp.all(jnp.isfinite(columns(lax.stop_gradient(self.system), *sample)))
             matrix = jnp.where(
-                is_finite, columns(frozen_unless(is_finite, self.system), *sample), 0
+                is_finite, columns(stop_gradient_unless(is_finite, self.system), *sample), 0
             )
             return matrix * (sample[2] / unit_of(lax.stop_gradient(matrix), axis=0))[None]
 
         return jnp.sum(lax.map(one, (self.ts, self.states, weights)), axis=0)
 
 
-class Laws(NamedTuple):
+class ConservationLaws(NamedTuple):
     rows: Array  # each ℓ, in the row of an equation that it makes redundant; zero elsewhere
     replaces: Array  # those rows
 
     @classmethod
-    def of(cls, system: System, ts: Array, y: Array) -> "Laws":
+    def of(cls, system: System, ts: Array, y: Array) -> "ConservationLaws":
         """Those of a system with a dense Jacobian, from `y` and states like it at three times."""
         ts, y = lax.stop_gradient((jnp.broadcast_to(ts, 3), y))
-        size, spread = jnp.max(jnp.abs(y)), jnp.abs(irregular(y))
+        size, spread = jnp.max(jnp.abs(y)), jnp.abs(pseudo_random_like(y))
         # No component is zero, or the reactions that it takes part in would not show.
         general = spread * (y + jnp.where(y < 0, -1, 1) * jnp.where(size > 0, size, 1))
         samples = _Samples(system, ts, jnp.stack([y, *(x * general for x in _SAMPLE_SHARES)]))
@@ -65,7 +65,7 @@ class Laws(NamedTuple):
         assert pivots is not None
         none = cls(jnp.zeros_like(span), jnp.zeros(y.size, bool))
         is_suspect = ~jnp.all(jnp.abs(pivots) > _SUSPECT_PIVOT)
-        rows, replaces = when(is_suspect, lambda: _eliminated(system, span), none, y)
+        rows, replaces = cond_any(is_suspect, lambda: _eliminated(system, span), none, y)
         # A law may weigh the components by parameters, such as volumes.
         return cls(implicit_in(_tangent, (samples, replaces), rows), replaces)
 
@@ -76,11 +76,11 @@ class Laws(NamedTuple):
         """
         rows, columns = lax.stop_gradient((self.rows, columns))
         sizes = jnp.sum(jnp.abs(rows), axis=1)[:, None] * jnp.max(jnp.abs(columns), axis=0)[None]
-        rounding = _HELD_ULPS * jnp.finfo(rows.dtype).eps * sizes
+        rounding = _CONSERVED_ULPS * jnp.finfo(rows.dtype).eps * sizes
         return ~jnp.any(jnp.abs(product(rows, columns)) > rounding, axis=1)
 
 
-def _eliminated(system: System, span: Array) -> Laws:
+def _eliminated(system: System, span: Array) -> ConservationLaws:
     rank = jnp.max(jnp.abs(span), axis=1)
     if system.mass is not None:  # the equation that a law replaces must be a differential one
         rank *= jnp.where(system.mass.is_algebraic, _FAVOUR, 1)
@@ -90,7 +90,7 @@ def _eliminated(system: System, span: Array) -> Laws:
     replaces = jnp.all(is_law[:, None] | (combinations == 0), axis=0)
     pairs = jnp.cumsum(replaces)[:, None] == jnp.cumsum(is_law)[None]
     placing = (pairs & replaces[:, None] & is_law[None]).astype(span.dtype)
-    return Laws(product(placing, combinations), replaces)
+    return ConservationLaws(product(placing, combinations), replaces)
 
 
 def _tangent(inputs: tuple, rows: Array, change: tuple) -> Array:
@@ -98,11 +98,11 @@ def _tangent(inputs: tuple, rows: Array, change: tuple) -> Array:
     samples, replaces = inputs
 
     def span(system: System) -> Array:
-        return samples._replace(system=frozen_unless(jnp.any(replaces), system)).span()
+        return samples._replace(system=stop_gradient_unless(jnp.any(replaces), system)).span()
 
     matrix, moved = jax.jvp(span, (samples.system,), (change[0].system,))
     bordered = jnp.where(replaces[:, None], rows, matrix)
-    inverse = jax.vmap(factorise(UnevenRows(bordered)).solve, 1, 1)(
+    inverse = jax.vmap(factorise(RowEquilibrated(bordered)).solve, 1, 1)(
         jnp.diag((~replaces).astype(rows.dtype))
     )
     return -product(product(rows, moved), jnp.where(jnp.any(replaces), inverse, 0))

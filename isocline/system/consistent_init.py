@@ -13,7 +13,7 @@ from jax import Array, lax
 from .._plumbing import implicit_in
 from ..errors import causes
 from ..linalg.sparse.entries import Entries
-from ..linalg.systems.stepping import Matrix, UnevenRows, divisor_of, factorise
+from ..linalg.systems.stepping import Matrix, RowEquilibrated, factorise, linear_solver_of
 from ..nonlinear.newton import Correction, Newton
 from .jacobian import linearise
 from .mass import reduce_rows
@@ -25,7 +25,7 @@ _MOST_ITERATIONS = 200
 _LARGEST_RANKED = 100
 
 
-class Fibre(NamedTuple):
+class ConsistencyEquations(NamedTuple):
     """The equations P y = `differential` and the algebraic ones, at the time `t`."""
 
     system: System
@@ -44,16 +44,14 @@ class Fibre(NamedTuple):
 
         def correct(y: Array) -> Correction:
             residual, value = frozen._residual(y)
-            divisor = divisor_of(frozen._matrix(y, value)[0])
-            change = -divisor.divide(residual)
+            linear_solver = linear_solver_of(frozen._matrix(y, value)[0])
+            change = -linear_solver.solve(residual)
             return Correction(
-                residual, change, change, y + change, y, lambda move: move, divisor.failure
+                residual, change, change, y + change, y, lambda move: move, linear_solver.failure
             )
 
         rtol = jnp.asarray(jnp.finfo(start.dtype).eps ** 0.6, start.dtype)
-        newton = Newton(
-            rtol, 0 * rtol, jnp.max(jnp.abs(start)), _MOST_ITERATIONS, is_persistent=True
-        )
+        newton = Newton(rtol, 0 * rtol, jnp.max(jnp.abs(start)), _MOST_ITERATIONS, full_newton=True)
         y, outcome = newton.solve(correct, start, start, jnp.array(True))
         y = jnp.where(outcome.converged, y, start)
 
@@ -61,8 +59,8 @@ class Fibre(NamedTuple):
         cause = jnp.where(outcome.converged, causes.NONE, causes.INCONSISTENT)
         matrix = frozen._matrix(y, value)[0]
         if isinstance(matrix, Entries) and len(y) <= _LARGEST_RANKED:
-            matrix = UnevenRows(matrix.dense())
-        if isinstance(matrix, UnevenRows):
+            matrix = RowEquilibrated(matrix.dense())
+        if isinstance(matrix, RowEquilibrated):
             is_singular = jnp.any(reduce_rows(matrix.values)[1].is_algebraic)
         else:
             is_singular = outcome.failure == causes.NONFINITE_STEP
@@ -70,12 +68,12 @@ class Fibre(NamedTuple):
         cause = jnp.where(is_singular, causes.HIGHER_INDEX, cause)
         # A field that is not finite at the start has a diagnosis of its own.
         is_finite = jnp.all(jnp.isfinite(value))
-        y = self.known_to_be(y, failed=(cause != causes.NONE) | ~is_finite)
+        y = self.with_implicit_derivative(y, failed=(cause != causes.NONE) | ~is_finite)
         return y, jnp.where(is_finite, cause, causes.NONE)
 
-    def known_to_be(self, y: Array, failed: Array | None = None) -> Array:
+    def with_implicit_derivative(self, y: Array, failed: Array | None = None) -> Array:
         """The solution `y`, with its derivatives."""
-        return implicit_in(Fibre._tangent, self, y, failed)
+        return implicit_in(ConsistencyEquations._tangent, self, y, failed)
 
     def slope(self, y: Array) -> Array:
         """y' at the solution `y`, from the derivative of the algebraic equations."""
@@ -85,29 +83,29 @@ class Fibre(NamedTuple):
         return factorise(matrix).solve(jnp.where(self._is_algebraic, drift, value))
 
     def _residual(self, y: Array) -> tuple[Array, Array]:
-        value, moved = self.system.field(self.t, y), self.system.times_mass(y) - self.differential
+        value, moved = self.system.field(self.t, y), self.system.mass_matvec(y) - self.differential
         return jnp.where(self._is_algebraic, value, moved), value
 
     def _matrix(self, y: Array, value: Array) -> tuple[Matrix, Array | None]:
         """G, and the field's derivative in time."""
         jacobian, time_derivative, _ = linearise(self.system, self.t, self.h, y, value)
         weights = -self._is_algebraic.astype(y.dtype)
-        return self.system.step_matrix(weights, jacobian), time_derivative
+        return self.system.iteration_matrix(weights, jacobian), time_derivative
 
-    def _tangent(self, y: Array, change: "Fibre") -> Array:
+    def _tangent(self, y: Array, change: "ConsistencyEquations") -> Array:
         _, moved, value = jax.jvp(lambda own: own._residual(y), (self,), (change,), has_aux=True)
         return -factorise(self._matrix(y, value)[0]).solve(moved)
 
 
 def consistent(system: System, t: Array, h: Array, y: Array) -> tuple[Array, Array]:
-    """`y` moved onto any constraints, and the cause of a failure. `h` is as in `Fibre`."""
+    """`y` moved onto any constraints, and the cause of a failure. `h` is any short step."""
     if system.mass is None:
         return y, jnp.asarray(causes.NONE)
-    return Fibre(system, t, h, system.times_mass(y)).solve(y)
+    return ConsistencyEquations(system, t, h, system.mass_matvec(y)).solve(y)
 
 
 def slope_at(system: System, t: Array, h: Array, y: Array) -> Array:
     """y' at a consistent state."""
     if system.mass is None:
         return system.field(t, y)
-    return Fibre(system, t, h, system.times_mass(y)).slope(y)
+    return ConsistencyEquations(system, t, h, system.mass_matvec(y)).slope(y)

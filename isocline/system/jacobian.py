@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import all_finite, any_member, row, set_row, vary_like, when
+from .._plumbing import all_finite, batch_any, cond_any, row, set_row, vary_like
 from ..linalg.sparse.entries import Entries
 from ..linalg.sparse.matrix import Sparse, constant
 from ..linalg.systems.stepping import Matrix
 from .autodiff import all_derivatives, if_possible, linear_map, sizes_of
-from .matrix_free import CascadeJacobian, KrylovJacobian
+from .matrix_free import BlockTriangularJacobian, KrylovJacobian
 from .sparsity_check import missed_row
-from .system import ByEntry, Cascade, Coloured, MatrixFree, System
+from .system import BlockTriangularForm, EntryForm, MatrixFreeForm, SparseForm, System
 
 
 class Linearisation(NamedTuple):
@@ -33,41 +33,41 @@ def linearise(system: System, t: Array, h: Array, y: Array, slope: Array) -> Lin
     Entries that automatic differentiation cannot give, such as those of a norm or a root at zero,
     are difference quotients.
     """
-    algebra = system.algebra
-    if isinstance(algebra, MatrixFree | Cascade):
-        return _unformed(system, algebra, t, h, y, slope)
+    jacobian_form = system.jacobian_form
+    if isinstance(jacobian_form, MatrixFreeForm | BlockTriangularForm):
+        return _unformed(system, jacobian_form, t, h, y, slope)
     rows, evaluations = _rows((system, t, h, y, slope))
-    if isinstance(algebra, ByEntry):
-        count = len(algebra.pattern.rows)
+    if isinstance(jacobian_form, EntryForm):
+        count = len(jacobian_form.pattern.rows)
         in_time = rows[count:] if len(rows) > count else None
-        return Linearisation(Entries(rows[:count], algebra.pattern), in_time, evaluations)
+        return Linearisation(Entries(rows[:count], jacobian_form.pattern), in_time, evaluations)
     count = _directions(system)
-    if algebra is None:
+    if jacobian_form is None:
         jacobian = rows[:count].T
     else:
-        values = jnp.where(constant(algebra.structure.columns) < 0, 0, rows[:count])
-        jacobian = Sparse(values, algebra.structure)
-        is_misfit = missed_row(system, t, h, y, slope, jacobian) >= 0
-        jacobian = Sparse(values, algebra.structure, is_misfit)
+        values = jnp.where(constant(jacobian_form.structure.columns) < 0, 0, rows[:count])
+        jacobian = Sparse(values, jacobian_form.structure)
+        violates_sparsity = missed_row(system, t, h, y, slope, jacobian) >= 0
+        jacobian = Sparse(values, jacobian_form.structure, violates_sparsity)
     return Linearisation(jacobian, rows[count] if len(rows) > count else None, evaluations)
 
 
 def blank_jacobian(system: System) -> Matrix:
     """Zeros in the form of a Jacobian that is kept."""
-    if isinstance(system.algebra, ByEntry):
-        pattern = system.algebra.pattern
+    if isinstance(system.jacobian_form, EntryForm):
+        pattern = system.jacobian_form.pattern
         return Entries(jnp.zeros(len(pattern.rows), system.layout.dtype), pattern)
     zeros = jnp.zeros((_directions(system), system.layout.size), system.layout.dtype)
-    if isinstance(system.algebra, Coloured):
-        return Sparse(zeros, system.algebra.structure, jnp.array(False))
+    if isinstance(system.jacobian_form, SparseForm):
+        return Sparse(zeros, system.jacobian_form.structure, jnp.array(False))
     return zeros
 
 
 def along_state(system: System, t: Array, y: Array) -> Callable[[Array], Array]:
     """The product with the Jacobian, whose non-finite entries stay as they are."""
-    if isinstance(algebra := system.algebra, ByEntry):
-        values = system.field.evaluate_as(algebra.entries, t, y)
-        return Entries(values[: len(algebra.pattern.rows)], algebra.pattern).times
+    if isinstance(jacobian_form := system.jacobian_form, EntryForm):
+        values = system.field.evaluate_as(jacobian_form.entries, t, y)
+        return Entries(values[: len(jacobian_form.pattern.rows)], jacobian_form.pattern).matvec
     return linear_map(lambda y: system.field(t, y), y)
 
 
@@ -75,8 +75,8 @@ def _repair_entries(
     system: System, t: Array, h: Array, y: Array, slope: Array, values: Array
 ) -> tuple[Array, Array]:
     """As `_repair`, in the broken columns alone. It gives their number too."""
-    assert isinstance(system.algebra, ByEntry)
-    entries, n = system.algebra.entries, len(y)
+    assert isinstance(system.jacobian_form, EntryForm)
+    entries, n = system.jacobian_form.entries, len(y)
     rows, columns = entries.rows.astype(np.int32), entries.columns.astype(np.int32)
 
     def next_broken(values: Array, done: ArrayLike) -> Array:
@@ -95,38 +95,49 @@ def _repair_entries(
         start = vary_like((values, first, jnp.int32(0)), values)
         return lax.while_loop(lambda carry: carry[1] <= n, mend, start)[::2]  # pyright: ignore[reportReturnType]
 
-    return when(~all_finite(values), repaired, (values, jnp.int32(0)), values)
+    return cond_any(~all_finite(values), repaired, (values, jnp.int32(0)), values)
 
 
 def _unformed(
-    system: System, algebra: MatrixFree | Cascade, t: Array, h: Array, y: Array, slope: Array
+    system: System,
+    jacobian_form: MatrixFreeForm | BlockTriangularForm,
+    t: Array,
+    h: Array,
+    y: Array,
+    slope: Array,
 ) -> Linearisation:
     in_time = None if system.is_autonomous else _time_derivative(system, t, y)[0]
-    if isinstance(algebra, MatrixFree):
+    if isinstance(jacobian_form, MatrixFreeForm):
         assert system.newton is not None
         is_algebraic = system.mass and system.mass.is_algebraic
-        jacobian = KrylovJacobian(system.field, t, y, algebra, system.newton, is_algebraic, h)
+        jacobian = KrylovJacobian(system.field, t, y, jacobian_form, system.newton, is_algebraic, h)
         return Linearisation(jacobian, in_time, jnp.int32(0))
-    outer = algebra.outer
-    state = y[: outer.layout.size] if algebra.state is None else algebra.state(t)
+    outer = jacobian_form.outer
+    state = y[: outer.layout.size] if jacobian_form.state is None else jacobian_form.state(t)
     outer, at, state = lax.stop_gradient((outer, t, state.astype(outer.layout.dtype)))
     block, _, evaluations = linearise(
         outer, at, lax.stop_gradient(h), state, outer.field(at, state)
     )
-    jacobian = CascadeJacobian(system.field, t, y, block, algebra.is_adjoint, outer.layout)
+    jacobian = BlockTriangularJacobian(
+        system.field, t, y, block, jacobian_form.is_adjoint, outer.layout
+    )
     return Linearisation(jacobian, in_time, evaluations)
 
 
 def _directions(system: System) -> int:
     """How many derivatives in the state make up the Jacobian."""
-    algebra = system.algebra
-    return algebra.structure.width if isinstance(algebra, Coloured) else system.layout.size
+    jacobian_form = system.jacobian_form
+    return (
+        jacobian_form.structure.width
+        if isinstance(jacobian_form, SparseForm)
+        else system.layout.size
+    )
 
 
 def _colours(system: System) -> Array:
     """The direction that each component belongs to."""
-    if isinstance(system.algebra, Coloured):
-        return constant(system.algebra.structure.colours)
+    if isinstance(system.jacobian_form, SparseForm):
+        return constant(system.jacobian_form.structure.colours)
     return jnp.arange(system.layout.size, dtype=jnp.int32)
 
 
@@ -135,7 +146,7 @@ def _rows(point: tuple[System, Array, Array, Array, Array]) -> tuple[Array, Arra
     """One row for each direction, so that one loop can repair them all, and its evaluations."""
     system, t, h, y, slope = point
     rows = _automatic_rows(system, t, y)
-    if isinstance(system.algebra, ByEntry):
+    if isinstance(system.jacobian_form, EntryForm):
         return _repair_entries(*point, rows)
     # No quotient can mend a field that is itself non-finite, and a zero step needs none.
     broken = ~jnp.all(jnp.isfinite(rows)) & all_finite(slope) & (h != 0)
@@ -177,8 +188,8 @@ def _has_infinite_curvature(system: System, t: Array, y: Array, broken: Array) -
     def by_entry() -> Array:
         return ~all_finite(along_ones(functools.partial(_automatic_rows, system))(t, y))
 
-    if isinstance(system.algebra, ByEntry):
-        return when(broken | jnp.any(y == 0), by_entry, jnp.array(False), y)
+    if isinstance(system.jacobian_form, EntryForm):
+        return cond_any(broken | jnp.any(y == 0), by_entry, jnp.array(False), y)
     curvature = if_possible(functools.partial(along_ones(along_ones(system.field)), t), y)
     return broken if curvature is None else ~jnp.all(jnp.isfinite(curvature))
 
@@ -188,11 +199,11 @@ def _automatic_rows(system: System, t: Array, y: Array) -> Array:
 
     On the compiled route it is a vector of the entries instead.
     """
-    if isinstance(system.algebra, ByEntry):
-        return system.field.evaluate_as(system.algebra.entries, t, y)
+    if isinstance(system.jacobian_form, EntryForm):
+        return system.field.evaluate_as(system.jacobian_form.entries, t, y)
     if system.jacobian is not None:
         rows = system.jacobian(t, y).T
-    elif system.algebra is None:
+    elif system.jacobian_form is None:
         rows = all_derivatives(lambda y: system.field(t, y), y, y)
     else:
         seeds = _colours(system)[None] == jnp.arange(_directions(system), dtype=jnp.int32)[:, None]
@@ -213,8 +224,8 @@ def _repair(
         i, rows = carry
         t_probe, y_probe = _probe(t, h, y, slope, _colours(system) == i, i == _directions(system))
         moved = jnp.sum(y_probe - y)
-        if isinstance(system.algebra, Coloured):  # each row sees one of the nudges
-            columns = row(constant(system.algebra.structure.columns), i)
+        if isinstance(system.jacobian_form, SparseForm):  # each row sees one of the nudges
+            columns = row(constant(system.jacobian_form.structure.columns), i)
             moved = jnp.where(columns < 0, jnp.sum(jnp.abs(y_probe - y)), (y_probe - y)[columns])
         distance = moved + (t_probe - t).astype(y.dtype)
         quotient = (system.field(t_probe, y_probe) - slope) / distance
@@ -222,7 +233,7 @@ def _repair(
             rows, i, jnp.where(jnp.isfinite(row(rows, i)), row(rows, i), quotient)
         )
 
-    needed = any_member(broken)
+    needed = batch_any(broken)
     start = vary_like((jnp.int32(0), rows), y)
     return lax.while_loop(lambda carry: needed & (carry[0] < len(rows)), mend, start)[1]
 
@@ -241,7 +252,7 @@ def _probe(
 
 
 def dense_jacobian(system: System, t: Array, y: Array) -> Array:
-    """Of a system with no `algebra`, outside any step."""
+    """Of a system with no `jacobian_form`, outside any step."""
     jacobian = linearise(system, t, jnp.ones_like(t), y, system.field(t, y)).jacobian
     assert isinstance(jacobian, Array)
     return jacobian

@@ -14,68 +14,78 @@ from jax.typing import ArrayLike
 from .._plumbing import repeat, row
 from ..linalg.core.matrices import product
 from ..linalg.systems.inversion import exchange_rows
-from ..linalg.systems.stepping import Divisor, Matrix, magnitude_times, times
+from ..linalg.systems.stepping import LinearSolver, Matrix, abs_matvec, matvec
 
 # An entry is zero if it is within this many roundings, for each row, of what cancelled to form it.
 CANCELLED_ULPS = 4
-_NOISE_ULPS = 2
+_ROUNDOFF_ULPS = 2
 _RATE_RANGE = 1e-18
 
 
-class Constraints(NamedTuple):
+class ConstraintRoundoff(NamedTuple):
     """What rounding does to the algebraic equations in one step."""
 
     mass: "Mass"
     h_gamma: Array
     jacobian: Matrix
-    noise: Array  # how far it can move each component
-    leak: Array  # and P y
+    roundoff: Array  # how far it can move each component
+    differential_roundoff: Array  # and P y
 
     def response(self, sizes: Array) -> Array:
         """How much changes of these sizes can move them, times hγ."""
-        moved, mixing = magnitude_times(self.jacobian, sizes), self.mass.mixing
-        moved = moved if mixing is None else moved + times(mixing, moved)
+        moved, mixing = abs_matvec(self.jacobian, sizes), self.mass.mixing
+        moved = moved if mixing is None else moved + matvec(mixing, moved)
         return jnp.where(self.mass.is_algebraic, jnp.abs(self.h_gamma) * moved, 0)
 
 
 class Mass(NamedTuple):
-    projector: Matrix  # P
+    reduced_mass: Matrix  # P
     is_algebraic: Array  # by row
-    is_slaved: Array  # the components that can change while P y does not
+    is_algebraic_variable: Array  # the components that can change while P y does not
     mixing: Array | None = None  # how much of each differential row cancelled in each row
 
     def constraints(
-        self, h_gamma: Array, jacobian: Matrix, divisor: Divisor, y: Array
-    ) -> Constraints:
-        """`divisor` is P − hγJ."""
-        own, y, divisor = lax.stop_gradient(
-            (Constraints(self, h_gamma, jacobian, y, y), y, divisor)
+        self, h_gamma: Array, jacobian: Matrix, linear_solver: LinearSolver, y: Array
+    ) -> ConstraintRoundoff:
+        """`linear_solver` is P − hγJ."""
+        own, y, linear_solver = lax.stop_gradient(
+            (ConstraintRoundoff(self, h_gamma, jacobian, y, y), y, linear_solver)
         )
-        projector = own.mass.projector
-        rounding = _NOISE_ULPS * jnp.finfo(y.dtype).eps * own.response(jnp.abs(y))
+        reduced_mass = own.mass.reduced_mass
+        rounding = _ROUNDOFF_ULPS * jnp.finfo(y.dtype).eps * own.response(jnp.abs(y))
         # With one choice of signs, the roundings of two equations could cancel.
         alternating = jnp.where(jnp.cumsum(self.is_algebraic) % 2 == 0, rounding, -rounding)
-        moves = [divisor.divide_roughly(x)[0] for x in (rounding, alternating)]
-        leak = jnp.maximum(*(jnp.abs(times(projector, move)) for move in moves))
-        return own._replace(noise=jnp.maximum(*map(jnp.abs, moves)), leak=leak)
+        moves = [linear_solver.solve_inexact(x)[0] for x in (rounding, alternating)]
+        differential_roundoff = jnp.maximum(
+            *(jnp.abs(matvec(reduced_mass, move)) for move in moves)
+        )
+        return own._replace(
+            roundoff=jnp.maximum(*map(jnp.abs, moves)), differential_roundoff=differential_roundoff
+        )
 
 
-class Noise(NamedTuple):
+class RoundoffFloor(NamedTuple):
     """The errors of a DAE that rounding causes, and no shorter step removes."""
 
     size: Array
-    leak: Array  # the part of it in P y
-    projector: Matrix
+    differential_roundoff: Array  # the part of it in P y
+    reduced_mass: Matrix
     of_time: ArrayLike = 0
 
     def added_to(self, scale: Array) -> Array:
         """A shorter step does remove the leak, so that is excused only up to the tolerance."""
-        excess = jnp.where(self.leak > 0, self.leak / magnitude_times(self.projector, scale), 0)
+        excess = jnp.where(
+            self.differential_roundoff > 0,
+            self.differential_roundoff / abs_matvec(self.reduced_mass, scale),
+            0,
+        )
         return scale + self.size / jnp.maximum(jnp.max(excess), 1) + self.of_time
 
 
-def noise_of(constraints: Constraints | None) -> Noise | None:
-    return constraints and Noise(constraints.noise, constraints.leak, constraints.mass.projector)
+def floor_of(constraints: ConstraintRoundoff | None) -> RoundoffFloor | None:
+    return constraints and RoundoffFloor(
+        constraints.roundoff, constraints.differential_roundoff, constraints.mass.reduced_mass
+    )
 
 
 def reduce_rows(
@@ -122,11 +132,13 @@ def reduce_rows(
     start = tableau, lax.stop_gradient(jnp.abs(tableau[:, :n])), jnp.ones(n, bool)
     tableau, _, is_algebraic = repeat(0, n, eliminate, start, matrix)
     # A matrix that is not finite must stay so, to be reported.
-    projector = jnp.where(is_algebraic[:, None], 0, tableau[:, :n]) + 0 * matrix
-    is_slaved = jnp.any(is_algebraic[None] & (projector != 0), axis=1) | is_algebraic
+    reduced_mass = jnp.where(is_algebraic[:, None], 0, tableau[:, :n]) + 0 * matrix
+    is_algebraic_variable = jnp.any(is_algebraic[None] & (reduced_mass != 0), axis=1) | is_algebraic
     # An algebraic row keeps the scale of its own equation, whatever its rate was.
     rows = tableau[:, n:]
     peaks = lax.stop_gradient(jnp.max(jnp.abs(rows), axis=1, keepdims=True))
     rows /= jnp.where(is_algebraic[:, None], peaks, 1)
     mixing = lax.stop_gradient(product(jnp.abs(rows), jnp.abs(matrix)))
-    return rows, Mass(projector, is_algebraic, is_slaved, jnp.where(is_algebraic[None], 0, mixing))
+    return rows, Mass(
+        reduced_mass, is_algebraic, is_algebraic_variable, jnp.where(is_algebraic[None], 0, mixing)
+    )

@@ -8,14 +8,21 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._plumbing import Traced, all_finite, repeat, transpose_of, vary_like, when
+from .._plumbing import Traced, all_finite, cond_any, repeat, transpose_of, vary_like
 from ..linalg.core.scalars import by_parts, cast
-from ..linalg.systems.stepping import Divisor, Matrix, Operator, divisor_of, step_matrix, times
+from ..linalg.systems.stepping import (
+    LinearSolver,
+    Matrix,
+    Operator,
+    iteration_matrix,
+    linear_solver_of,
+    matvec,
+)
 from ..nonlinear.krylov import Iterative
 from ..nonlinear.newton import Newton
 from .autodiff import linear_map
 from .layout import Layout
-from .system import MatrixFree
+from .system import MatrixFreeForm
 
 
 class _Unformed(Operator):
@@ -24,9 +31,9 @@ class _Unformed(Operator):
     y: Array
 
     @abc.abstractmethod
-    def divisor_for(self, step: "_Step") -> Divisor: ...
+    def divisor_for(self, step: "_Step") -> LinearSolver: ...
 
-    def times(self, vector: Array) -> Array:
+    def matvec(self, vector: Array) -> Array:
         return self.linear_map()(vector)
 
     def linear_map(self, is_repaired: bool = False) -> Callable[[Array], Array]:
@@ -35,7 +42,7 @@ class _Unformed(Operator):
         def repaired(vector: Array) -> Array:
             image = exact(vector)
             is_broken = ~all_finite(image) & all_finite(vector)
-            return when(is_broken, lambda: self._quotient(vector), image, self.y)
+            return cond_any(is_broken, lambda: self._quotient(vector), image, self.y)
 
         return repaired if is_repaired else lambda vector: by_parts(exact, vector)
 
@@ -57,24 +64,24 @@ class _Step(Operator):
     mass: Matrix | None
     weight: Array
 
-    def times(self, vector: Array) -> Array:
+    def matvec(self, vector: Array) -> Array:
         return self.linear_map()(vector)
 
     def linear_map(self, is_repaired: bool = False) -> Callable[[Array], Array]:
         along, mass = self.jacobian.linear_map(is_repaired), self.mass
-        return lambda v: (v if mass is None else times(mass, v)) - self.weight * along(v)
+        return lambda v: (v if mass is None else matvec(mass, v)) - self.weight * along(v)
 
-    def divisor(self) -> Divisor:
+    def linear_solver(self) -> LinearSolver:
         return self.jacobian.divisor_for(self)
 
 
 class KrylovJacobian(_Unformed):
-    settings: MatrixFree
+    settings: MatrixFreeForm
     newton: Newton
     is_algebraic: Array | None
     h: Array  # some short step
 
-    def divisor_for(self, step: _Step) -> Divisor:
+    def divisor_for(self, step: _Step) -> LinearSolver:
         settings, inverse = self.settings, None
         if settings.preconditioner is not None:
             h_gamma, rows = step.weight, jnp.ones_like(self.y)
@@ -97,40 +104,42 @@ class _Preconditioner(Operator):
     h_gamma: Array
     rows: Array  # scales
 
-    def times(self, vector: Array) -> Array:
+    def matvec(self, vector: Array) -> Array:
         return self.function(self.rows * vector, self.t, self.y, self.h_gamma)
 
 
-class CascadeJacobian(_Unformed):
-    """That of a `Cascade`."""
+class BlockTriangularJacobian(_Unformed):
+    """That of a `BlockTriangularForm`."""
 
     block: Matrix
     is_adjoint: tuple[bool, ...] = eqx.field(static=True)
     block_layout: Layout = eqx.field(static=True)
 
-    def divisor_for(self, step: _Step) -> Divisor:
+    def divisor_for(self, step: _Step) -> LinearSolver:
         # I + w Jᵀ is the transpose of the matrix for a step of −w.
         weight = by_parts(lambda part: part.astype(self.block_layout.dtype), step.weight)
-        divisors = {
-            is_adjoint: divisor_of(step_matrix(None, -weight if is_adjoint else weight, self.block))
+        linear_solvers = {
+            is_adjoint: linear_solver_of(
+                iteration_matrix(None, -weight if is_adjoint else weight, self.block)
+            )
             for is_adjoint in set(self.is_adjoint)
         }
-        return _BlockSweeps(step, self, divisors, weight)
+        return _BlockSweeps(step, self, linear_solvers, weight)
 
 
-class _BlockSweeps(Divisor):
+class _BlockSweeps(LinearSolver):
     """Each sweep with the diagonal blocks makes one more block of the solution exact."""
 
     step: _Step
-    jacobian: CascadeJacobian
-    divisors: dict[bool, Divisor]
+    jacobian: BlockTriangularJacobian
+    linear_solvers: dict[bool, LinearSolver]
     weight: Array  # in the precision of the blocks
 
     @property
     def failure(self) -> ArrayLike:
-        return next(iter(self.divisors.values())).failure
+        return next(iter(self.linear_solvers.values())).failure
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
+    def solve(self, right: Array, transposed: bool = False) -> Array:
         kinds, n, right = (
             self.jacobian.is_adjoint,
             self.jacobian.block_layout.size,
@@ -143,7 +152,7 @@ class _BlockSweeps(Divisor):
             residual = right - apply(x)
             *blocks, rest = jnp.split(residual, [n * (i + 1) for i in range(len(kinds))])
             solved = [
-                self.divisors[is_adjoint].divide(
+                self.linear_solvers[is_adjoint].solve(
                     cast(block, self.weight.dtype), transposed != is_adjoint
                 )
                 for block, is_adjoint in zip(blocks, kinds)

@@ -17,13 +17,13 @@ from jaxtyping import PyTree
 from .._plumbing import Traced, all_finite, implicit_in, vary_like
 from ..integrate.common.time import Interval
 from .autodiff import linear_map
-from .projection import Cut, resting_rate
-from .system import Parts, System
+from .projection import Projection, resting_rate
+from .system import ImexSplit, System
 
 # To repay one component can empty the next along a chain.
 _MOST_REPAYMENTS = 8
 # In steps. Weights of both signs let a step drain more than its length times the rate.
-_LONGEST_DRAIN = 16
+_LONGEST_OUTFLOW = 16
 
 
 def as_mask(nonnegative: Any) -> PyTree | None:
@@ -65,9 +65,9 @@ def kept_nonnegative(
         def evaluate(t: Array, y: Array) -> Array:
             slope = field(t, y)
             # Whatever sinks is held, or Newton could reach the negative root of a growing one.
-            is_held = mask & (y <= 0) & (direction * slope < 0) & jnp.isfinite(slope)
+            is_resting = mask & (y <= 0) & (direction * slope < 0) & jnp.isfinite(slope)
             # It sinks by next to nothing, so that it is lifted, and its derivative with it.
-            return jnp.where(is_held, -direction * resting_rate(y), slope)
+            return jnp.where(is_resting, -direction * resting_rate(y), slope)
 
         return Traced(evaluate, t0, y0)
 
@@ -81,7 +81,7 @@ def kept_nonnegative(
     if parts is not None:
         stiff = Traced(odd(parts.implicit.field), t0, y0)
         rest = Traced(lambda t, y: field(t, y) - stiff(t, y), t0, y0)
-        parts = Parts(rest, with_field(parts.implicit, stiff))
+        parts = ImexSplit(rest, with_field(parts.implicit, stiff))
     return dataclasses.replace(
         with_field(system, field), parts=parts, nonnegative=mask, for_explicit_steps=explicit
     )
@@ -102,45 +102,49 @@ def _at_the_edge(field: Traced, t: Array, y: Array) -> Array:
     return implicit_in(tangent, (field, t, y), field(t, y))
 
 
-def lifted(cut: Cut, y: Array) -> Array:
-    """The end of a step after its `cut`, with a derivative from the end `y` that it had before.
+def projected(projection: Projection, y: Array) -> Array:
+    """The end of a step after its `projection`, with a derivative from the end `y` before it.
 
     A change that would have left more of a component means that it runs out later. So its
     derivative is not dropped, but goes where the component was draining to.
     """
 
-    def tangent(point: tuple[Cut, Array], _: Array, change: tuple[Cut, Array]) -> Array:
-        return point[0].drained(change[1])
+    def tangent(
+        point: tuple[Projection, Array], _: Array, change: tuple[Projection, Array]
+    ) -> Array:
+        return point[0].project_tangent(change[1])
 
-    return implicit_in(tangent, (cut, y), cut.y)
+    return implicit_in(tangent, (projection, y), projection.y)
 
 
-def repaid(cut: Cut) -> tuple[Cut, Array]:
+def conservative_projection(projection: Projection) -> tuple[Projection, Array]:
     """A cut that takes what it adds from where it had drained to, and the evaluations spent.
 
     With fixed steps nothing keeps the lift small, and it would add to the sums that are conserved.
     It stops if too many have run out, as on a fine grid, since each costs an evaluation a turn.
     """
-    cut = cut._replace(longest=_LONGEST_DRAIN * cut.h)
-    frozen = lax.stop_gradient(cut)
+    projection = projection._replace(longest=_LONGEST_OUTFLOW * projection.h)
+    frozen = lax.stop_gradient(projection)
 
     def turn(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        y, lift, debt, turns, evaluations = carry
-        last = frozen._replace(y=y, lift=lift)
-        owing = y - last.drained(debt)
-        y = at_least_zero(owing, cut.system.nonnegative)
-        evaluations += 1 + last.has_run_out.sum(dtype=jnp.int32)
-        return y, lift + (y - owing), y - owing, turns + 1, evaluations
+        y, correction, debt, turns, evaluations = carry
+        last = frozen._replace(y=y, correction=correction)
+        owing = y - last.project_tangent(debt)
+        y = at_least_zero(owing, projection.system.nonnegative)
+        evaluations += 1 + last.is_depleted.sum(dtype=jnp.int32)
+        return y, correction + (y - owing), y - owing, turns + 1, evaluations
 
     def is_owed(carry: tuple[Array, ...]) -> Array:
-        y, lift, debt, turns, _ = carry
-        has_run_out = frozen._replace(y=y, lift=lift).has_run_out
-        is_affordable = (has_run_out.sum() <= cut.most_linked) & (turns < _MOST_REPAYMENTS)
-        return jnp.any(has_run_out & (debt > 0)) & is_affordable
+        y, correction, debt, turns, _ = carry
+        is_depleted = frozen._replace(y=y, correction=correction).is_depleted
+        is_affordable = (is_depleted.sum() <= projection.most_linked) & (turns < _MOST_REPAYMENTS)
+        return jnp.any(is_depleted & (debt > 0)) & is_affordable
 
-    start = vary_like((frozen.y, frozen.lift, frozen.lift, jnp.int32(0), jnp.int32(0)), frozen)
-    y, lift, _, _, evaluations = lax.while_loop(is_owed, turn, start)
-    return cut._replace(y=y, lift=lift), evaluations
+    start = vary_like(
+        (frozen.y, frozen.correction, frozen.correction, jnp.int32(0), jnp.int32(0)), frozen
+    )
+    y, correction, _, _, evaluations = lax.while_loop(is_owed, turn, start)
+    return projection._replace(y=y, correction=correction), evaluations
 
 
 def at_least_zero(y: Array, mask: Array | None) -> Array:

@@ -22,13 +22,15 @@ _LARGEST_BLOCK = 64
 
 class Reduced(NamedTuple):
     rows: scipy.sparse.csr_array  # L
-    projector: scipy.sparse.csr_array  # L M, whose rows are zero or have a largest entry of 1
+    reduced_mass: scipy.sparse.csr_array  # L M, whose rows are zero or have a largest entry of 1
     is_algebraic: np.ndarray
-    is_slaved: np.ndarray
+    is_algebraic_variable: np.ndarray
 
     def mass(self, structure: Structure, dtype: np.dtype) -> Mass:
-        projector = Sparse.of(self.projector, structure, dtype)
-        return Mass(projector, jnp.asarray(self.is_algebraic), jnp.asarray(self.is_slaved))
+        reduced_mass = Sparse.of(self.reduced_mass, structure, dtype)
+        return Mass(
+            reduced_mass, jnp.asarray(self.is_algebraic), jnp.asarray(self.is_algebraic_variable)
+        )
 
 
 def reduce_sparse_rows(matrix: scipy.sparse.csr_array) -> Reduced:
@@ -37,7 +39,7 @@ def reduce_sparse_rows(matrix: scipy.sparse.csr_array) -> Reduced:
     matrix = scipy.sparse.csr_array(matrix, dtype=float, copy=True)
     matrix.eliminate_zeros()
     largest = abs(matrix).max(axis=1).toarray().ravel()
-    is_algebraic, is_slaved = largest == 0, abs(matrix).sum(axis=0) == 0
+    is_algebraic, is_algebraic_variable = largest == 0, abs(matrix).sum(axis=0) == 0
     scales = _diagonal(1 / np.where(is_algebraic, 1, largest))
     scaled: Any = scales @ matrix
     combinations = _diagonal(np.ones(len(largest))).tolil()
@@ -47,10 +49,10 @@ def reduce_sparse_rows(matrix: scipy.sparse.csr_array) -> Reduced:
     for block in (b for b in blocks if 1 < len(b) <= _LARGEST_BLOCK):
         kept, dependent, weights = _dependencies(scaled[block][:, block].toarray())
         combinations[np.ix_(block[dependent], block[kept])] = -weights
-        is_algebraic[block[dependent]], is_slaved[block] = True, len(dependent) > 0
-    projector = scipy.sparse.csr_array(_diagonal(~is_algebraic) @ scaled)
-    projector.eliminate_zeros()
-    return Reduced(combinations.tocsr() @ scales, projector, is_algebraic, is_slaved)
+        is_algebraic[block[dependent]], is_algebraic_variable[block] = True, len(dependent) > 0
+    reduced_mass = scipy.sparse.csr_array(_diagonal(~is_algebraic) @ scaled)
+    reduced_mass.eliminate_zeros()
+    return Reduced(combinations.tocsr() @ scales, reduced_mass, is_algebraic, is_algebraic_variable)
 
 
 def scaled_mass(given: Any, layout: Layout, y: Array) -> tuple[Array, Mass]:
@@ -62,7 +64,7 @@ def scaled_mass(given: Any, layout: Layout, y: Array) -> tuple[Array, Mass]:
                 "With GMRES, the algebraic equations must be zero rows of `mass_matrix`, but it "
                 "has rows that depend on others. Make zero rows of them, or use `jac_sparsity`."
             )
-        mass = reduced.mass(structure_of(reduced.projector), y.dtype)
+        mass = reduced.mass(structure_of(reduced.reduced_mass), y.dtype)
         return jnp.asarray(reduced.rows.diagonal(), y.dtype), mass
     if np.ndim(given) == 2:
         matrix = real_form(jnp.asarray(given), layout)
@@ -73,8 +75,8 @@ def scaled_mass(given: Any, layout: Layout, y: Array) -> tuple[Array, Mass]:
     diagonal = jnp.concatenate([diagonal, diagonal[layout.complex_entries]])
     is_zero, structure = diagonal == 0, structure_of(Banded(0, 0).pattern(layout.size))
     # A matrix that is not finite must stay so, to be reported.
-    projector = Sparse.diagonal(jnp.where(is_zero, 0, 1 + 0 * diagonal), structure)
-    return 1 / jnp.where(is_zero, 1, diagonal), Mass(projector, is_zero, is_zero)
+    reduced_mass = Sparse.diagonal(jnp.where(is_zero, 0, 1 + 0 * diagonal), structure)
+    return 1 / jnp.where(is_zero, 1, diagonal), Mass(reduced_mass, is_zero, is_zero)
 
 
 def known_pattern(given: Any) -> Constant | None:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import irregular, when
+from .._plumbing import cond_any, pseudo_random_like
 from ..linalg.sparse.matrix import Sparse, constant
 from .autodiff import linear_map, sizes_of
 from .system import System
@@ -24,10 +24,10 @@ def missed_row(
     limits, h = jnp.finfo(y.dtype), h.astype(y.dtype)
     along = linear_map(lambda y: system.field(t, y), y)
     sizes = jnp.maximum(sizes_of(y, h * slope), limits.tiny**0.5)
-    direction = sizes * irregular(y)
+    direction = sizes * pseudo_random_like(y)
     gap, terms = (
-        jnp.abs(along(direction) - jacobian.times(direction)),
-        jacobian.magnitude_times(sizes),
+        jnp.abs(along(direction) - jacobian.matvec(direction)),
+        jacobian.abs_matvec(sizes),
     )
     # An algebraic equation is not in the units of the state, and always matters.
     negligible = system.differential_rows(limits.eps**0.5 * sizes / jnp.abs(h))
@@ -41,10 +41,10 @@ def missed_row(
 
     def tried() -> Array:
         # The last choice changes with the time, so that no false suspect can hide a true one.
-        lot = jnp.sin(1e3 * irregular(y) * (1 + jnp.log1p(jnp.abs(t / h)).astype(y.dtype)))
+        lot = jnp.sin(1e3 * pseudo_random_like(y) * (1 + jnp.log1p(jnp.abs(t / h)).astype(y.dtype)))
         scores = jnp.stack([gap / sizes, gap / (terms + gap), 2 + lot])
         rows = jnp.argmax(jnp.where(is_suspect[None], scores, -1), axis=1).astype(jnp.int32)
         found = jax.vmap(is_guilty)(rows)
         return jnp.where(jnp.any(found), rows[jnp.argmax(found)], -1)
 
-    return when(jnp.any(is_suspect), tried, jnp.int32(-1), y)
+    return cond_any(jnp.any(is_suspect), tried, jnp.int32(-1), y)

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._plumbing import implicit_in, irregular
+from .._plumbing import implicit_in, pseudo_random_like
 from ..linalg.core.matrices import product
 from ..linalg.sparse.matrix import Sparse
-from ..linalg.systems.stepping import UnevenRows, factorise, magnitude_times, times
-from .conservation_laws import Laws
+from ..linalg.systems.stepping import RowEquilibrated, abs_matvec, factorise, matvec
+from .conservation_laws import ConservationLaws
 from .jacobian import dense_jacobian
 from .structure import require_room
 from .system import System
@@ -30,28 +30,30 @@ _MOST_CHANGE = 0.1
 def dense(system: System) -> System:
     """The same equation, with a dense Jacobian and mass matrix."""
     mass = system.mass
-    if mass is not None and isinstance(mass.projector, Sparse):
+    if mass is not None and isinstance(mass.reduced_mass, Sparse):
         columns = jnp.eye(system.layout.size, dtype=system.layout.dtype)
-        mass = mass._replace(projector=jax.vmap(mass.projector.times, out_axes=1)(columns))
-    system = dataclasses.replace(system, algebra=None, mass=mass, parts=None, newton=None)
+        mass = mass._replace(reduced_mass=jax.vmap(mass.reduced_mass.matvec, out_axes=1)(columns))
+    system = dataclasses.replace(system, jacobian_form=None, mass=mass, parts=None, newton=None)
     require_room(system)
     return system
 
 
-class Rest(NamedTuple):
+class SteadyStateEquations(NamedTuple):
     """The equations of the steady state that has the conserved sums of `origin`."""
 
     system: System  # a `dense` one
     t: Array
     origin: Array
-    laws: Laws
+    laws: ConservationLaws
 
     @property
     def sums(self) -> Array:
         """The rows ℓ·P."""
-        projector = self.system.projector
+        reduced_mass = self.system.reduced_mass
         return (
-            product(self.laws.rows, projector) if isinstance(projector, Array) else self.laws.rows
+            product(self.laws.rows, reduced_mass)
+            if isinstance(reduced_mass, Array)
+            else self.laws.rows
         )
 
     def bordered(self, matrix: Array) -> Array:
@@ -60,13 +62,13 @@ class Rest(NamedTuple):
 
     def residual(self, y: Array) -> Array:
         value = self.system.field(self.t, y)
-        return jnp.where(self.laws.replaces, times(self.sums, y - self.origin), value)
+        return jnp.where(self.laws.replaces, matvec(self.sums, y - self.origin), value)
 
     def keeps_its_laws(self, y: Array) -> Array:
         """At a root: whether the equations that gave way to laws hold too."""
         value, jacobian = self.system.field(self.t, y), dense_jacobian(self.system, self.t, y)
         sizes = jnp.abs(y) + jnp.maximum(jnp.max(jnp.abs(y)), jnp.max(jnp.abs(self.origin)))
-        rounding = jnp.finfo(y.dtype).eps ** 0.5 * magnitude_times(jacobian, sizes)
+        rounding = jnp.finfo(y.dtype).eps ** 0.5 * abs_matvec(jacobian, sizes)
         holds = (jnp.abs(value) <= rounding) & self.laws.hold_for(jacobian)
         return jnp.all(holds | ~self.laws.replaces)
 
@@ -76,22 +78,22 @@ class Rest(NamedTuple):
         solve = solver_of(self.bordered(jacobian))
         change = -solve(self.residual(y))
         # Rounding leaves a double root uncertain by this much, even if the correction is zero.
-        doubt = _DOUBT * float(jnp.finfo(y.dtype).eps) ** 0.5 * irregular(y) * y
+        doubt = _DOUBT * float(jnp.finfo(y.dtype).eps) ** 0.5 * pseudo_random_like(y) * y
         moved = dense_jacobian(self.system, self.t, y + change + doubt) - jacobian
         shares = jax.vmap(solve, 1, 1)(jnp.where(self.laws.replaces[:, None], 0, moved))
         # Products of opposite entries do not depend on the units of the components.
         is_regular = jnp.all(jnp.abs(shares * shares.T) < _MOST_CHANGE**2)
         return change, is_regular & jnp.all(jnp.isfinite(change))
 
-    def known_to_be(self, y: Array, failed: Array) -> Array:
+    def with_implicit_derivative(self, y: Array, failed: Array) -> Array:
         """The solution `y`, with its derivatives."""
-        return implicit_in(Rest._tangent, self, y, failed)
+        return implicit_in(SteadyStateEquations._tangent, self, y, failed)
 
-    def _tangent(self, y: Array, change: "Rest") -> Array:
+    def _tangent(self, y: Array, change: "SteadyStateEquations") -> Array:
         moved = jax.jvp(lambda rest: rest.residual(y), (self,), (change,))[1]
         return -solver_of(self.bordered(dense_jacobian(self.system, self.t, y)))(moved)
 
 
 def solver_of(matrix: Array) -> Callable[[Array], Array]:
     """Division by a matrix whose rows have different units."""
-    return factorise(UnevenRows(matrix)).solve
+    return factorise(RowEquilibrated(matrix)).solve

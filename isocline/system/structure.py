@@ -10,19 +10,19 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
-from .._plumbing import Traced, irregular, vary_like
+from .._plumbing import Traced, pseudo_random_like, vary_like
 from ..linalg.core.matrices import product
 from ..linalg.sparse.gmres import GMRES
 from ..linalg.sparse.matrix import Sparse, stored_entries
 from ..linalg.sparse.structure import Banded, Constant, structure_of
-from ..linalg.systems.stepping import times
+from ..linalg.systems.stepping import matvec
 from ..terms.base import ODETerm
 from .autodiff import linear_map
 from .flatten import real_form
 from .layout import Layout
 from .mass import Mass, reduce_rows
 from .sparse_mass import on_flat_state, reduce_sparse_rows, scaled_mass
-from .system import Coloured, MatrixFree, System
+from .system import MatrixFreeForm, SparseForm, System
 
 # A step holds several matrices of this size at once, and a gradient some more.
 _MOST_BYTES = 2**30
@@ -60,7 +60,7 @@ def structured(
             system = _with_mass(system, lambda x: scales * x, mass, t0, y)
         own = _preconditioner(gmres.preconditioner, layout, scales, t0, y, args)
         return dataclasses.replace(
-            system, algebra=MatrixFree(own, gmres.restart, gmres.max_iterations)
+            system, jacobian_form=MatrixFreeForm(own, gmres.restart, gmres.max_iterations)
         )
     if pattern is not None:
         return _coloured(system, pattern, given, mass_pattern, t0, y)
@@ -74,7 +74,7 @@ def structured(
     rows, mass = reduce_rows(
         vary_like(real_form(matrix, layout), y), stiffness, min(eps, _SINGLE_EPS)
     )
-    system = _with_mass(system, lambda x: times(rows, x), mass, t0, y)
+    system = _with_mass(system, lambda x: matvec(rows, x), mass, t0, y)
     return _with_given_jacobian(system, lambda jacobian: product(rows, jacobian), t0, y)
 
 
@@ -91,8 +91,8 @@ def _with_diagonal_mass(
 ) -> System:
     matrix = given.matrix if isinstance(given, Constant) else given
     scales, mass = scaled_mass(matrix.diagonal() if matrix.ndim == 2 else matrix, system.layout, y)
-    assert isinstance(mass.projector, Sparse)
-    mass = mass._replace(projector=jnp.diag(mass.projector.values[0]))
+    assert isinstance(mass.reduced_mass, Sparse)
+    mass = mass._replace(reduced_mass=jnp.diag(mass.reduced_mass.values[0]))
     system = _with_mass(system, lambda x: scales * x, mass, t0, y)
     system = dataclasses.replace(system, mass_pattern=_diagonal_pattern(pattern, system.layout))
     return _with_given_jacobian(system, lambda jacobian: scales[:, None] * jacobian, t0, y)
@@ -112,14 +112,21 @@ def _with_given_jacobian(system: System, combine: Callable, t0: Array, y: Array)
 
 def require_room(system: System) -> None:
     """Refuses a Jacobian, or its factors, that would not fit in memory."""
-    n, itemsize, algebra = system.layout.size, system.layout.dtype.itemsize, system.algebra
-    if algebra is None and n * n * itemsize > _MOST_BYTES:
+    n, itemsize, jacobian_form = (
+        system.layout.size,
+        system.layout.dtype.itemsize,
+        system.jacobian_form,
+    )
+    if jacobian_form is None and n * n * itemsize > _MOST_BYTES:
         raise ValueError(
             f"A dense Jacobian of {n} unknowns takes {n * n * itemsize / 2**30:.1f} GiB, and the "
             f"limit is 1 GiB, or {int((_MOST_BYTES / itemsize) ** 0.5)} unknowns. {_OPTIONS}"
         )
-    if isinstance(algebra, Coloured) and stored_entries(algebra.structure) * itemsize > _MOST_BYTES:
-        band = algebra.structure.band
+    if (
+        isinstance(jacobian_form, SparseForm)
+        and stored_entries(jacobian_form.structure) * itemsize > _MOST_BYTES
+    ):
+        band = jacobian_form.structure.band
         raise ValueError(
             f"Even reordered, `jac_sparsity` has {band.lower} diagonals below the main one and "
             f"{band.upper} above, so its factors would pass the limit of 1 GiB. Use "
@@ -129,7 +136,7 @@ def require_room(system: System) -> None:
 
 def _row_sizes(system: System, t: Array, y: Array) -> Array:
     """Roughly, those of the Jacobian."""
-    probes = jnp.stack([irregular(y), jnp.abs(irregular(y))])
+    probes = jnp.stack([pseudo_random_like(y), jnp.abs(pseudo_random_like(y))])
     return jnp.sum(jnp.abs(jax.vmap(linear_map(lambda y: system.field(t, y), y))(probes)), axis=0)
 
 
@@ -148,19 +155,23 @@ def _coloured(
 ) -> System:
     if isinstance(given, Constant):
         reduced = reduce_sparse_rows(on_flat_state(given.matrix, system.layout))
-        structure = structure_of(abs(reduced.rows) @ pattern + abs(reduced.projector))
+        structure = structure_of(abs(reduced.rows) @ pattern + abs(reduced.reduced_mass))
         rows = Sparse.of(reduced.rows, structure_of(reduced.rows), y.dtype)
-        system = _with_mass(system, rows.times, reduced.mass(structure, y.dtype), t0, y)
-        mass_pattern = Constant(reduced.projector != 0)
+        system = _with_mass(system, rows.matvec, reduced.mass(structure, y.dtype), t0, y)
+        mass_pattern = Constant(reduced.reduced_mass != 0)
     else:
         structure = structure_of(pattern)
         if given is not None:
             scales, mass = scaled_mass(given, system.layout, y)
-            assert isinstance(mass.projector, Sparse)
-            mass = mass._replace(projector=Sparse.diagonal(mass.projector.values[0], structure))
+            assert isinstance(mass.reduced_mass, Sparse)
+            mass = mass._replace(
+                reduced_mass=Sparse.diagonal(mass.reduced_mass.values[0], structure)
+            )
             system = _with_mass(system, lambda x: scales * x, mass, t0, y)
             mass_pattern = _diagonal_pattern(mass_pattern, system.layout)
-    return dataclasses.replace(system, algebra=Coloured(structure), mass_pattern=mass_pattern)
+    return dataclasses.replace(
+        system, jacobian_form=SparseForm(structure), mass_pattern=mass_pattern
+    )
 
 
 def _require_fitting_mass(given: Any, layout: Layout, is_dense: bool) -> None:

@@ -10,36 +10,36 @@ from jax import Array
 from .._plumbing import Traced
 from ..linalg.sparse.ordering import Pattern
 from ..linalg.sparse.structure import Constant, Structure
-from ..linalg.systems.stepping import Divisor, Matrix, step_matrix, times
+from ..linalg.systems.stepping import LinearSolver, Matrix, iteration_matrix, matvec
 from ..native.jacobians import JacobianEntries
 from ..nonlinear.newton import Newton
 from .layout import Layout
-from .mass import Constraints, Mass
+from .mass import ConstraintRoundoff, Mass
 
 _SMALL = 32  # states; a system up to this size takes the same steps on both routes
 
 
-class Parts(NamedTuple):
+class ImexSplit(NamedTuple):
     """The two summands of a field, for an implicit-explicit method."""
 
     explicit: Traced
     implicit: "System"
 
 
-class Coloured(eqx.Module):
+class SparseForm(eqx.Module):
     """The Jacobian is sparse."""
 
     structure: Structure = eqx.field(static=True)
 
 
-class ByEntry(eqx.Module):
+class EntryForm(eqx.Module):
     """On the compiled route: `entries` gives those of the `pattern`, then any in time."""
 
     pattern: Pattern = eqx.field(static=True)
     entries: JacobianEntries = eqx.field(static=True)
 
 
-class MatrixFree(eqx.Module):
+class MatrixFreeForm(eqx.Module):
     """The Jacobian is known by its products, and GMRES solves with it."""
 
     preconditioner: Traced | None  # of the flat `(v, t, y, h_gamma)`
@@ -47,7 +47,7 @@ class MatrixFree(eqx.Module):
     most_iterations: int = eqx.field(static=True)
 
 
-class Cascade(eqx.Module):
+class BlockTriangularForm(eqx.Module):
     """The system is that for a derivative of `outer`, so its Jacobian is block triangular.
 
     The first diagonal blocks are the Jacobian J of `outer`, or −Jᵀ where `is_adjoint`. The others
@@ -59,7 +59,7 @@ class Cascade(eqx.Module):
     is_adjoint: tuple[bool, ...] = eqx.field(static=True)
 
 
-Algebra = Coloured | ByEntry | MatrixFree | Cascade
+JacobianForm = SparseForm | EntryForm | MatrixFreeForm | BlockTriangularForm
 
 
 class System(eqx.Module):
@@ -69,8 +69,8 @@ class System(eqx.Module):
     jacobian: Traced | None  # the user's
     layout: Layout = eqx.field(static=True)
     mass: Mass | None = None
-    algebra: Algebra | None = None  # None for a dense Jacobian
-    parts: Parts | None = None
+    jacobian_form: JacobianForm | None = None  # None for a dense Jacobian
+    parts: ImexSplit | None = None
     nonnegative: Array | None = None  # which components must stay so
     for_explicit_steps: Traced | None = None  # the field, if those continue it otherwise below zero
     newton: Newton | None = None  # for the solvers that read the tolerances
@@ -88,39 +88,47 @@ class System(eqx.Module):
     @property
     def keeps_jacobian(self) -> bool:
         """Whether a Jacobian is numbers that are worth keeping from step to step."""
-        is_persistent = self.newton is not None and self.newton.is_persistent
-        return not is_persistent and not isinstance(self.implicit.algebra, MatrixFree | Cascade)
+        full_newton = self.newton is not None and self.newton.full_newton
+        return not full_newton and not isinstance(
+            self.implicit.jacobian_form, MatrixFreeForm | BlockTriangularForm
+        )
 
     @property
-    def breadth(self) -> int:
+    def jacobian_cost(self) -> int:
         """The size of a dense system whose Jacobian would cost as much, over an evaluation."""
-        algebra = self.implicit.algebra
-        if isinstance(algebra, Cascade):
-            return algebra.outer.breadth
-        if isinstance(algebra, Coloured):
-            band = algebra.structure.band
-            return max(algebra.structure.width, (band.lower + band.upper) // 4)
-        if isinstance(algebra, ByEntry) and (elimination := algebra.pattern.elimination):
+        jacobian_form = self.implicit.jacobian_form
+        if isinstance(jacobian_form, BlockTriangularForm):
+            return jacobian_form.outer.jacobian_cost
+        if isinstance(jacobian_form, SparseForm):
+            band = jacobian_form.structure.band
+            return max(jacobian_form.structure.width, (band.lower + band.upper) // 4)
+        if isinstance(jacobian_form, EntryForm) and (
+            elimination := jacobian_form.pattern.elimination
+        ):
             return min(max(math.isqrt(len(elimination.places)), _SMALL), self.layout.size)
         return self.layout.size
 
     @property
-    def projector(self) -> Matrix | None:
+    def reduced_mass(self) -> Matrix | None:
         """`P`, or None for the identity."""
-        return None if self.mass is None else self.mass.projector
+        return None if self.mass is None else self.mass.reduced_mass
 
-    def step_matrix(self, weight: Array, jacobian: Matrix) -> Matrix:
+    def iteration_matrix(self, weight: Array, jacobian: Matrix) -> Matrix:
         """P − w J."""
-        return step_matrix(self.projector, weight, jacobian)
+        return iteration_matrix(self.reduced_mass, weight, jacobian)
 
-    def times_mass(self, vector: Array) -> Array:
-        return vector if self.mass is None else times(self.mass.projector, vector)
+    def mass_matvec(self, vector: Array) -> Array:
+        return vector if self.mass is None else matvec(self.mass.reduced_mass, vector)
 
     def differential_rows(self, vector: Array) -> Array:
         """A value of the field, with zero for the algebraic equations."""
         return vector if self.mass is None else jnp.where(self.mass.is_algebraic, 0, vector)
 
     def constraints(
-        self, h_gamma: Array, jacobian: Matrix, divisor: Divisor, y: Array
-    ) -> Constraints | None:
-        return None if self.mass is None else self.mass.constraints(h_gamma, jacobian, divisor, y)
+        self, h_gamma: Array, jacobian: Matrix, linear_solver: LinearSolver, y: Array
+    ) -> ConstraintRoundoff | None:
+        return (
+            None
+            if self.mass is None
+            else self.mass.constraints(h_gamma, jacobian, linear_solver, y)
+        )

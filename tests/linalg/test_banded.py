@@ -73,8 +73,12 @@ def test_the_failures_of_solve_banded():
 
 @jax.jit
 def solutions(matrix, right):
-    divisor = matrix.divisor()
-    return divisor.divide(right), divisor.divide(right, transposed=True), divisor.failure
+    linear_solver = matrix.linear_solver()
+    return (
+        linear_solver.solve(right),
+        linear_solver.solve(right, transposed=True),
+        linear_solver.failure,
+    )
 
 
 @pytest.mark.parametrize("lower, upper", [(2, 3), (70, 40)], ids=["by rows", "by blocks"])

@@ -52,12 +52,12 @@ CALLS = {
     "constraint": placed(lax.with_sharding_constraint, AxisType.Auto),
     "reshard": placed(jax.sharding.reshard, AxisType.Explicit),
     "members": lambda x, i: [
-        plumbing.any_member(i > 3),
-        plumbing.this_member(i > -99),
-        plumbing.least_member(i),
+        plumbing.batch_any(i > 3),
+        plumbing.batch_mask(i > -99),
+        plumbing.batch_min(i),
     ],
     "fence": lambda x, i: plumbing.fence(x * x),
-    "implicit": lambda x, i: plumbing.valued_as(x, 2 * x),
+    "implicit": lambda x, i: plumbing.straight_through(x, 2 * x),
     "taint": lambda x, i: _taint(x),
     "rows": lambda x, i: [
         (own := plumbing.row(x, k, axis), plumbing.set_row(x, k, -own, axis))

@@ -8,7 +8,7 @@ import scipy.sparse
 from benchmarks.problems.reactions import reaction_network
 from isocline._plumbing.kernels import closure_of
 from isocline._plumbing.routes import routed
-from isocline.integrate.route import Choice
+from isocline.integrate.route import RouteChoice
 from isocline.linalg.sparse.entries import Entries
 from isocline.linalg.sparse.ordering import Pattern
 
@@ -21,18 +21,18 @@ def solver_for(pattern):
     def compute(values, right):
         matrix = Entries(values, pattern)
         factors = matrix.factorised()
-        divisor = factors.divisor
+        linear_solver = factors.linear_solver
         return (
-            *(divisor.divide(right, transposed) for transposed in (False, True)),
-            matrix.times(right),
+            *(linear_solver.solve(right, transposed) for transposed in (False, True)),
+            matrix.matvec(right),
             jnp.sum(jnp.log(jnp.abs(factors.pivots))),
-            getattr(divisor, "is_sound", jnp.array(False)),
+            getattr(linear_solver, "is_sound", jnp.array(False)),
         )
 
     @jax.jit
     def compiled(values, right):
         program, operands, rebuild = closure_of(lambda: compute(values, right))
-        return rebuild(routed(program, operands, Choice(True), None)[0])
+        return rebuild(routed(program, operands, RouteChoice(True), None)[0])
 
     def check(matrix, rng):
         dtype = matrix.dtype

@@ -18,17 +18,17 @@ from jax import Array, lax
 from ..._plumbing import Traced, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
 from ...errors import causes
-from ...system.consistent_init import Fibre
+from ...system.consistent_init import ConsistencyEquations
 from ..common.time import Time
 from ..controllers import StepTo
-from ..loop.state import Progress
+from ..loop.state import LoopState
 from ..output.recorders import Recorder, Recording
-from ..setup.integrator import Outputs, Plan
-from .base import PlanOf
+from ..setup.integrator import Integrator, Outputs
+from .base import IntegratorOf
 from .continuous import (
     DRIFTED,
     Method,
-    cascade_of,
+    block_form_of,
     last_time,
     outputs_from,
     require_fixed_jumps,
@@ -38,7 +38,7 @@ from .continuous import (
     unless_failed,
 )
 from .sensitivity import AbstractContinuousAdjoint
-from .step_hints import Trail, TrailRecorder
+from .step_hints import HintRecorder, StepHints
 
 # A backward solve has lost the solution if it misses by this many tolerances, and half its digits.
 _MOST_DRIFT = 100
@@ -49,10 +49,10 @@ _ABSOLUTE_SHARE = 1e-2
 class _Tape(NamedTuple):
     counts: list[Array]  # of the save times reached
     own: list[Recording]  # from the adjoint's own recorders
-    trail: Trail
+    hints: StepHints
 
 
-class _Stops(NamedTuple):
+class _SavePoints(NamedTuple):
     """The times at which the backward solve halts, with what it finds there."""
 
     t: Time
@@ -64,102 +64,118 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
     _retraces: ClassVar[bool]  # whether the state is solved for again, backwards
 
     @abc.abstractmethod
-    def _recorders(self, plan: Plan) -> list[Recorder]:
+    def _recorders(self, integrator: Integrator) -> list[Recorder]:
         """What it keeps of the solve."""
 
     @abc.abstractmethod
     def _saved(
-        self, plan: Plan, own: list[Recording], which: int, times: Time
+        self, integrator: Integrator, own: list[Recording], which: int, times: Time
     ) -> tuple[Array, Array]:
         """The states at the times of the user's recorder `which`, and their rates."""
 
     @abc.abstractmethod
-    def _at_end(self, plan: Plan, own: list[Recording], t: Time, y: Array) -> tuple[Array, Array]:
+    def _at_end(
+        self, integrator: Integrator, own: list[Recording], t: Time, y: Array
+    ) -> tuple[Array, Array]:
         """The same for the last state."""
 
     @abc.abstractmethod
-    def _recall(self, plan: Plan, own: list[Recording], t: Array, retraced: Array) -> Array:
+    def _recall(
+        self, integrator: Integrator, own: list[Recording], t: Array, retraced: Array
+    ) -> Array:
         """The state at any time. `retraced` is empty unless the adjoint `_retraces`."""
 
-    def _throws(self, plan: Plan) -> bool:
-        return plan.throw
+    def _throws(self, integrator: Integrator) -> bool:
+        return integrator.throw
 
-    def _method(self, plan: Plan) -> Method:
-        return Method.like(plan)
+    def _method(self, integrator: Integrator) -> Method:
+        return Method.like(integrator)
 
-    def check(self, plan: Plan) -> None:
-        super().check(plan)
-        if isinstance(self._method(plan).controller, StepTo):
+    def check(self, integrator: Integrator) -> None:
+        super().check(integrator)
+        if isinstance(self._method(integrator).controller, StepTo):
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot follow `StepTo` backwards. Use the "
                 "default adjoint, which is exact for fixed steps."
             )
 
-    def record(self, plan: Plan) -> tuple[Outputs, Progress, _Tape]:
-        users = plan.problem.recorders
+    def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Tape]:
+        users = integrator.problem.recorders
         problem = dataclasses.replace(
-            plan.problem, recorders=[*users, *self._recorders(plan), TrailRecorder()]
+            integrator.problem, recorders=[*users, *self._recorders(integrator), HintRecorder()]
         )
-        origin = plan.origin()
-        end, recordings = dataclasses.replace(plan, problem=problem).run(origin)
-        outputs = plan.finish(origin, end.position, end.accepted, recordings)
+        initial = integrator.initial()
+        end, recordings = dataclasses.replace(integrator, problem=problem).run(initial)
+        outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
         counts = [recording.filled for recording in recordings[: len(users)]]
         return outputs, end, _Tape(counts, recordings[len(users) : -1], recordings[-1].entries)
 
-    def pull(
+    def vjp(
         self,
-        plan_of: PlanOf,
+        integrator_of: IntegratorOf,
         parameters: Leaves,
-        end: Progress,
+        end: LoopState,
         tape: _Tape,
         cotangents: Outputs,
         needed: Array,
     ) -> Leaves:
-        plan = plan_of(parameters)
-        require_fixed_jumps(plan, parameters)
-        direct, stops = self._stops(plan_of, parameters, end, tape, cotangents)
+        integrator = integrator_of(parameters)
+        require_fixed_jumps(integrator, parameters)
+        direct, save_points = self._save_points(integrator_of, parameters, end, tape, cotangents)
         # A member whose gradient is not needed has nowhere to go.
-        stops = stops._replace(t=select(needed, stops.t, end.position.t))
-        system = plan.setting.system
+        save_points = save_points._replace(t=select(needed, save_points.t, end.step_state.t))
+        system = integrator.setting.system
         constants = [*system.field.constants, *jax.tree.leaves(system.mass)]
         in_field = tuple(i for i, p in enumerate(parameters) if any(p is c for c in constants))
 
         def field_of(chosen: Leaves, t: Array, y: Array, differential: Array) -> Array:
-            moved = as_function_of(plan_of, parameters, in_field)(chosen)
+            moved = as_function_of(integrator_of, parameters, in_field)(chosen)
             value = moved.setting.system.field(t, _state(moved, t, y, differential))
             return system.differential_rows(value)
 
         def start(parameters: Leaves) -> tuple[Array, Array]:
-            moved = plan_of(parameters)
+            moved = integrator_of(parameters)
             y0, t0 = start_of(moved)
-            return moved.setting.system.times_mass(y0), t0
+            return moved.setting.system.mass_matvec(y0), t0
 
         chosen = [parameters[i] for i in in_field]
-        costate, gradients, status = self._sweep(plan, tape, field_of, chosen, stops)
+        costate, gradients, status = self._sweep(integrator, tape, field_of, chosen, save_points)
         _, through_start = jax.vjp(start, parameters)
-        by_t0 = -jnp.sum(costate * system.times_mass(plan.origin().slope))
+        by_t0 = -jnp.sum(costate * system.mass_matvec(integrator.initial().slope))
         results = list(map(jnp.add, direct, *through_start((costate, by_t0))))
         for i, gradient in zip(in_field, gradients):
             results[i] += gradient
-        return unless_failed(results, jnp.where(needed, status, causes.NONE), self._throws(plan))
+        return unless_failed(
+            results, jnp.where(needed, status, causes.NONE), self._throws(integrator)
+        )
 
-    def _stops(
-        self, plan_of: PlanOf, parameters: Leaves, end: Progress, tape: _Tape, cotangents: Outputs
-    ) -> tuple[Leaves, _Stops]:
+    def _save_points(
+        self,
+        integrator_of: IntegratorOf,
+        parameters: Leaves,
+        end: LoopState,
+        tape: _Tape,
+        cotangents: Outputs,
+    ) -> tuple[Leaves, _SavePoints]:
         """The cotangents that bypass the state, and the stops from the last to the first."""
-        plan = plan_of(parameters)
-        interval, reached, y0 = plan.setting.interval, end.position, plan.setting.y0
+        integrator = integrator_of(parameters)
+        interval, reached, y0 = integrator.setting.interval, end.step_state, integrator.setting.y0
 
-        def times_of(plan: Plan) -> list[Time]:
-            return [*times_reached(plan, end, tape.counts), last_time(plan, end).at(None)]
+        def times_of(integrator: Integrator) -> list[Time]:
+            return [
+                *times_reached(integrator, end, tape.counts),
+                last_time(integrator, end).at(None),
+            ]
 
-        times = times_of(plan)
-        saved = [self._saved(plan, tape.own, which, ts) for which, ts in enumerate(times[:-1])]
-        saved.append(self._at_end(plan, tape.own, reached.t, reached.y))
+        times = times_of(integrator)
+        saved = [
+            self._saved(integrator, tape.own, which, ts) for which, ts in enumerate(times[:-1])
+        ]
+        saved.append(self._at_end(integrator, tape.own, reached.t, reached.y))
         states = [jnp.where(jnp.isfinite(ys), ys, reached.y[None]) for ys, _ in saved]
 
         def outputs(parameters: Leaves, differentials: list[Array]) -> Outputs:
-            moved = plan_of(parameters)
+            moved = integrator_of(parameters)
             at = jax.vmap(functools.partial(_state, moved))
             varied = map(at, [ts.value for ts in times], states, differentials)
             *ys, last = (
@@ -170,95 +186,107 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
             )
             return outputs_from(moved, end, tape.counts, ys, last[0])
 
-        differentials = list(map(jax.vmap(plan.setting.system.times_mass), states))
+        differentials = list(map(jax.vmap(integrator.setting.system.mass_matvec), states))
         direct, jumps = jax.vjp(outputs, parameters, differentials)[1](cotangents)
         counts = [*tape.counts, 1]
         jumps = [jnp.where((jnp.arange(len(j)) < n)[:, None], j, 0) for j, n in zip(jumps, counts)]
-        start = _Stops(interval.start.at(None), y0[None], jnp.zeros_like(y0)[None])
-        stops = jax.tree.map(
-            lambda *parts: jnp.concatenate(parts), start, *map(_Stops, times, states, jumps)
+        start = _SavePoints(interval.start.at(None), y0[None], jnp.zeros_like(y0)[None])
+        save_points = jax.tree.map(
+            lambda *parts: jnp.concatenate(parts), start, *map(_SavePoints, times, states, jumps)
         )
-        order = jnp.argsort(interval.distance(interval.start, stops.t), stable=True)[::-1]
-        return direct, jax.tree.map(lambda leaf: leaf[order], stops)
+        order = jnp.argsort(interval.distance(interval.start, save_points.t), stable=True)[::-1]
+        return direct, jax.tree.map(lambda leaf: leaf[order], save_points)
 
     def _sweep(
-        self, plan: Plan, tape: _Tape, field_of: Any, parameters: Leaves, stops: _Stops
+        self,
+        integrator: Integrator,
+        tape: _Tape,
+        field_of: Any,
+        parameters: Leaves,
+        save_points: _SavePoints,
     ) -> tuple[Array, Leaves, Array]:
         """λ and μ at the start, and the status."""
-        method, interval, trail = (
-            self._method(plan),
-            plan.setting.interval,
-            lax.stop_gradient(tape.trail),
+        method, interval, hints = (
+            self._method(integrator),
+            integrator.setting.interval,
+            lax.stop_gradient(tape.hints),
         )
         retraced = slice(None if self._retraces else 0)
         # λ and μ are measured in units that make the loss, the state and the parameters of size 1.
-        state_units, most_drift = jnp.ones_like(trail.peak), None
-        if (tolerances := lax.stop_gradient(method.tolerances(plan))) is not None:
+        state_units, most_drift = jnp.ones_like(hints.peak), None
+        if (tolerances := lax.stop_gradient(method.tolerances(integrator))) is not None:
             rtol, atol = tolerances
-            accuracy = _relative_accuracy(rtol, atol, trail.peak)
-            state_units = jnp.maximum(trail.peak, atol / accuracy)
+            accuracy = _relative_accuracy(rtol, atol, hints.peak)
+            state_units = jnp.maximum(hints.peak, atol / accuracy)
             state_units = jnp.where(state_units > 0, state_units, 1)
             least, count = _ABSOLUTE_SHARE * accuracy, len(parameters)
             method = method.with_tolerances(
                 (rtol[retraced], accuracy, [accuracy] * count),
                 (atol[retraced], least / state_units, [least] * count),
             )
-            if self._retraces and (forward := Method.like(plan).tolerances(plan)) is not None:
+            if (
+                self._retraces
+                and (forward := Method.like(integrator).tolerances(integrator)) is not None
+            ):
                 rtol, atol = map(jnp.maximum, tolerances, forward)
                 share = jnp.maximum(_MOST_DRIFT * rtol, jnp.sqrt(rtol))
-                most_drift = _MOST_DRIFT * atol + share * trail.peak
-        size = lax.stop_gradient(jnp.max(jnp.abs(stops.jump) * state_units[None]))
+                most_drift = _MOST_DRIFT * atol + share * hints.peak
+        size = lax.stop_gradient(jnp.max(jnp.abs(save_points.jump) * state_units[None]))
         size = jnp.where((size > 0) & jnp.isfinite(size), size, 1)
         units = lax.stop_gradient([typical_size(p) for p in parameters])
 
         def field(t: Array, y: Array, costate: Array, _: Leaves) -> tuple[Array, Array, Leaves]:
-            state = self._recall(plan, tape.own, t, y)
+            state = self._recall(integrator, tape.own, t, y)
             slope, pullback = jax.vjp(
                 lambda p, x: field_of(p, t, state, x),
                 parameters,
-                plan.setting.system.times_mass(state),
+                integrator.setting.system.mass_matvec(state),
             )
             by_parameters, by_state = pullback(vary_like(-costate, slope))
             return slope[: y.size], by_state, list(map(jnp.multiply, by_parameters, units))
 
         if self._retraces:
-            cascade = cascade_of(plan, (False, True))
+            block_form = block_form_of(integrator, (False, True))
         else:
             recalled = Traced(
-                lambda t: self._recall(plan, tape.own, t, stops.y[0]), interval.start.value
+                lambda t: self._recall(integrator, tape.own, t, save_points.y[0]),
+                interval.start.value,
             )
-            cascade = cascade_of(plan, (True,), recalled)
+            block_form = block_form_of(integrator, (True,), recalled)
 
-        def to_stop(carry: tuple, stop: _Stops) -> tuple[tuple, None]:
+        def to_save_point(carry: tuple, save_point: _SavePoints) -> tuple[tuple, None]:
             t, state, status = carry
-            aim, marks = select(status == causes.NONE, stop.t, t), trail.ahead_of(t, interval)
+            aim, hint_times = (
+                select(status == causes.NONE, save_point.t, t),
+                hints.ahead_of(t, interval),
+            )
             _, (y, costate, gradients), outcome = method.solve(
-                field, state, t, aim, [], interval.eps, marks, cascade=cascade
+                field, state, t, aim, [], interval.eps, hint_times, block_form=block_form
             )
             if most_drift is not None:
-                is_lost = jnp.any(jnp.abs(y - stop.y) > most_drift)
+                is_lost = jnp.any(jnp.abs(y - save_point.y) > most_drift)
                 outcome = jnp.where(is_lost & (outcome == causes.NONE), DRIFTED, outcome)
-            state = (stop.y[: y.size], costate + stop.jump / size, gradients)
+            state = (save_point.y[: y.size], costate + save_point.jump / size, gradients)
             return (aim, state, jnp.where(status == causes.NONE, outcome, status)), None
 
-        y = stops.y[0]
+        y = save_points.y[0]
         state = (
             y[retraced],
             jnp.zeros_like(y),
             list(map(jnp.zeros_like, parameters)),
         )
-        start = vary_like((stops.t.at(0), state, jnp.asarray(causes.NONE)), y)
-        (_, (_, costate, gradients), status), _ = lax.scan(to_stop, start, stops)
+        start = vary_like((save_points.t.at(0), state, jnp.asarray(causes.NONE)), y)
+        (_, (_, costate, gradients), status), _ = lax.scan(to_save_point, start, save_points)
         gradients = [g * (size / unit).astype(g.dtype) for g, unit in zip(gradients, units)]
         return costate * size, gradients, status
 
 
-def _state(plan: Plan, t: Array, y: Array, differential: Array) -> Array:
+def _state(integrator: Integrator, t: Array, y: Array, differential: Array) -> Array:
     """The state `y`, as a function of the plan and of its `differential` part."""
-    system, interval = plan.setting.system, plan.setting.interval
+    system, interval = integrator.setting.system, integrator.setting.interval
     if system.mass is None:
         return differential
-    return Fibre(system, t, interval.probe, differential).known_to_be(y)
+    return ConsistencyEquations(system, t, interval.probe, differential).with_implicit_derivative(y)
 
 
 def _relative_accuracy(rtol: Array, atol: Array, peak: Array) -> Array:

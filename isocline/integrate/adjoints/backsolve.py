@@ -9,13 +9,13 @@ from jax import Array, lax
 from ..._plumbing import Traced, require_instance
 from ...solvers.base import AbstractSolver
 from ..common.time import Time
-from ..common.tstops import GivenTimes
+from ..common.tstops import GivenTStops
 from ..controllers import AbstractStepSizeController, ConstantStepSize
 from ..controllers.clip import split_times, unclipped
 from ..controllers.tolerance import rms_norm
 from ..output.recorders import AtTimes, Recorder, Recording
 from ..setup.arguments import step_limit
-from ..setup.integrator import Plan
+from ..setup.integrator import Integrator
 from .adjoint_ode import AbstractBackwardAdjoint
 from .continuous import (
     Method,
@@ -50,17 +50,17 @@ class BacksolveAdjoint(AbstractBackwardAdjoint):
         step_limit(kwargs.get("max_steps"), saves_each_step=False)
         self.kwargs = kwargs
 
-    def check(self, plan: Plan) -> None:
-        super().check(plan)
-        if plan.setting.system.mass is not None:
+    def check(self, integrator: Integrator) -> None:
+        super().check(integrator)
+        if integrator.setting.system.mass is not None:
             raise ValueError(
                 "`BacksolveAdjoint` cannot take a `mass_matrix`. Use the default adjoint, "
                 "`InterpolatingAdjoint` or `ForwardSensitivity`."
             )
 
-    def _method(self, plan: Plan) -> Method:
-        same, dt0 = super()._method(plan), self.kwargs.get("dt0", plan.setting.dt0)
-        dtype = plan.setting.interval.direction.dtype
+    def _method(self, integrator: Integrator) -> Method:
+        same, dt0 = super()._method(integrator), self.kwargs.get("dt0", integrator.setting.dt0)
+        dtype = integrator.setting.interval.direction.dtype
         controller, *own = unclipped(self.kwargs.get("stepsize_controller", same.controller))
         steps, jumps = lax.stop_gradient(split_times(own[0], own[1], dtype))
         return Method(
@@ -68,26 +68,32 @@ class BacksolveAdjoint(AbstractBackwardAdjoint):
             controller,
             None if dt0 is None else jnp.abs(jnp.asarray(dt0, dtype)),
             self.kwargs.get("max_steps", same.max_steps),
-            GivenTimes(same.breaks.steps + steps, same.breaks.jumps + jumps),
+            GivenTStops(same.given_tstops.steps + steps, same.given_tstops.jumps + jumps),
         )
 
-    def _throws(self, plan: Plan) -> bool:
-        return self.kwargs.get("throw", plan.throw)
+    def _throws(self, integrator: Integrator) -> bool:
+        return self.kwargs.get("throw", integrator.throw)
 
-    def _recorders(self, plan: Plan) -> list[Recorder]:
-        state = Traced(lambda t, y: y, plan.setting.interval.start.value, plan.setting.y0)
-        return [AtTimes(user.times, state, user.interval) for user in save_times(plan)]
+    def _recorders(self, integrator: Integrator) -> list[Recorder]:
+        state = Traced(
+            lambda t, y: y, integrator.setting.interval.start.value, integrator.setting.y0
+        )
+        return [AtTimes(user.times, state, user.interval) for user in save_times(integrator)]
 
     def _saved(
-        self, plan: Plan, own: list[Recording], which: int, times: Time
+        self, integrator: Integrator, own: list[Recording], which: int, times: Time
     ) -> tuple[Array, Array]:
         ys = own[which].entries[:-1]
-        return ys, jax.vmap(plan.setting.system.field)(times.value, ys)
+        return ys, jax.vmap(integrator.setting.system.field)(times.value, ys)
 
-    def _at_end(self, plan: Plan, own: list[Recording], t: Time, y: Array) -> tuple[Array, Array]:
-        return y[None], plan.setting.system.field(t.value, y)[None]
+    def _at_end(
+        self, integrator: Integrator, own: list[Recording], t: Time, y: Array
+    ) -> tuple[Array, Array]:
+        return y[None], integrator.setting.system.field(t.value, y)[None]
 
-    def _recall(self, plan: Plan, own: list[Recording], t: Array, retraced: Array) -> Array:
+    def _recall(
+        self, integrator: Integrator, own: list[Recording], t: Array, retraced: Array
+    ) -> Array:
         return retraced
 
 

@@ -14,21 +14,21 @@ from ..._plumbing import varying_axes
 from ..._plumbing.derivatives import Indices, Leaves, Sweeps, as_function_of, differentiable
 from ..._plumbing.schedules import Schedule
 from ...errors import causes
-from ..loop.state import Progress
-from ..setup.integrator import Outputs, Plan
+from ..loop.state import LoopState
+from ..setup.integrator import Integrator, Outputs
 
 # Rebuilds a plan from the arrays that are being differentiated.
-PlanOf = Callable[[Leaves], Plan]
+IntegratorOf = Callable[[Leaves], Integrator]
 
 
 class AbstractAdjoint(eqx.Module):
     """A way to differentiate a solve. It has no effect on a solve that is not differentiated."""
 
-    def check(self, plan: Plan) -> None:
+    def check(self, integrator: Integrator) -> None:
         """Raises if it cannot serve this solve."""
 
     @abc.abstractmethod
-    def execute(self, plan: Plan) -> tuple[Outputs, Progress]:
+    def execute(self, integrator: Integrator) -> tuple[Outputs, LoopState]:
         """`plan.execute()`, with derivatives."""
 
 
@@ -36,34 +36,39 @@ class AbstractSweepingAdjoint(AbstractAdjoint):
     """One that has a forward and a reverse sweep over the solve."""
 
     @abc.abstractmethod
-    def record(self, plan: Plan) -> tuple[Outputs, Progress, Any]:
-        """Solves, and keeps what `pull` needs."""
+    def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, Any]:
+        """Solves, and keeps what `vjp` needs."""
 
-    def record_again(self, plan: Plan, tape: Any) -> tuple[Progress, Any]:
+    def record_again(self, integrator: Integrator, tape: Any) -> tuple[LoopState, Any]:
         """The end and the `tape` of the same solve, in a form that can be differentiated."""
-        return self.record(plan)[1:]
+        return self.record(integrator)[1:]
 
     @abc.abstractmethod
-    def push(
-        self, plan_of: PlanOf, parameters: Leaves, end: Progress, tape: Any, tangents: Leaves
+    def jvp(
+        self,
+        integrator_of: IntegratorOf,
+        parameters: Leaves,
+        end: LoopState,
+        tape: Any,
+        tangents: Leaves,
     ) -> Outputs:
         """The tangents of the floating outputs."""
 
     @abc.abstractmethod
-    def pull(
+    def vjp(
         self,
-        plan_of: PlanOf,
+        integrator_of: IntegratorOf,
         parameters: Leaves,
-        end: Progress,
+        end: LoopState,
         tape: Any,
         cotangents: Outputs,
         needed: Array,
     ) -> Leaves:
         """The parameters' cotangents. If they are not `needed`, it may skip the work."""
 
-    def execute(self, plan: Plan) -> tuple[Outputs, Progress]:
-        self.check(plan)
-        sweeps, x = _PlanSweeps.of(self, plan)
+    def execute(self, integrator: Integrator) -> tuple[Outputs, LoopState]:
+        self.check(integrator)
+        sweeps, x = _IntegratorSweeps.of(self, integrator)
         floats, (rest, end) = differentiable(sweeps, x)
         return eqx.combine(sweeps.unflatten_outputs(floats), rest), end
 
@@ -72,37 +77,41 @@ def floating(tree: Any) -> Any:
     return eqx.filter(tree, eqx.is_inexact_array)
 
 
-class _PlanSweeps(Sweeps):
+class _IntegratorSweeps(Sweeps):
     """An adjoint and a plan, as a function of the plan's arrays."""
 
     def __init__(
-        self, rebuild: Callable[[Leaves], tuple[AbstractSweepingAdjoint, Plan]], schedule: Schedule
+        self,
+        rebuild: Callable[[Leaves], tuple[AbstractSweepingAdjoint, Integrator]],
+        schedule: Schedule,
     ):
         self.rebuild, self.schedule = rebuild, schedule
         self.output_structure: Any = None  # known once it has been traced
 
     @classmethod
-    def of(cls, adjoint: AbstractSweepingAdjoint, plan: Plan) -> tuple["_PlanSweeps", Leaves]:
-        leaves, structure = jax.tree.flatten((adjoint, plan))
+    def of(
+        cls, adjoint: AbstractSweepingAdjoint, integrator: Integrator
+    ) -> tuple["_IntegratorSweeps", Leaves]:
+        leaves, structure = jax.tree.flatten((adjoint, integrator))
         # The parts of a plan share their arrays, and each must be differentiated once.
         arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
         positions = {key: i for i, key in enumerate(arrays)}
         recipe = [(positions[id(x)], None) if id(x) in arrays else (None, x) for x in leaves]
 
-        def rebuild(x: Leaves) -> tuple[AbstractSweepingAdjoint, Plan]:
+        def rebuild(x: Leaves) -> tuple[AbstractSweepingAdjoint, Integrator]:
             return structure.unflatten([other if i is None else x[i] for i, other in recipe])
 
-        return cls(rebuild, plan.schedule), list(arrays.values())
+        return cls(rebuild, integrator.schedule), list(arrays.values())
 
     def unflatten_outputs(self, floats: Leaves) -> Outputs:
         return self.output_structure.unflatten(floats)
 
-    def _flatten(self, outputs: Outputs, end: Progress) -> tuple[Leaves, Any]:
+    def _flatten(self, outputs: Outputs, end: LoopState) -> tuple[Leaves, Any]:
         floats, rest = eqx.partition(outputs, eqx.is_inexact_array)
         leaves, self.output_structure = jax.tree.flatten(floats)
         return leaves, (rest, end)
 
-    def _plan(self, x: Leaves) -> Plan:
+    def _integrator(self, x: Leaves) -> Integrator:
         """For the sweeps, which show no progress."""
         return dataclasses.replace(self.rebuild(x)[1], meter=None)
 
@@ -110,19 +119,21 @@ class _PlanSweeps(Sweeps):
         return self._flatten(*self.rebuild(x)[1].execute())
 
     def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
-        adjoint, plan = self.rebuild(x)
-        outputs, end, tape = adjoint.record(plan)
+        adjoint, integrator = self.rebuild(x)
+        outputs, end, tape = adjoint.record(integrator)
         return *self._flatten(outputs, end), (end, tape)
 
     def tape(self, x: Leaves, earlier: Any) -> Any:
-        return self.rebuild(x)[0].record_again(self._plan(x), earlier[1])
+        return self.rebuild(x)[0].record_again(self._integrator(x), earlier[1])
 
-    def push(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
-        plan_of = as_function_of(self._plan, x, moved)
+    def jvp(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
+        integrator_of = as_function_of(self._integrator, x, moved)
         adjoint, (end, tape) = self.rebuild(x)[0], tape
-        return jax.tree.leaves(adjoint.push(plan_of, [x[i] for i in moved], end, tape, tangents))
+        return jax.tree.leaves(
+            adjoint.jvp(integrator_of, [x[i] for i in moved], end, tape, tangents)
+        )
 
-    def pull(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
+    def vjp(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
         parameters, (end, tape) = [x[i] for i in wanted], tape
         if any(varying_axes(parameter) != varying_axes(x) for parameter in parameters):
             raise ValueError(
@@ -135,11 +146,11 @@ class _PlanSweeps(Sweeps):
         failed = end.status != causes.NONE
         cotangents = [jnp.where(failed & jnp.isnan(c), 0, c) for c in cotangents]
         needed = ~failed | jnp.any(jnp.array([jnp.any(c != 0) for c in cotangents], bool))
-        plan_of = as_function_of(self._plan, x, wanted)
-        adjoint, plan = self.rebuild(x)
-        results = adjoint.pull(
-            plan_of, parameters, end, tape, self.unflatten_outputs(cotangents), needed
+        integrator_of = as_function_of(self._integrator, x, wanted)
+        adjoint, integrator = self.rebuild(x)
+        results = adjoint.vjp(
+            integrator_of, parameters, end, tape, self.unflatten_outputs(cotangents), needed
         )
         results = [jnp.where(needed, result, 0) for result in results]
         # Where `throw` cannot raise, it promises NaN.
-        return [jnp.where(failed, jnp.nan, r) for r in results] if plan.throw else results
+        return [jnp.where(failed, jnp.nan, r) for r in results] if integrator.throw else results

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from ..._plumbing import row
-from ...solvers.base import Work
-from ..loop.state import RUNNING, Position, Progress
+from ...solvers.base import Stats
+from ..loop.state import RUNNING, LoopState, StepState
 from ..output.buffers import read, write
 
 # By default checkpoints take this much memory, within the two counts, and never more than the most.
@@ -23,20 +23,20 @@ _MOST_REPETITIONS = 24
 class Checkpoint(NamedTuple):
     """The solve just before an accepted step."""
 
-    position: Position
-    length: Array  # of that step
-    controller: Any
+    step_state: StepState
+    h_abs: Array  # of that step
+    controller_state: Any
     number: Array  # how many were accepted before it
 
     @classmethod
-    def of(cls, progress: Progress, length: Array) -> "Checkpoint":
-        return cls(progress.position, length, progress.controller, progress.accepted)
+    def of(cls, loop_state: LoopState, h_abs: Array) -> "Checkpoint":
+        return cls(loop_state.step_state, h_abs, loop_state.controller_state, loop_state.accepted)
 
-    def resumed(self) -> Progress:
+    def resumed(self) -> LoopState:
         zero, status = jnp.zeros_like(self.number), jnp.full_like(self.number, RUNNING)
-        work = Work.none_like(zero)
-        return Progress(
-            self.position, self.length, self.controller, status, zero, self.number, work
+        stats = Stats.none_like(zero)
+        return LoopState(
+            self.step_state, self.h_abs, self.controller_state, status, zero, self.number, stats
         )
 
     def slots(self, count: int) -> "Checkpoint":

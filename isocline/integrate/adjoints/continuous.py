@@ -13,20 +13,20 @@ from ..._plumbing import Traced, select, vary_like
 from ...errors import causes
 from ...errors.raising import guard
 from ...solvers.base import AbstractSolver
-from ...system.system import Cascade
+from ...system.system import BlockTriangularForm
 from ...terms.base import ODETerm
 from ..common.time import Time
-from ..common.tstops import GivenTimes
+from ..common.tstops import GivenTStops
 from ..controllers import AbstractStepSizeController, PIDController
 from ..controllers.tolerance import rms_norm
-from ..loop.state import Progress
+from ..loop.state import LoopState
 from ..output.recorders import AtTimes, Recording
 from ..output.saveat import SubSaveAt
-from ..setup.arguments import Request
-from ..setup.build import make_plan
-from ..setup.integrator import Outputs, Plan
+from ..setup.arguments import SolveArguments
+from ..setup.build import build_integrator
+from ..setup.integrator import Integrator, Outputs
 from .base import floating
-from .step_hints import Guided
+from .step_hints import HintedController
 
 Tree = TypeVar("Tree")
 
@@ -47,31 +47,31 @@ class Method(NamedTuple):
 
     solver: AbstractSolver
     controller: AbstractStepSizeController
-    length: Array | None  # of the first step
+    h_abs: Array | None  # of the first step
     max_steps: int | None
-    breaks: GivenTimes
+    given_tstops: GivenTStops
 
     @classmethod
-    def like(cls, plan: Plan) -> "Method":
+    def like(cls, integrator: Integrator) -> "Method":
         """That of the solve itself. An adaptive one finds its own first step and norm."""
-        controller, dt0 = plan.controller, plan.setting.dt0
+        controller, dt0 = integrator.given_controller, integrator.setting.dt0
         if isinstance(controller, PIDController):
             controller, dt0 = dataclasses.replace(controller, norm=rms_norm), None
-        length = None if dt0 is None else jnp.abs(dt0)
+        h_abs = None if dt0 is None else jnp.abs(dt0)
         return cls(
-            plan.setting.solver,
+            integrator.setting.solver,
             controller,
-            length,
-            plan.problem.max_steps,
-            lax.stop_gradient(plan.breaks),
+            h_abs,
+            integrator.problem.max_steps,
+            lax.stop_gradient(integrator.given_tstops),
         )
 
-    def tolerances(self, plan: Plan) -> tuple[Array, Array] | None:
+    def tolerances(self, integrator: Integrator) -> tuple[Array, Array] | None:
         """`rtol` and `atol` for each component of the plan's flat state; None for fixed steps."""
         if not isinstance(self.controller, PIDController):
             return None
-        own = dataclasses.replace(self.controller, norm=rms_norm).tolerance(plan.setting)
-        shape = plan.setting.y0.shape
+        own = dataclasses.replace(self.controller, norm=rms_norm).tolerance(integrator.setting)
+        shape = integrator.setting.y0.shape
         return jnp.broadcast_to(own.rtol, shape), jnp.broadcast_to(own.atol, shape)
 
     def with_tolerances(self, rtol: tuple, atol: tuple) -> "Method":
@@ -89,40 +89,40 @@ class Method(NamedTuple):
         t1: Time,
         times: list[Time],
         eps: float,
-        marks: Array | None = None,
+        hint_times: Array | None = None,
         mass_matrix: Array | None = None,
-        cascade: Cascade | None = None,
+        block_form: BlockTriangularForm | None = None,
     ) -> tuple[list[tuple], tuple, Array]:
-        """The states at each of `times`, the last state, and the status. See `Guided` for marks."""
+        """The states at each of `times`, the last state, and the status."""
         subs = [eqx.tree_at(lambda sub: sub.ts, SubSaveAt(ts=[0.0]), ts) for ts in times]
         backwards = t1.since(t0) < 0
-        request = Request(
+        arguments = SolveArguments(
             term=ODETerm(
                 lambda t, state, _: field(t.astype(t0.value.dtype), *state), mass_matrix=mass_matrix
             ),
             solver=self.solver,
             t0=t0,
             t1=t1,
-            dt0=None if self.length is None else jnp.where(backwards, -self.length, self.length),
+            dt0=None if self.h_abs is None else jnp.where(backwards, -self.h_abs, self.h_abs),
             y0=state,
             args=None,
             subs=[*subs, SubSaveAt(t1=True)],
             controller=self.controller,
-            breaks=self.breaks,
+            given_tstops=self.given_tstops,
             nonnegative=None,
             dense=False,
             max_steps=self.max_steps,
             time_eps=eps,
             throw=False,
-            cascade=cascade,
+            block_form=block_form,
         )
-        plan = make_plan(request)
-        if marks is not None and plan.problem.control.adaptive:
-            guided = Guided(plan.problem.control, marks)
-            plan = dataclasses.replace(
-                plan, problem=dataclasses.replace(plan.problem, control=guided)
+        integrator = build_integrator(arguments)
+        if hint_times is not None and integrator.problem.controller.is_adaptive:
+            hinted = HintedController(integrator.problem.controller, hint_times)
+            integrator = dataclasses.replace(
+                integrator, problem=dataclasses.replace(integrator.problem, controller=hinted)
             )
-        outputs, end = plan.execute()
+        outputs, end = integrator.execute()
         *at_times, last = (states for _, states in outputs.saved)
         return at_times, jax.tree.map(lambda leaf: leaf[0], last), end.status
 
@@ -132,12 +132,12 @@ def _worst_part(parts: tuple) -> Array:
     return jnp.max(jnp.stack([rms_norm(part).astype(parts[0].dtype) for part in parts]))
 
 
-def cascade_of(
-    plan: Plan, is_adjoint: tuple[bool, ...], state: Traced | None = None
-) -> Cascade | None:
+def block_form_of(
+    integrator: Integrator, is_adjoint: tuple[bool, ...], state: Traced | None = None
+) -> BlockTriangularForm | None:
     """How the solve for a derivative uses the structure of the plan's Jacobian, if it has one."""
-    system = lax.stop_gradient(plan.setting.system)
-    return None if system.algebra is None else Cascade(system, state, is_adjoint)
+    system = lax.stop_gradient(integrator.setting.system)
+    return None if system.jacobian_form is None else BlockTriangularForm(system, state, is_adjoint)
 
 
 def typical_size(parameter: Array) -> Array:
@@ -145,51 +145,51 @@ def typical_size(parameter: Array) -> Array:
     return jnp.maximum(jnp.abs(parameter), 1)
 
 
-def save_times(plan: Plan) -> list[AtTimes]:
-    return [recorder for recorder in plan.problem.recorders if isinstance(recorder, AtTimes)]
+def save_times(integrator: Integrator) -> list[AtTimes]:
+    return [recorder for recorder in integrator.problem.recorders if isinstance(recorder, AtTimes)]
 
 
-def start_of(plan: Plan) -> tuple[Array, Array]:
+def start_of(integrator: Integrator) -> tuple[Array, Array]:
     """`y0` and `t0`. A later `t0` acts on the solution as a change of −f(t0, y0) in `y0` does."""
-    t0, y0 = plan.setting.interval.start, plan.setting.y0
+    t0, y0 = integrator.setting.interval.start, integrator.setting.y0
     return y0, (t0.value + t0.offset).astype(y0.dtype)
 
 
-def last_time(plan: Plan, end: Progress) -> Time:
+def last_time(integrator: Integrator, end: LoopState) -> Time:
     """Where the solve stopped, with the derivative of `t1` if it got there."""
-    return select(end.status == causes.NONE, plan.setting.interval.end, end.position.t)
+    return select(end.status == causes.NONE, integrator.setting.interval.end, end.step_state.t)
 
 
-def times_reached(plan: Plan, end: Progress, counts: list[Array]) -> list[Time]:
+def times_reached(integrator: Integrator, end: LoopState, counts: list[Array]) -> list[Time]:
     """Each recorder's times, with the last time in place of those that the solve did not reach."""
     return [
-        select(jnp.arange(recorder.slots) < count, recorder.times, last_time(plan, end))
-        for recorder, count in zip(save_times(plan), counts)
+        select(jnp.arange(recorder.slots) < count, recorder.times, last_time(integrator, end))
+        for recorder, count in zip(save_times(integrator), counts)
     ]
 
 
 def outputs_from(
-    plan: Plan, end: Progress, counts: list, states: list[Array], last: Array
+    integrator: Integrator, end: LoopState, counts: list, states: list[Array], last: Array
 ) -> Outputs:
     """The floating outputs of a solve that had these `states` at its save times."""
-    recordings, origin = [], plan.origin()
-    slope = jnp.nan_to_num(lax.stop_gradient(origin.slope), posinf=0, neginf=0)
-    for recorder, count, ys in zip(save_times(plan), counts, states):
+    recordings, initial = [], integrator.initial()
+    slope = jnp.nan_to_num(lax.stop_gradient(initial.slope), posinf=0, neginf=0)
+    for recorder, count, ys in zip(save_times(integrator), counts, states):
         # At `t0` the interpolant's slope would have to cancel the field's, which may be huge.
-        elapsed = recorder.times.since(plan.setting.interval.start).astype(ys.dtype)[:, None]
-        ys = jnp.where(elapsed == 0, plan.setting.y0[None] + elapsed * slope[None], ys)
+        elapsed = recorder.times.since(integrator.setting.interval.start).astype(ys.dtype)[:, None]
+        ys = jnp.where(elapsed == 0, integrator.setting.y0[None] + elapsed * slope[None], ys)
         entries = jax.vmap(recorder.fn)(recorder.times.value, ys)
         is_filled = jnp.arange(recorder.slots) < count
         entries = jax.vmap(select)(is_filled, entries, lax.stop_gradient(entries))
         spared = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf[-1:]]), entries)
         recordings.append(Recording(count, spared))
-    position = end.position._replace(t=last_time(plan, end), y=last)
-    outputs = plan.finish(origin, position, end.accepted, recordings)
+    step_state = end.step_state._replace(t=last_time(integrator, end), y=last)
+    outputs = integrator.finish(initial, step_state, end.accepted, recordings)
     return vary_like(floating(outputs), last)
 
 
-def require_fixed_jumps(plan: Plan, parameters: list) -> None:
-    if any(p is times.value for p in parameters for times in plan.breaks.jumps):
+def require_fixed_jumps(integrator: Integrator, parameters: list) -> None:
+    if any(p is times.value for p in parameters for times in integrator.given_tstops.jumps):
         raise ValueError(
             "This adjoint cannot differentiate in `jump_ts`. Use the default adjoint, or if the "
             "jumps do not move, pass them through `jax.lax.stop_gradient`."

@@ -11,22 +11,22 @@ from ..._plumbing import integer_field, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...errors.raising import guard
-from ...system.system import ByEntry
+from ...system.system import EntryForm
 from ..loop.loop import until_done
-from ..loop.state import Position, Progress
+from ..loop.state import LoopState, StepState
 from ..output.buffers import write
 from ..output.recorders import Recording, StepRecorder
-from ..setup.integrator import Origin, Outputs, Plan
-from .base import AbstractSweepingAdjoint, PlanOf, floating
+from ..setup.integrator import InitialState, Integrator, Outputs
+from .base import AbstractSweepingAdjoint, IntegratorOf, floating
 from .checkpoints import Checkpoint, Tape, share_out
-from .replay import advance_by, script_of
-from .reverse_sweep import Cotangents, Route, reverse
+from .replay import advance_by, step_log_of
+from .reverse_sweep import Cotangents, ReverseSweep, reverse
 
 Tree = TypeVar("Tree")
 
 _UNSOLVED = (
     "The solve succeeded, but its derivative is NaN. With GMRES, that may not have converged for "
-    "it: give it a `preconditioner`, raise its `restart`, or shorten the steps with `dtmax`. With "
+    "it: give it a `preconditioner`, raise its `reinit`, or shorten the steps with `dtmax`. With "
     "`jac_sparsity`, the pattern may lack an entry. Or the field's own derivative is not finite."
 )
 
@@ -42,84 +42,101 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     def _budget(self) -> int | None:
         return None
 
-    def record(self, plan: Plan) -> tuple[Outputs, Progress, _Record]:
-        return self._record(plan, None)
+    def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Record]:
+        return self._record(integrator, None)
 
-    def record_again(self, plan: Plan, tape: _Record) -> tuple[Progress, _Record]:
-        return self._record(plan, script_of(plan.problem, tape.recordings))[1:]
+    def record_again(self, integrator: Integrator, tape: _Record) -> tuple[LoopState, _Record]:
+        return self._record(integrator, step_log_of(integrator.problem, tape.recordings))[1:]
 
-    def _record(self, plan: Plan, script: Recording | None) -> tuple[Outputs, Progress, _Record]:
-        problem, origin = plan.problem, plan.origin()
-        progress, recordings = plan.begin(origin)
-        first = Checkpoint.of(progress, progress.length)
+    def _record(
+        self, integrator: Integrator, step_log: Recording | None
+    ) -> tuple[Outputs, LoopState, _Record]:
+        problem, initial = integrator.problem, integrator.initial()
+        loop_state, recordings = integrator.begin(initial)
+        first = Checkpoint.of(loop_state, loop_state.h_abs)
         tape = Tape(first.slots(share_out(self._budget, first, problem.max_steps)[0]), jnp.int32(1))
         # What is saved step by step ties a replay to the very same steps.
         is_tied = any(isinstance(recorder, StepRecorder) for recorder in problem.recorders)
-        lengths = jnp.zeros(problem.max_steps + 1, first.length.dtype) if is_tied else None
+        lengths = jnp.zeros(problem.max_steps + 1, first.h_abs.dtype) if is_tied else None
 
-        def turn(before: Progress, record: _Record) -> tuple[Progress, _Record]:
+        def turn(before: LoopState, record: _Record) -> tuple[LoopState, _Record]:
             tape, lengths, recordings = record
-            after, recordings, length = advance_by(script, problem, before, recordings)
+            after, recordings, h_abs = advance_by(step_log, problem, before, recordings)
             accepted = after.accepted > before.accepted
-            tape = tape.offer(Checkpoint.of(before, length), accepted)
+            tape = tape.offer(Checkpoint.of(before, h_abs), accepted)
             if lengths is not None:
-                lengths = write(lengths, before.accepted, length, accepted)
+                lengths = write(lengths, before.accepted, h_abs, accepted)
             return after, _Record(tape, lengths, recordings)
 
         blank = _Record(tape, lengths, recordings)
-        end, record = until_done(problem, turn, progress, blank, plan.meter)
-        return plan.finish(origin, end.position, end.accepted, record.recordings), end, record
+        end, record = until_done(problem, turn, loop_state, blank, integrator.meter)
+        return (
+            integrator.finish(initial, end.step_state, end.accepted, record.recordings),
+            end,
+            record,
+        )
 
-    def push(
-        self, plan_of: PlanOf, parameters: Leaves, end: Progress, tape: _Record, tangents: Leaves
+    def jvp(
+        self,
+        integrator_of: IntegratorOf,
+        parameters: Leaves,
+        end: LoopState,
+        tape: _Record,
+        tangents: Leaves,
     ) -> Outputs:
         # Forward mode keeps no checkpoints. A rejected step is dropped by selection.
-        script = script_of(plan_of(parameters).problem, tape.recordings)
+        step_log = step_log_of(integrator_of(parameters).problem, tape.recordings)
 
         def outputs(parameters: Leaves) -> tuple[Outputs, Array]:
-            plan = plan_of(parameters)
-            origin, problem = plan.origin(), plan.problem
+            integrator = integrator_of(parameters)
+            initial, problem = integrator.initial(), integrator.problem
             last, recordings = until_done(
                 problem,
-                lambda *both: advance_by(script, problem, *both)[:2],
-                *plan.begin(origin),
+                lambda *both: advance_by(step_log, problem, *both)[:2],
+                *integrator.begin(initial),
                 None,
             )
-            saved = plan.finish(origin, last.position, last.accepted, recordings)
+            saved = integrator.finish(initial, last.step_state, last.accepted, recordings)
             return floating(saved), last.accepted
 
         _, changes, accepted = jax.jvp(outputs, (parameters,), (tangents,), has_aux=True)
-        if script is not None:  # as with a replay that was lost
+        if step_log is not None:  # as with a replay that was lost
             is_same = accepted == end.accepted
             changes = jax.tree.map(lambda d: jnp.where(is_same, d, jnp.nan), changes)
-        return _unless_unsolved(changes, tangents, plan_of(parameters), end)
+        return _unless_unsolved(changes, tangents, integrator_of(parameters), end)
 
-    def pull(
+    def vjp(
         self,
-        plan_of: PlanOf,
+        integrator_of: IntegratorOf,
         parameters: Leaves,
-        end: Progress,
+        end: LoopState,
         tape: _Record,
         cotangents: Outputs,
         needed: Array,
     ) -> Leaves:
-        def beginning(parameters: Leaves) -> tuple[Origin, Origin]:
-            origin = vary_like(plan_of(parameters).origin(), end)
-            return floating(origin), origin
+        def beginning(parameters: Leaves) -> tuple[InitialState, InitialState]:
+            initial = vary_like(integrator_of(parameters).initial(), end)
+            return floating(initial), initial
 
-        def ending(parameters: Leaves, origin: Origin, last: Position, recordings: list) -> Outputs:
-            return floating(plan_of(parameters).finish(origin, last, end.accepted, recordings))
+        def ending(
+            parameters: Leaves, initial: InitialState, last: StepState, recordings: list
+        ) -> Outputs:
+            return floating(
+                integrator_of(parameters).finish(initial, last, end.accepted, recordings)
+            )
 
-        _, through_beginning, origin = jax.vjp(beginning, parameters, has_aux=True)
+        _, through_beginning, initial = jax.vjp(beginning, parameters, has_aux=True)
         _, through_ending = eqx.filter_vjp(
-            ending, parameters, origin, end.position, tape.recordings
+            ending, parameters, initial, end.step_state, tape.recordings
         )
-        direct, origin_bar, position_bar, recordings_bar = through_ending(cotangents)
+        direct, initial_bar, state_bar, recordings_bar = through_ending(cotangents)
 
-        example = Checkpoint.of(end, end.length)
-        _, replay_slots = share_out(self._budget, example, plan_of(parameters).problem.max_steps)
-        route = Route(
-            problem_of=lambda parameters: plan_of(parameters).problem,
+        example = Checkpoint.of(end, end.h_abs)
+        _, replay_slots = share_out(
+            self._budget, example, integrator_of(parameters).problem.max_steps
+        )
+        sweep = ReverseSweep(
+            problem_of=lambda parameters: integrator_of(parameters).problem,
             parameters=parameters,
             tape=tape.tape,
             lengths=tape.lengths,
@@ -127,16 +144,18 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
             entry_cotangents=[recording.entries for recording in recordings_bar],
         )
         counts = [recording.filled for recording in tape.recordings]
-        first = reverse(route, end, counts, Cotangents(direct, position_bar), needed)
-        position_bar = jax.tree.map(jnp.add, origin_bar.position, first.position)
-        (at_start,) = through_beginning(origin_bar._replace(position=position_bar))
+        first = reverse(sweep, end, counts, Cotangents(direct, state_bar), needed)
+        state_bar = jax.tree.map(jnp.add, initial_bar.step_state, first.step_state)
+        (at_start,) = through_beginning(initial_bar._replace(step_state=state_bar))
         results = list(map(jnp.add, first.parameters, at_start))
-        return _unless_unsolved(results, cotangents, plan_of(parameters), end)
+        return _unless_unsolved(results, cotangents, integrator_of(parameters), end)
 
 
-def _unless_unsolved(derivatives: Tree, given: Any, plan: Plan, end: Progress) -> Tree:
+def _unless_unsolved(derivatives: Tree, given: Any, integrator: Integrator, end: LoopState) -> Tree:
     """A large system's derivative takes linear solves of its own, and is NaN if they fail."""
-    if not plan.throw or isinstance(plan.setting.system.implicit.algebra, ByEntry | None):
+    if not integrator.throw or isinstance(
+        integrator.setting.system.implicit.jacobian_form, EntryForm | None
+    ):
         return derivatives
 
     def has_nan(tree: Any) -> Array:

@@ -10,12 +10,12 @@ from jax import Array, lax
 from ..._plumbing import implicit_in
 from ...errors import causes
 from ...errors.raising import guard
-from ...linalg.systems.stepping import magnitude_times
-from ...system.conservation_laws import Laws
-from ...system.steady_state import Rest, dense
+from ...linalg.systems.stepping import abs_matvec
+from ...system.conservation_laws import ConservationLaws
+from ...system.steady_state import SteadyStateEquations, dense
 from ...system.system import System
-from ..loop.state import Progress
-from ..setup.integrator import Outputs, Plan
+from ..loop.state import LoopState
+from ..setup.integrator import Integrator, Outputs
 from .base import AbstractAdjoint
 
 # The last state is at rest if Newton would move it by less than this share of the state's size.
@@ -46,53 +46,61 @@ class ImplicitAdjoint(AbstractAdjoint):
     def __init__(self, linear_solver: Any = None, tags: Any = frozenset()):
         pass
 
-    def check(self, plan: Plan) -> None:
-        if plan.dense or any(s.t0 or s.every or s.requested is not None for s in plan.savings):
+    def check(self, integrator: Integrator) -> None:
+        if integrator.dense or any(
+            s.t0 or s.every or s.requested is not None for s in integrator.savings
+        ):
             raise ValueError(
                 "`ImplicitAdjoint` serves the last state alone: use `SaveAt(t1=True)`."
             )
 
-    def execute(self, plan: Plan) -> tuple[Outputs, Progress]:
-        self.check(plan)
-        arrays = jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, Array) else x, plan)
-        origin = arrays.origin()
-        end, recordings = arrays.run(origin)
-        last = end.position._replace(y=_at_rest(plan, end))
-        plan = dataclasses.replace(arrays, savings=plan.savings)
-        return plan.finish(origin, last, end.accepted, recordings), end
+    def execute(self, integrator: Integrator) -> tuple[Outputs, LoopState]:
+        self.check(integrator)
+        arrays = jax.tree.map(
+            lambda x: lax.stop_gradient(x) if isinstance(x, Array) else x, integrator
+        )
+        initial = arrays.initial()
+        end, recordings = arrays.run(initial)
+        last = end.step_state._replace(y=_at_rest(integrator, end))
+        integrator = dataclasses.replace(arrays, savings=integrator.savings)
+        return integrator.finish(initial, last, end.accepted, recordings), end
 
 
-def _at_rest(plan: Plan, end: Progress) -> Array:
+def _at_rest(integrator: Integrator, end: LoopState) -> Array:
     def tangent(inputs: tuple, y: Array, change: tuple) -> Array:
         # All of this is traced only if the solve is differentiated.
         system, y0, ts, succeeded = inputs
 
         def state(system: System, y0: Array) -> tuple[Array, Array]:
-            rest = Rest(dense(system), ts[-1], y0, Laws.of(dense(system), ts, y))
+            rest = SteadyStateEquations(
+                dense(system), ts[-1], y0, ConservationLaws.of(dense(system), ts, y)
+            )
             fault = jnp.where(succeeded, _fault(*lax.stop_gradient((rest, y)), has_effects), 0)
-            return rest.known_to_be(y, ~succeeded | (fault != 0)), fault
+            return rest.with_implicit_derivative(y, ~succeeded | (fault != 0)), fault
 
         _, moved, fault = jax.jvp(state, (system, y0), change[:2], has_aux=True)
         return moved * guard(jnp.ones((), y.dtype), fault, _MESSAGES) if throw else moved
 
-    setting, throw = plan.setting, plan.throw
-    has_effects = plan.problem.conditions is not None and plan.problem.conditions.has_effects
-    t0, t1 = lax.stop_gradient(setting.interval.start.value), end.position.t.value
+    setting, throw = integrator.setting, integrator.throw
+    has_effects = (
+        integrator.problem.conditions is not None and integrator.problem.conditions.has_effects
+    )
+    t0, t1 = lax.stop_gradient(setting.interval.start.value), end.step_state.t.value
     inputs = (
         setting.system,
         setting.y0,
         jnp.stack([t0, t0 + _EARLY * (t1 - t0), t1]),
         end.status == causes.NONE,
     )
-    return implicit_in(tangent, inputs, end.position.y)
+    return implicit_in(tangent, inputs, end.step_state.y)
 
 
-def _fault(rest: Rest, y: Array, has_effects: bool) -> Array:
+def _fault(rest: SteadyStateEquations, y: Array, has_effects: bool) -> Array:
     correction, is_regular = rest.correction(y)
     size = jnp.max(jnp.maximum(jnp.abs(rest.origin), jnp.abs(y)))
     is_far = jnp.max(jnp.abs(correction)) > _NEAR_REST * size
     fault = jnp.where(is_far, _NOT_AT_REST, jnp.where(is_regular, 0, _NOT_ISOLATED))
     # The sums must have held all the way.
-    rounding = jnp.finfo(y.dtype).eps ** 0.5 * magnitude_times(rest.sums, jnp.full_like(y, size))
+    rounding = jnp.finfo(y.dtype).eps ** 0.5 * abs_matvec(rest.sums, jnp.full_like(y, size))
     has_moved = has_effects | (jnp.abs(rest.residual(y)) > rounding)
     return jnp.where(jnp.any(rest.laws.replaces & has_moved), _NOT_ISOLATED, fault)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..common.time import Time
-from ..output.dense import piece_at
-from ..output.recorders import Pieces, Recorder, Recording
+from ..output.dense import segment_at
+from ..output.recorders import Recorder, Recording, SegmentRecorder
 from ..setup.arguments import NO_STEP_LIMIT
-from ..setup.integrator import Plan
+from ..setup.integrator import Integrator
 from .adjoint_ode import AbstractBackwardAdjoint
 
 
@@ -22,29 +22,33 @@ class InterpolatingAdjoint(AbstractBackwardAdjoint):
 
     _retraces = False
 
-    def check(self, plan: Plan) -> None:
-        super().check(plan)
-        if plan.problem.max_steps == NO_STEP_LIMIT:
+    def check(self, integrator: Integrator) -> None:
+        super().check(integrator)
+        if integrator.problem.max_steps == NO_STEP_LIMIT:
             raise ValueError("`InterpolatingAdjoint` keeps every step, so give it a `max_steps`.")
 
-    def _recorders(self, plan: Plan) -> list[Recorder]:
-        return [Pieces(plan.problem.max_steps, 1)]
+    def _recorders(self, integrator: Integrator) -> list[Recorder]:
+        return [SegmentRecorder(integrator.problem.max_steps, 1)]
 
     def _saved(
-        self, plan: Plan, own: list[Recording], which: int, times: Time
+        self, integrator: Integrator, own: list[Recording], which: int, times: Time
     ) -> tuple[Array, Array]:
-        (count, pieces), interval = own[0], plan.setting.interval
+        (count, segments), interval = own[0], integrator.setting.interval
 
         def at(time: Time) -> tuple[Array, Array]:
-            piece = piece_at(pieces, count, interval, time)
-            return piece.value(time), piece.rate(time)
+            segment = segment_at(segments, count, interval, time)
+            return segment.value(time), segment.rate(time)
 
         return jax.vmap(at)(times)
 
-    def _at_end(self, plan: Plan, own: list[Recording], t: Time, y: Array) -> tuple[Array, Array]:
-        return y[None], self._saved(plan, own, 0, t.at(None))[1]
+    def _at_end(
+        self, integrator: Integrator, own: list[Recording], t: Time, y: Array
+    ) -> tuple[Array, Array]:
+        return y[None], self._saved(integrator, own, 0, t.at(None))[1]
 
-    def _recall(self, plan: Plan, own: list[Recording], t: Array, retraced: Array) -> Array:
-        (count, pieces), time = own[0], Time(t, jnp.zeros_like(t))
-        y = piece_at(pieces, count, plan.setting.interval, time).value(time)
-        return jnp.where(count > 0, y, plan.setting.y0)
+    def _recall(
+        self, integrator: Integrator, own: list[Recording], t: Array, retraced: Array
+    ) -> Array:
+        (count, segments), time = own[0], Time(t, jnp.zeros_like(t))
+        y = segment_at(segments, count, integrator.setting.interval, time).value(time)
+        return jnp.where(count > 0, y, integrator.setting.y0)

@@ -15,16 +15,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import any_member, row, select, this_member, vary_like
+from ..._plumbing import batch_any, batch_mask, row, select, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ..common.time import Time
-from ..controllers.base import Trial, Verdict, WrappedControl
-from ..events.state import Hit
-from ..loop.discontinuities import reach_of, repeat_break
+from ..controllers.base import ControllerWrapper, StepDecision, StepError
+from ..events.state import EventInfo
+from ..loop.discontinuities import replay_discontinuity, save_horizon
 from ..loop.loop import advance
-from ..loop.state import RUNNING, Position, Problem, Progress
-from ..loop.step import take_stride
+from ..loop.state import RUNNING, LoopState, Problem, StepState
+from ..loop.step import try_step
 from ..output.buffers import read, write
 from ..output.recorders import Recorder, Step
 from ..setup.arguments import NO_STEP_LIMIT
@@ -36,7 +36,7 @@ _MOST_DRIFT = 0.05
 _ROUNDING_ULPS = 8
 
 
-class Route(NamedTuple):
+class ReverseSweep(NamedTuple):
     """All that stays fixed during the sweep."""
 
     problem_of: Callable[[Leaves], Problem]
@@ -49,24 +49,24 @@ class Route(NamedTuple):
 
 class Cotangents(NamedTuple):
     parameters: Leaves
-    position: Position
+    step_state: StepState
 
 
 class _Arrival(NamedTuple):
     """What a step must lead to, beside a time."""
 
     grid: Any  # the past times that the next step built on
-    stop: Array | None
-    hit: Hit | None
+    tstop: Array | None
+    info: EventInfo | None
     earlier_events: Array | None  # how many came before that hit
 
     @classmethod
-    def at(cls, problem: Problem, position: Position) -> "_Arrival":
-        grid, watch = problem.solver.grid(position.stepper), position.watch
-        if watch is None:
-            return cls(grid, position.stop, None, None)
-        earlier = watch.events - watch.hit.fired.any().astype(jnp.int32)
-        return cls(grid, position.stop, watch.hit, earlier)
+    def at(cls, problem: Problem, step_state: StepState) -> "_Arrival":
+        grid, event_state = problem.solver.grid(step_state.solver_state), step_state.event_state
+        if event_state is None:
+            return cls(grid, step_state.tstop, None, None)
+        earlier = event_state.events - event_state.info.fired.any().astype(jnp.int32)
+        return cls(grid, step_state.tstop, event_state.info, earlier)
 
 
 class _Cursor(NamedTuple):
@@ -82,49 +82,49 @@ class _Cursor(NamedTuple):
 
 
 def reverse(
-    route: Route, end: Progress, counts: list[Array], cotangents: Cotangents, needed: Array
+    sweep: ReverseSweep, end: LoopState, counts: list[Array], cotangents: Cotangents, needed: Array
 ) -> Cotangents:
     """Carries `cotangents` from the last position to the first. `counts` are the slots filled."""
-    problem = route.problem_of(route.parameters)
+    problem = sweep.problem_of(sweep.parameters)
     cursor = _Cursor(
-        t=end.position.t,
+        t=end.step_state.t,
         number=end.accepted,
-        arrival=_Arrival.at(problem, end.position),
-        on_tape=jnp.where(needed, route.tape.before(end.accepted), -1),
-        stack=Checkpoint.of(end, end.length).slots(route.replay_slots),
+        arrival=_Arrival.at(problem, end.step_state),
+        on_tape=jnp.where(needed, sweep.tape.before(end.accepted), -1),
+        stack=Checkpoint.of(end, end.h_abs).slots(sweep.replay_slots),
         depth=jnp.int32(0),
         lost=jnp.array(False),
     )
 
     def can_step_back(cursor: _Cursor) -> Array:
-        return (cursor.on_tape >= 0) & _leads_to(problem, _latest(route, cursor), cursor)
+        return (cursor.on_tape >= 0) & _leads_to(problem, _latest(sweep, cursor), cursor)
 
     def step_back(carry: tuple) -> tuple:
         cursor, counts, cotangents = carry
-        active = this_member(can_step_back(cursor))
-        checkpoint = _latest(route, cursor)
-        gap = lax.stop_gradient(problem.interval.distance(checkpoint.position.t, cursor.t))
+        active = batch_mask(can_step_back(cursor))
+        checkpoint = _latest(sweep, cursor)
+        gap = lax.stop_gradient(problem.interval.distance(checkpoint.step_state.t, cursor.t))
         counts, earlier = _through_step(
-            route, checkpoint, gap, cursor.arrival, counts, cotangents, active
+            sweep, checkpoint, gap, cursor.arrival, counts, cotangents, active
         )
         return (
-            _popped(route, problem, cursor, checkpoint, active),
+            _popped(sweep, problem, cursor, checkpoint, active),
             counts,
             select(active, earlier, cotangents),
         )
 
     def steps_back(carry: tuple) -> tuple:
-        return lax.while_loop(lambda carry: any_member(can_step_back(carry[0])), step_back, carry)
+        return lax.while_loop(lambda carry: batch_any(can_step_back(carry[0])), step_back, carry)
 
     # The members of a batch replay together and step back together, so none waits long.
     def one_round(carry: tuple) -> tuple:
         cursor, *rest = carry
         stuck = (cursor.on_tape >= 0) & ~can_step_back(cursor)
-        return steps_back((_replay(route, problem, cursor, stuck), *rest))
+        return steps_back((_replay(sweep, problem, cursor, stuck), *rest))
 
-    carry = vary_like((cursor, counts, cotangents), end.position.y)
-    if route.replay_slots:
-        carry = lax.while_loop(lambda carry: any_member(carry[0].on_tape >= 0), one_round, carry)
+    carry = vary_like((cursor, counts, cotangents), end.step_state.y)
+    if sweep.replay_slots:
+        carry = lax.while_loop(lambda carry: batch_any(carry[0].on_tape >= 0), one_round, carry)
     else:
         carry = steps_back(carry)
     cursor, _, cotangents = carry
@@ -132,47 +132,49 @@ def reverse(
     return jax.tree.map(lambda leaf: jnp.where(is_whole, leaf, jnp.nan), cotangents)
 
 
-def _latest(route: Route, cursor: _Cursor) -> Checkpoint:
-    on_tape = route.tape.at(cursor.on_tape)
-    if not route.replay_slots:
+def _latest(sweep: ReverseSweep, cursor: _Cursor) -> Checkpoint:
+    on_tape = sweep.tape.at(cursor.on_tape)
+    if not sweep.replay_slots:
         return on_tape
     return select(cursor.depth > 0, read(cursor.stack, jnp.maximum(cursor.depth - 1, 0)), on_tape)
 
 
 def _leads_to(problem: Problem, checkpoint: Checkpoint, cursor: _Cursor) -> Array:
     """Whether the step from `checkpoint` is the one that ends at the cursor."""
-    gap = problem.interval.distance(checkpoint.position.t, cursor.t)
+    gap = problem.interval.distance(checkpoint.step_state.t, cursor.t)
     eps = jnp.finfo(gap.dtype).eps
-    rounding = _ROUNDING_ULPS * eps * (checkpoint.length + eps * jnp.abs(cursor.t.value))
+    rounding = _ROUNDING_ULPS * eps * (checkpoint.h_abs + eps * jnp.abs(cursor.t.value))
     is_next = checkpoint.number >= cursor.number - 1
-    drift = jnp.where(is_next, _MOST_DRIFT * checkpoint.length + rounding, 0)
-    return (gap <= checkpoint.length + drift) & _follows_same_breaks(checkpoint, cursor, gap)
+    drift = jnp.where(is_next, _MOST_DRIFT * checkpoint.h_abs + rounding, 0)
+    return (gap <= checkpoint.h_abs + drift) & _follows_same_events(checkpoint, cursor, gap)
 
 
-def _follows_same_breaks(checkpoint: Checkpoint, cursor: _Cursor, gap: Array) -> Array | bool:
+def _follows_same_events(checkpoint: Checkpoint, cursor: _Cursor, gap: Array) -> Array | bool:
     """Whether no event lies between the two, but for the one at the cursor."""
-    position, (_, stop, hit, earlier_events) = checkpoint.position, cursor.arrival
-    if position.watch is None or hit is None:
+    step_state, (_, tstop, info, earlier_events) = checkpoint.step_state, cursor.arrival
+    if step_state.event_state is None or info is None:
         return True
-    is_same = (position.watch.events == earlier_events) & (gap >= 0)
-    return is_same if stop is None else is_same & (~hit.is_cut | (position.stop == stop))
+    is_same = (step_state.event_state.events == earlier_events) & (gap >= 0)
+    return (
+        is_same if tstop is None else is_same & (~info.is_truncated | (step_state.tstop == tstop))
+    )
 
 
 def _popped(
-    route: Route, problem: Problem, cursor: _Cursor, checkpoint: Checkpoint, active: Array
+    sweep: ReverseSweep, problem: Problem, cursor: _Cursor, checkpoint: Checkpoint, active: Array
 ) -> _Cursor:
     from_stack = cursor.depth > 0
     return cursor._replace(
-        t=select(active, checkpoint.position.t, cursor.t),
+        t=select(active, checkpoint.step_state.t, cursor.t),
         number=jnp.where(active, checkpoint.number, cursor.number),
-        arrival=select(active, _Arrival.at(problem, checkpoint.position), cursor.arrival),
-        on_tape=jnp.where(active & ~from_stack, route.tape.before(cursor.on_tape), cursor.on_tape),
+        arrival=select(active, _Arrival.at(problem, checkpoint.step_state), cursor.arrival),
+        on_tape=jnp.where(active & ~from_stack, sweep.tape.before(cursor.on_tape), cursor.on_tape),
         depth=cursor.depth - (active & from_stack).astype(jnp.int32),
     )
 
 
 def _through_step(
-    route: Route,
+    sweep: ReverseSweep,
     checkpoint: Checkpoint,
     gap: Array,
     arrival: _Arrival,
@@ -181,33 +183,35 @@ def _through_step(
     active: Array,
 ) -> tuple[list[Array], Cotangents]:
     """The cotangents before one step, from those after it and those of what it saved."""
-    fixed, hit, theta, length = route.problem_of(route.parameters), arrival.hit, None, gap
-    if hit is not None:
-        length = jnp.where(hit.is_cut, checkpoint.length, gap)
-        theta = gap / length
-    checkpoint, recorders = checkpoint._replace(length=length), fixed.recorders
-    reach = reach_of(fixed, checkpoint.position, checkpoint.number, jnp.array(False))
+    fixed, info, theta, h_abs = sweep.problem_of(sweep.parameters), arrival.info, None, gap
+    if info is not None:
+        h_abs = jnp.where(info.is_truncated, checkpoint.h_abs, gap)
+        theta = gap / h_abs
+    checkpoint, recorders = checkpoint._replace(h_abs=h_abs), fixed.recorders
+    horizon = save_horizon(fixed, checkpoint.step_state, checkpoint.number, jnp.array(False))
     # Saves at the very start belong to the first step.
     never = Time(-fixed.interval.direction * jnp.inf, jnp.zeros_like(gap))
-    reach = reach._replace(t=select(checkpoint.number > 0, reach.t, never))
+    horizon = horizon._replace(t=select(checkpoint.number > 0, horizon.t, never))
 
     def is_from_this_step(recorder: Recorder, count: Array) -> Array:
         """Whether the last of `count` slots was filled in this step."""
-        return active & (count > 0) & ~recorder.reaches(jnp.maximum(count - 1, 0), reach)
+        return active & (count > 0) & ~recorder.reaches(jnp.maximum(count - 1, 0), horizon)
 
-    def stride(parameters: Leaves, position: Position) -> tuple[tuple[Position, Step], Step]:
+    def trial(parameters: Leaves, step_state: StepState) -> tuple[tuple[StepState, Step], Step]:
         wishes = [is_from_this_step(r, n) for r, n in zip(recorders, counts) if r.interpolates]
-        progress = checkpoint._replace(position=position).resumed()
-        problem = route.problem_of(parameters)
-        taken = take_stride(problem, progress, active, lambda _: wishes)
-        if problem.has_breaks:
-            taken = repeat_break(problem, position, taken, hit, theta)
-        stepper = problem.solver.regridded(taken.there.stepper, arrival.grid)
-        there, step = vary_like((taken.there._replace(stepper=stepper), taken.step), position)
-        return floating((there, step)), step
+        loop_state = checkpoint._replace(step_state=step_state).resumed()
+        problem = sweep.problem_of(parameters)
+        taken = try_step(problem, loop_state, active, lambda _: wishes)
+        if problem.has_discontinuities:
+            taken = replay_discontinuity(problem, step_state, taken, info, theta)
+        solver_state = problem.solver.reinterpolated(taken.candidate.solver_state, arrival.grid)
+        candidate, step = vary_like(
+            (taken.candidate._replace(solver_state=solver_state), taken.step), step_state
+        )
+        return floating((candidate, step)), step
 
-    _, through_stride, step = eqx.filter_vjp(
-        stride, route.parameters, checkpoint.position, has_aux=True
+    _, through_trial, step = eqx.filter_vjp(
+        trial, sweep.parameters, checkpoint.step_state, has_aux=True
     )
     sums = (later.parameters, vary_like(jax.tree.map(jnp.zeros_like, floating(step)), checkpoint))
     remaining = []
@@ -217,65 +221,70 @@ def _through_step(
             return is_from_this_step(recorder, count)
 
         if recorder.has_derivatives:
-            count, sums = _through_entries(route, which, step, is_due, count, sums)
+            count, sums = _through_entries(sweep, which, step, is_due, count, sums)
         remaining.append(count)
-    parameters, position = through_stride((later.position, sums[1]))
-    return remaining, Cotangents(list(map(jnp.add, sums[0], parameters)), position)
+    parameters, step_state = through_trial((later.step_state, sums[1]))
+    return remaining, Cotangents(list(map(jnp.add, sums[0], parameters)), step_state)
 
 
 def _through_entries(
-    route: Route, which: int, step: Step, is_due: Callable, count: Array, sums: tuple[Leaves, Step]
+    sweep: ReverseSweep,
+    which: int,
+    step: Step,
+    is_due: Callable,
+    count: Array,
+    sums: tuple[Leaves, Step],
 ) -> tuple[Array, tuple[Leaves, Step]]:
     """Adds to `sums` the cotangents that come from the slots which one step filled."""
 
     def through_one(carry: tuple[Array, Any]) -> tuple[Array, Any]:
         count, sums = carry
-        due, slot = this_member(is_due(count)), jnp.maximum(count - 1, 0)
+        due, slot = batch_mask(is_due(count)), jnp.maximum(count - 1, 0)
 
         def entry(parameters: Leaves, step: Step) -> PyTree:
-            recorder = route.problem_of(parameters).recorders[which]
+            recorder = sweep.problem_of(parameters).recorders[which]
             return vary_like(floating(recorder.entry(slot, step)), step)
 
-        _, through_entry = eqx.filter_vjp(entry, route.parameters, step)
+        _, through_entry = eqx.filter_vjp(entry, sweep.parameters, step)
         added = jax.tree.map(
-            jnp.add, sums, through_entry(read(route.entry_cotangents[which], slot))
+            jnp.add, sums, through_entry(read(sweep.entry_cotangents[which], slot))
         )
         return count - due.astype(count.dtype), select(due, added, sums)
 
-    return lax.while_loop(lambda carry: any_member(is_due(carry[0])), through_one, (count, sums))
+    return lax.while_loop(lambda carry: batch_any(is_due(carry[0])), through_one, (count, sums))
 
 
-def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _Cursor:
+def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array) -> _Cursor:
     """Steps from the latest checkpoint to the cursor, stacking checkpoints on the way."""
     # Stops and events tie the steps to the solve's own end. One that passes the cursor serves too.
-    end = problem.interval.end if problem.has_breaks else cursor.t
+    end = problem.interval.end if problem.has_discontinuities else cursor.t
     problem = dataclasses.replace(
         problem,
-        control=problem.control if route.lengths is None else _Accepting(problem.control),
+        controller=problem.controller if sweep.lengths is None else _Accepting(problem.controller),
         interval=dataclasses.replace(problem.interval, end=end),
         recorders=[],
         max_steps=min(2 * problem.max_steps, NO_STEP_LIMIT),
     )
-    planned_slots = route.replay_slots - 1  # one is kept for the step that ends at the cursor
+    planned_slots = sweep.replay_slots - 1  # one is kept for the step that ends at the cursor
 
     def next_to_keep(index: Array, depth: Array) -> Array:
         free = jnp.maximum(planned_slots - depth, 0)
         return index + steps_to_next_checkpoint(cursor.number - 1 - index, free, planned_slots)
 
-    def turn(carry: tuple[Progress, Array, _Cursor]) -> tuple[Progress, Array, _Cursor]:
+    def turn(carry: tuple[LoopState, Array, _Cursor]) -> tuple[LoopState, Array, _Cursor]:
         before, keep_at, cursor = carry
-        if route.lengths is not None:
-            before = before._replace(length=row(route.lengths, before.accepted))
-        after, _, length = advance(problem, before, [])
-        checkpoint = Checkpoint.of(before, length)
+        if sweep.lengths is not None:
+            before = before._replace(h_abs=row(sweep.lengths, before.accepted))
+        after, _, h_abs = advance(problem, before, [])
+        checkpoint = Checkpoint.of(before, h_abs)
         accepted = after.accepted > before.accepted
-        watch, earlier_events = after.position.watch, cursor.arrival.earlier_events
-        if watch is not None and earlier_events is not None:
+        event_state, earlier_events = after.step_state.event_state, cursor.arrival.earlier_events
+        if event_state is not None and earlier_events is not None:
             # One event more must be the cursor's, found a little early.
-            gap = lax.stop_gradient(problem.interval.distance(before.position.t, cursor.t))
-            is_beyond = watch.events > earlier_events
+            gap = lax.stop_gradient(problem.interval.distance(before.step_state.t, cursor.t))
+            is_beyond = event_state.events > earlier_events
             checkpoint = checkpoint._replace(
-                length=jnp.where(is_beyond, jnp.maximum(length, gap), length)
+                h_abs=jnp.where(is_beyond, jnp.maximum(h_abs, gap), h_abs)
             )
         arrived = accepted & _leads_to(problem, checkpoint, cursor)
         keep = arrived | (
@@ -291,14 +300,16 @@ def _replay(route: Route, problem: Problem, cursor: _Cursor, stuck: Array) -> _C
         keep_at = jnp.where(keep, next_to_keep(checkpoint.number, cursor.depth), keep_at)
         return after._replace(status=jnp.where(arrived, causes.NONE, after.status)), keep_at, cursor
 
-    latest = _latest(route, cursor)
-    progress = latest.resumed()._replace(status=jnp.where(stuck, RUNNING, causes.NONE))
-    start = vary_like((progress, next_to_keep(latest.number, cursor.depth), cursor), cursor)
-    return lax.while_loop(lambda carry: any_member(carry[0].status == RUNNING), turn, start)[2]
+    latest = _latest(sweep, cursor)
+    loop_state = latest.resumed()._replace(status=jnp.where(stuck, RUNNING, causes.NONE))
+    start = vary_like((loop_state, next_to_keep(latest.number, cursor.depth), cursor), cursor)
+    return lax.while_loop(lambda carry: batch_any(carry[0].status == RUNNING), turn, start)[2]
 
 
-class _Accepting(WrappedControl):
+class _Accepting(ControllerWrapper):
     """A control for steps that are known to have passed."""
 
-    def judge(self, trial: Trial, state: Any) -> Verdict:
-        return self.control.judge(trial, state)._replace(accept=trial.usable, cause=causes.NONE)
+    def adapt_step_size(self, step_error: StepError, state: Any) -> StepDecision:
+        return self.controller.adapt_step_size(step_error, state)._replace(
+            accept=step_error.usable, cause=causes.NONE
+        )

@@ -14,12 +14,12 @@ from ..._plumbing import vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...system.layout import Layout
-from ..loop.state import Progress
-from ..setup.integrator import Outputs, Plan
-from .base import AbstractSweepingAdjoint, PlanOf
+from ..loop.state import LoopState
+from ..setup.integrator import Integrator, Outputs
+from .base import AbstractSweepingAdjoint, IntegratorOf
 from .continuous import (
     Method,
-    cascade_of,
+    block_form_of,
     last_time,
     outputs_from,
     require_fixed_jumps,
@@ -34,74 +34,84 @@ from .continuous import (
 class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
     """An adjoint whose forward mode solves the sensitivity equation."""
 
-    def check(self, plan: Plan) -> None:
-        if plan.problem.conditions is not None:
+    def check(self, integrator: Integrator) -> None:
+        if integrator.problem.conditions is not None:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot follow an `event`. Use the default "
                 "adjoint, or for a steady state `ImplicitAdjoint()`."
             )
-        if plan.setting.solver.innermost.takes_pair_of_terms:
+        if integrator.setting.solver.innermost.takes_pair_of_terms:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot use `SemiImplicitEuler`. Use the "
                 "default adjoint, which is exact for fixed steps."
             )
-        if len(save_times(plan)) != len(plan.problem.recorders):
+        if len(save_times(integrator)) != len(integrator.problem.recorders):
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` takes its own steps, so it cannot "
                 "differentiate `steps` or `dense` output. Save at `ts`, or use the default adjoint."
             )
-        if plan.setting.system.mass is not None and plan.setting.system.algebra is not None:
+        if (
+            integrator.setting.system.mass is not None
+            and integrator.setting.system.jacobian_form is not None
+        ):
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` takes a `mass_matrix` only with a dense "
                 "Jacobian. With `jac_sparsity` or GMRES, use the default adjoint."
             )
-        if plan.setting.system.nonnegative is not None:
+        if integrator.setting.system.nonnegative is not None:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot see a component come to rest at zero, "
                 "so it cannot be combined with `nonnegative`. Use the default adjoint."
             )
 
-    def push(
-        self, plan_of: PlanOf, parameters: Leaves, end: Progress, tape: Any, tangents: Leaves
+    def jvp(
+        self,
+        integrator_of: IntegratorOf,
+        parameters: Leaves,
+        end: LoopState,
+        tape: Any,
+        tangents: Leaves,
     ) -> Outputs:
-        plan = plan_of(parameters)
-        require_fixed_jumps(plan, parameters)
+        integrator = integrator_of(parameters)
+        require_fixed_jumps(integrator, parameters)
         # The tolerances are meant for the state, so the change must be of a like size.
         sizes = [
             jnp.max(jnp.abs(d) / typical_size(p), initial=0) for p, d in zip(parameters, tangents)
         ]
         size = lax.stop_gradient(
-            jnp.max(jnp.stack([s.astype(plan.setting.y0.dtype) for s in sizes]))
+            jnp.max(jnp.stack([s.astype(integrator.setting.y0.dtype) for s in sizes]))
         )
         size = jnp.where(size > 0, size, 1)
         change = [d / size.astype(d.dtype) for d in tangents]
 
         def field(t: Array, y: Array, s: Array) -> tuple[Array, Array]:
             def slope(parameters: Leaves, y: Array) -> Array:
-                return plan_of(parameters).setting.system.field(t, y)
+                return integrator_of(parameters).setting.system.field(t, y)
 
             return jax.jvp(slope, (parameters, y), (change, s))
 
-        (y0, _), (dy0, dt0) = jax.jvp(lambda p: start_of(plan_of(p)), (parameters,), (change,))
-        start = (y0, dy0 - dt0 * plan.origin().slope)
-        method, mass = Method.like(plan), None
-        if (given := plan.setting.system.mass) is not None:  # P s' + dP y' = f_y s + f_p dp
+        (y0, _), (dy0, dt0) = jax.jvp(
+            lambda p: start_of(integrator_of(p)), (parameters,), (change,)
+        )
+        start = (y0, dy0 - dt0 * integrator.initial().slope)
+        method, mass = Method.like(integrator), None
+        if (given := integrator.setting.system.mass) is not None:  # P s' + dP y' = f_y s + f_p dp
             own, moved = jax.jvp(
-                lambda p: plan_of(p).setting.system.projector, (parameters,), (change,)
+                lambda p: integrator_of(p).setting.system.reduced_mass, (parameters,), (change,)
             )
             moved = jnp.where(given.is_algebraic[:, None], 0, moved)  # the rank stays
             mass = jnp.block([[own, jnp.zeros_like(own)], [moved, own]])
-        if (tolerances := method.tolerances(plan)) is not None:
+        if (tolerances := method.tolerances(integrator)) is not None:
             method = method.with_tolerances(*((each, each) for each in tolerances))
-        interval, succeeded = plan.setting.interval, end.status == causes.NONE
+        interval, succeeded = integrator.setting.interval, end.status == causes.NONE
         counts = [
-            jnp.sum(interval.distance(recorder.times, end.position.t) >= 0, dtype=jnp.int32)
-            for recorder in save_times(plan)
+            jnp.sum(interval.distance(recorder.times, end.step_state.t) >= 0, dtype=jnp.int32)
+            for recorder in save_times(integrator)
         ]
 
         def outputs(parameters: Leaves, amount: Array) -> tuple[Outputs, Array]:
             """Linear in `amount` of the change; in the times, the interpolant is differentiated."""
-            moved = plan_of(parameters)
+            moved = integrator_of(parameters)
             t1, times = last_time(moved, end), times_reached(moved, end, counts)
             saved, last, status = method.solve(
                 field,
@@ -112,7 +122,7 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
                 interval.eps,
                 None,
                 mass,
-                cascade_of(plan, (False, False)),
+                block_form_of(integrator, (False, False)),
             )
             last = unless_failed(last, status, throw=False)
             *states, last = (y + amount * s for y, s in (*saved, last))
@@ -121,7 +131,7 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
         zero = vary_like(jnp.zeros_like(size), size)
         _, changes, status = jax.jvp(outputs, (parameters, zero), (tangents, size), has_aux=True)
         # A solve that failed itself keeps the derivatives of what it saved on the way.
-        return unless_failed(changes, jnp.where(succeeded, status, causes.NONE), plan.throw)
+        return unless_failed(changes, jnp.where(succeeded, status, causes.NONE), integrator.throw)
 
 
 class ForwardSensitivity(AbstractContinuousAdjoint):
@@ -131,14 +141,14 @@ class ForwardSensitivity(AbstractContinuousAdjoint):
     stiff problems are served. Reverse mode takes one direction for each number differentiated.
     """
 
-    def record(self, plan: Plan) -> tuple[Outputs, Progress, None]:
-        return *plan.execute(), None
+    def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, None]:
+        return *integrator.execute(), None
 
-    def pull(
+    def vjp(
         self,
-        plan_of: PlanOf,
+        integrator_of: IntegratorOf,
         parameters: Leaves,
-        end: Progress,
+        end: LoopState,
         tape: Any,
         cotangents: Outputs,
         needed: Array,
@@ -146,7 +156,7 @@ class ForwardSensitivity(AbstractContinuousAdjoint):
         layout = Layout.of(parameters)
 
         def entry(direction: Array) -> Array:
-            changes = self.push(plan_of, parameters, end, tape, layout.unflatten(direction))
+            changes = self.jvp(integrator_of, parameters, end, tape, layout.unflatten(direction))
             pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(changes))
             terms = [jnp.sum(jnp.where(c != 0, c * d, 0)).real for c, d in pairs]
             return jnp.sum(jnp.stack([term.astype(layout.dtype) for term in terms]))

@@ -8,78 +8,84 @@ from jaxtyping import PyTree
 
 from ..._plumbing import row
 from ..common.time import Interval, Time
-from ..controllers.base import Setting, Trial, Verdict, WrappedControl
-from ..output.recorders import Reach, Recorder, Recording, Step
+from ..controllers.base import ControllerWrapper, Setting, StepDecision, StepError
+from ..output.recorders import Recorder, Recording, SaveHorizon, Step
 from .checkpoints import Tape
 
-_MARKS = 255
+_HINTS = 255
 
 
-class _Mark(NamedTuple):
+class _Hint(NamedTuple):
     t: Time
     number: Array
 
 
-class Trail(NamedTuple):
+class StepHints(NamedTuple):
     peak: Array  # the largest size of each component
-    marks: Tape  # where evenly many steps began
+    hint_times: Tape  # where evenly many steps began
 
     def ahead_of(self, t: Time, interval: Interval) -> Array:
         """How far back from `t` each mark lies, nearest first; inf for those that do not."""
-        marks = self.marks.checkpoints
-        distances = interval.distance(marks.t, t)[:-1]
-        is_ahead = (marks.number[:-1] >= 0) & (distances > 0)
+        hint_times = self.hint_times.checkpoints
+        distances = interval.distance(hint_times.t, t)[:-1]
+        is_ahead = (hint_times.number[:-1] >= 0) & (distances > 0)
         return jnp.sort(jnp.append(jnp.where(is_ahead, distances, jnp.inf), jnp.full(2, jnp.inf)))
 
 
-class TrailRecorder(Recorder):
+class HintRecorder(Recorder):
     interpolates = False
 
     @property
     def slots(self) -> int:
         return 0
 
-    def reaches(self, slot: Array, reach: Reach) -> Array:
+    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
         return jnp.array(False)
 
     def entry(self, slot: Array, step: Step) -> PyTree:
-        return jnp.abs(step.piece.curve.y1)
+        return jnp.abs(step.segment.interpolant.y1)
 
     def empty(self, example: Step) -> Recording:
-        times = jnp.zeros(_MARKS + 1, example.end.value.dtype)
-        marks = Tape(_Mark(Time(times, times), jnp.full(_MARKS + 1, -1, jnp.int32)), jnp.int32(1))
-        return Recording(jnp.int32(0), Trail(jnp.abs(example.piece.curve.y0), marks))
+        times = jnp.zeros(_HINTS + 1, example.end.value.dtype)
+        hint_times = Tape(
+            _Hint(Time(times, times), jnp.full(_HINTS + 1, -1, jnp.int32)), jnp.int32(1)
+        )
+        return Recording(
+            jnp.int32(0), StepHints(jnp.abs(example.segment.interpolant.y0), hint_times)
+        )
 
-    def record(self, recording: Recording, step: Step, reach: Reach, accepted: Array) -> Recording:
-        (peak, marks), index = recording.entries, reach.steps - 1
+    def record(
+        self, recording: Recording, step: Step, horizon: SaveHorizon, accepted: Array
+    ) -> Recording:
+        (peak, hint_times), index = recording.entries, horizon.steps - 1
         peak = jnp.where(accepted, jnp.maximum(peak, self.entry(index, step)), peak)
-        marks = marks.offer(_Mark(step.piece.start, index), accepted)
-        return recording._replace(entries=Trail(peak, marks))
+        hint_times = hint_times.offer(_Hint(step.segment.start, index), accepted)
+        return recording._replace(entries=StepHints(peak, hint_times))
 
 
-class Guided(WrappedControl):
+class HintedController(ControllerWrapper):
     """Lets no step cross more than two marks.
 
     Coming out of a quiet tail, steps grow tenfold each time, and would leap over an early
     transient that no stage happens to land on.
     """
 
-    adaptive = True
+    is_adaptive = True
 
-    marks: Array  # as `Trail.ahead_of` gives them
+    hint_times: Array  # as `StepHints.ahead_of` gives them
 
     def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
-        length, state, evaluations = self.control.start(setting, slope)
-        travelled = jnp.zeros_like(length)
-        return self._limited(length, travelled), (state, travelled), evaluations
+        h_abs, state, evaluations = self.controller.start(setting, slope)
+        travelled = jnp.zeros_like(h_abs)
+        return self._limited(h_abs, travelled), (state, travelled), evaluations
 
-    def judge(self, trial: Trial, state: Any) -> Verdict:
-        verdict = self.control.judge(trial, state[0])
-        travelled = state[1] + jnp.where(verdict.accept, trial.length, 0)
-        length = self._limited(verdict.length, travelled)
-        return verdict._replace(length=length, state=(verdict.state, travelled))
+    def adapt_step_size(self, step_error: StepError, state: Any) -> StepDecision:
+        decision = self.controller.adapt_step_size(step_error, state[0])
+        travelled = state[1] + jnp.where(decision.accept, step_error.h_abs, 0)
+        h_abs = self._limited(decision.h_abs, travelled)
+        return decision._replace(h_abs=h_abs, state=(decision.state, travelled))
 
-    def _limited(self, length: Array, travelled: Array) -> Array:
-        marks = self.marks.astype(length.dtype)
-        passed = jnp.sum(marks <= travelled, dtype=jnp.int32)
-        return jnp.minimum(length, row(marks, passed + 1) - travelled)
+    def _limited(self, h_abs: Array, travelled: Array) -> Array:
+        hint_times = self.hint_times.astype(h_abs.dtype)
+        passed = jnp.sum(hint_times <= travelled, dtype=jnp.int32)
+        return jnp.minimum(h_abs, row(hint_times, passed + 1) - travelled)

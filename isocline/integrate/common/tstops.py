@@ -19,7 +19,7 @@ _STEP, _JUMP, _START, _EVENT, _END = range(1, 6)
 _CLEARANCE_ULPS = 2
 
 
-class GivenTimes(NamedTuple):
+class GivenTStops(NamedTuple):
     """Arrays of times, in any order and not necessarily inside the interval."""
 
     steps: list[Time]
@@ -30,7 +30,7 @@ def nan_fault(times: Time) -> Fault:
     return fault_where(causes.BREAK_TIMES, jnp.isnan(times.value), times.value)
 
 
-class Stops(eqx.Module):
+class TStops(eqx.Module):
     """Distinct times in the order of the solve. Stop 0 is the start, and `last` the end."""
 
     times: Time
@@ -40,15 +40,15 @@ class Stops(eqx.Module):
     limits: Array | None  # of the times that the field may see on the way to each stop
 
 
-def limits_before(stops: Stops | None, index: Array | None) -> Array | None:
-    if stops is None or stops.limits is None or index is None:
+def limits_before(tstops: TStops | None, index: Array | None) -> Array | None:
+    if tstops is None or tstops.limits is None or index is None:
         return None
-    return row(stops.limits, index)
+    return row(tstops.limits, index)
 
 
-def make_stops(
-    interval: Interval, grid: list[Time], given: GivenTimes, events: list[Time]
-) -> tuple[Stops | None, list[Array]]:
+def make_tstops(
+    interval: Interval, grid: list[Time], given: GivenTStops, events: list[Time]
+) -> tuple[TStops | None, list[Array]]:
     """The stops, and for each time of `events` the index of its stop, or −1 if it is outside.
 
     `grid` holds the times of a `StepTo`, if there is one.
@@ -59,7 +59,7 @@ def make_stops(
         if not grid:
             return None, []
         times = _joined([ends[0], *inner, ends[1]])
-        return Stops(times, jnp.int32(len(times.value) - 1), None, None), []
+        return TStops(times, jnp.int32(len(times.value) - 1), None, None), []
 
     kinds = {_EVENT: events, _JUMP: given.jumps, _STEP: [*inner, *given.steps]}
     kinds |= {_START: ends[:1], _END: ends[1:]}
@@ -68,25 +68,25 @@ def make_stops(
     interval, frozen = lax.stop_gradient((interval, times))
     is_inside = (jnp.isfinite(frozen.value) & interval.contains(frozen)) | (ranks == _END)
     placed = select(ranks == _END, frozen, interval.clamp(frozen))
-    stop = _stop_of_each(select(is_inside, placed, interval.start), interval)
+    tstop = _tstop_of_each(select(is_inside, placed, interval.start), interval)
 
     count = len(ranks)
     bids = jnp.where(is_inside, ranks, 0) * count + np.arange(count, dtype=np.int32)
-    chosen = jnp.maximum(jax.ops.segment_max(bids, stop, count), 0) % count
+    chosen = jnp.maximum(jax.ops.segment_max(bids, tstop, count), 0) % count
     is_jump, limits = None, None
     if given.jumps or events:
         jumps = is_inside & np.isin(ranks, [_JUMP, _EVENT])
-        is_jump, limits = _jumps(frozen.value, jumps, stop, interval)
-    stops = Stops(Time(times.value[chosen], times.offset[chosen]), stop[-1], is_jump, limits)
+        is_jump, limits = _jumps(frozen.value, jumps, tstop, interval)
+    tstops = TStops(Time(times.value[chosen], times.offset[chosen]), tstop[-1], is_jump, limits)
     sizes = np.cumsum([len(times.value) for times in events], dtype=int)
-    return stops, jnp.split(jnp.where(is_inside, stop, -1), sizes)[:-1]
+    return tstops, jnp.split(jnp.where(is_inside, tstop, -1), sizes)[:-1]
 
 
 def _joined(parts: list[Time]) -> Time:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
 
 
-def _stop_of_each(times: Time, interval: Interval) -> Array:
+def _tstop_of_each(times: Time, interval: Interval) -> Array:
     """The place of each among the distinct times."""
     places = jnp.arange(len(times.value), dtype=jnp.int32)
     *keys, order = lax.sort((*(interval.direction * part for part in times), places), num_keys=2)
@@ -95,12 +95,12 @@ def _stop_of_each(times: Time, interval: Interval) -> Array:
     return places.at[order].set(jnp.pad(jnp.cumsum(is_new, dtype=jnp.int32), (1, 0)))
 
 
-def _jumps(times: Array, is_jump: Array, stop: Array, interval: Interval) -> tuple[Array, Array]:
+def _jumps(times: Array, is_jump: Array, tstop: Array, interval: Interval) -> tuple[Array, Array]:
     along = interval.direction * times
     clearance = jnp.maximum(
         _CLEARANCE_ULPS * interval.eps * jnp.abs(times), float(np.finfo(np.float32).tiny)
     )
-    after = jax.ops.segment_max(jnp.where(is_jump, along + clearance, -jnp.inf), stop, len(stop))
-    before = jax.ops.segment_min(jnp.where(is_jump, along - clearance, jnp.inf), stop, len(stop))
+    after = jax.ops.segment_max(jnp.where(is_jump, along + clearance, -jnp.inf), tstop, len(tstop))
+    before = jax.ops.segment_min(jnp.where(is_jump, along - clearance, jnp.inf), tstop, len(tstop))
     limits = jnp.stack([jnp.roll(after, 1), before], axis=1)
     return jnp.isfinite(before), jnp.where(interval.direction > 0, limits, -limits[:, ::-1])

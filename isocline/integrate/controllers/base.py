@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ...solvers.base import AbstractSolver, Forecast
-from ...system.mass import Noise
+from ...solvers.base import AbstractSolver, NextOrder
+from ...system.mass import RoundoffFloor
 from ...system.system import System
 from ..common.input_checks import Fault
 from ..common.time import Interval
@@ -30,45 +30,45 @@ class Setting(NamedTuple):
     dt0: Array | None
 
 
-class Trial(NamedTuple):
+class StepError(NamedTuple):
     """An attempted step, as a controller sees it."""
 
-    length: Array
+    h_abs: Array
     y0: Array
     y1: Array
     error: Array | None
     usable: Array  # false if anything in it was non-finite
-    forecast: Forecast | None
-    noise: Noise | None
+    next_order: NextOrder | None
+    floor: RoundoffFloor | None
 
 
-class Verdict(NamedTuple):
+class StepDecision(NamedTuple):
     accept: Array
-    length: Array  # of the next attempt
+    h_abs: Array  # of the next attempt
     state: Any
     cause: ArrayLike  # why the solve must end here, or `causes.NONE`
 
 
-class Control(eqx.Module):
+class BoundController(eqx.Module):
     """A controller fitted to one solve. It deals in lengths of steps, which are positive."""
 
-    adaptive: ClassVar[bool] = False
+    is_adaptive: ClassVar[bool] = False
 
     @abc.abstractmethod
     def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
         """The first step's length, the state, and the field evaluations that they took."""
 
     @abc.abstractmethod
-    def judge(self, trial: Trial, state: Any) -> Verdict:
+    def adapt_step_size(self, step_error: StepError, state: Any) -> StepDecision:
         """Accepts or rejects a step, and sizes the next."""
 
-    def fresh_length(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
+    def restart_step_size(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
         """The step for a method that has lost its past. Only adaptive controls are asked."""
         raise NotImplementedError
 
-    def bounded(self, length: Array) -> Array:
+    def bounded(self, h_abs: Array) -> Array:
         """The nearest length that it allows."""
-        return length
+        return h_abs
 
     def scale(self, y0: Array, y1: Array) -> Array:
         """How large an error in each component may be, on a step from `y0` to `y1`."""
@@ -83,19 +83,19 @@ class Control(eqx.Module):
         return []
 
 
-class WrappedControl(Control):
-    """Acts as `control` does, but for what a subclass overrides."""
+class ControllerWrapper(BoundController):
+    """Acts as `controller` does, but for what a subclass overrides."""
 
-    control: Control
+    controller: BoundController
 
     def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
-        return self.control.start(setting, slope)
+        return self.controller.start(setting, slope)
 
-    def fresh_length(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
-        return self.control.fresh_length(system, rest, y, slope)
+    def restart_step_size(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
+        return self.controller.restart_step_size(system, rest, y, slope)
 
     def scale(self, y0: Array, y1: Array) -> Array:
-        return self.control.scale(y0, y1)
+        return self.controller.scale(y0, y1)
 
 
 class ControllerState(eqx.Module):
@@ -108,7 +108,7 @@ class ControllerState(eqx.Module):
 class AbstractStepSizeController(eqx.Module):
     """Chooses the steps of a solve."""
 
-    def lifted(self, time_dtype: np.dtype) -> "AbstractStepSizeController":
+    def as_arrays(self, time_dtype: np.dtype) -> "AbstractStepSizeController":
         """A copy whose numbers are arrays, so that changing one does not recompile."""
         return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float) else x, self)
 
@@ -117,8 +117,8 @@ class AbstractStepSizeController(eqx.Module):
         return []
 
     @abc.abstractmethod
-    def fit(self, setting: Setting) -> Control:
-        """Raises if it cannot serve this solve. It is called on the `lifted` copy."""
+    def bind(self, setting: Setting) -> BoundController:
+        """Raises if it cannot serve this solve. It is called on the `as_arrays` copy."""
 
 
 class AbstractAdaptiveStepSizeController(AbstractStepSizeController):

@@ -8,8 +8,13 @@ import numpy as np
 
 from ..._plumbing import as_time_array, require_instance
 from ..common.time import Time
-from ..common.tstops import GivenTimes
-from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController, Control, Setting
+from ..common.tstops import GivenTStops
+from .base import (
+    AbstractAdaptiveStepSizeController,
+    AbstractStepSizeController,
+    BoundController,
+    Setting,
+)
 from .pid import PIDController
 
 
@@ -55,8 +60,8 @@ class ClipStepSizeController(AbstractAdaptiveStepSizeController):
     def norm(self) -> Callable | None:
         return getattr(self.controller, "norm", None)
 
-    def fit(self, setting: Setting) -> Control:
-        return self.controller.fit(setting)
+    def bind(self, setting: Setting) -> BoundController:
+        return self.controller.bind(setting)
 
 
 def unclipped(
@@ -77,5 +82,5 @@ def unclipped(
     return inner, steps, jumps
 
 
-def split_times(steps: list, jumps: list, dtype: np.dtype) -> GivenTimes:
-    return GivenTimes(*([Time.of(times, dtype) for times in arrays] for arrays in (steps, jumps)))
+def split_times(steps: list, jumps: list, dtype: np.dtype) -> GivenTStops:
+    return GivenTStops(*([Time.of(times, dtype) for times in arrays] for arrays in (steps, jumps)))

@@ -15,7 +15,7 @@ _MANTISSA_STEPS = 2.0**23
 _EXPONENT_OF_ONE = 127 - 0.043
 
 
-def rough_log(x: Array) -> Array:
+def fast_log(x: Array) -> Array:
     """ln |x| within 0.03, held to about ±88 for what float32 cannot hold. NaN counts as huge.
 
     A float's bits, read as an integer, are its logarithm interpolated between powers of two
@@ -25,7 +25,7 @@ def rough_log(x: Array) -> Array:
     return bits.astype(x.dtype) * (math.log(2) / _MANTISSA_STEPS) - _EXPONENT_OF_ONE * math.log(2)
 
 
-def rough_exp(x: Array) -> Array:
+def fast_exp(x: Array) -> Array:
     """exp(x) within 0.3% from 1/2 to 2, and 4% from 1/5 to 10. It is at least 1/256."""
     x = at_least(x, -8)
     return ((1 + x / 8) + x * x / 128) ** 8

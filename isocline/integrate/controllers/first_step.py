@@ -37,10 +37,10 @@ def estimate_first_step(
 
     h = interval.direction * probe.astype(interval.direction.dtype)
     later = system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
-    (turn,) = in_tolerances(system.differential_rows(later) - system.times_mass(slope))
+    (turn,) = in_tolerances(system.differential_rows(later) - system.mass_matvec(slope))
     # The rate that the first two derivatives suggest, times the probe. A step of length h then
     # errs by about size (h rate)^order.
     rate = jnp.maximum(probe * (speed / size), jnp.sqrt(probe * (turn / size)))
-    length = probe * (_ERROR_TARGET / size) ** (1 / order) / rate
-    length = jnp.minimum(length, jnp.where(rate > 0, _MOST_SPAN_SHARE, _SPAN_SHARE_AT_REST) * span)
-    return jnp.where(length > 0, length, probe).astype(interval.direction.dtype)
+    h_abs = probe * (_ERROR_TARGET / size) ** (1 / order) / rate
+    h_abs = jnp.minimum(h_abs, jnp.where(rate > 0, _MOST_SPAN_SHARE, _SPAN_SHARE_AT_REST) * span)
+    return jnp.where(h_abs > 0, h_abs, probe).astype(interval.direction.dtype)

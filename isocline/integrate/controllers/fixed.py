@@ -11,29 +11,29 @@ from ..._plumbing import as_time_array
 from ...errors import causes
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Time
-from .base import AbstractStepSizeController, Control, Setting, Trial, Verdict
+from .base import AbstractStepSizeController, BoundController, Setting, StepDecision, StepError
 
 
 class ConstantStepSize(AbstractStepSizeController):
     """Steps of `dt0`, with a shorter last one. The error is not controlled."""
 
-    def fit(self, setting: Setting) -> Control:
+    def bind(self, setting: Setting) -> BoundController:
         if setting.dt0 is None:
             raise ValueError(
                 "`dt0` is None, but fixed steps need a size. Give `dt0`, or pass "
                 "`stepsize_controller=PIDController(rtol=..., atol=...)` to have steps chosen."
             )
-        return _ConstantControl(jnp.abs(setting.dt0))
+        return _BoundConstant(jnp.abs(setting.dt0))
 
 
-class _ConstantControl(Control):
-    length: Array
+class _BoundConstant(BoundController):
+    h_abs: Array
 
     def start(self, setting: Setting, slope: Array) -> tuple[Array, None, int]:
-        return self.length, None, 0
+        return self.h_abs, None, 0
 
-    def judge(self, trial: Trial, state: None) -> Verdict:
-        return Verdict(trial.usable, self.length, None, causes.NONE)
+    def adapt_step_size(self, step_error: StepError, state: None) -> StepDecision:
+        return StepDecision(step_error.usable, self.h_abs, None, causes.NONE)
 
 
 class StepTo(AbstractStepSizeController):
@@ -46,19 +46,19 @@ class StepTo(AbstractStepSizeController):
         if len(self.ts) < 2:
             raise ValueError("The `ts` of `StepTo` needs at least two entries, `t0` and `t1`.")
 
-    def lifted(self, time_dtype: np.dtype) -> "StepTo":
+    def as_arrays(self, time_dtype: np.dtype) -> "StepTo":
         return eqx.tree_at(lambda controller: controller.ts, self, Time.of(self.ts, time_dtype))
 
     def given_times(self) -> list:
         return [self.ts]
 
-    def fit(self, setting: Setting) -> Control:
+    def bind(self, setting: Setting) -> BoundController:
         if setting.dt0 is not None:
             raise ValueError("`StepTo` fixes every step, the first too. Pass `dt0=None`.")
-        return _GridControl(jnp.full_like(setting.interval.direction, jnp.inf), self.ts)
+        return _BoundGrid(jnp.full_like(setting.interval.direction, jnp.inf), self.ts)
 
 
-class _GridControl(_ConstantControl):
+class _BoundGrid(_BoundConstant):
     """Proposes unlimited steps, which the stops then cut."""
 
     ts: Time

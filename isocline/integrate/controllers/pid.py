@@ -20,8 +20,14 @@ from ...errors import causes
 from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval
-from .base import AbstractAdaptiveStepSizeController, Control, Setting, Trial, Verdict
-from .fast_math import at_least, at_most, rough_exp, rough_log
+from .base import (
+    AbstractAdaptiveStepSizeController,
+    BoundController,
+    Setting,
+    StepDecision,
+    StepError,
+)
+from .fast_math import at_least, at_most, fast_exp, fast_log
 from .first_step import estimate_first_step
 from .tolerance import Tolerance, rms_norm
 
@@ -91,7 +97,7 @@ class PIDController(AbstractAdaptiveStepSizeController):
     def tolerance(self, setting: Setting) -> Tolerance:
         return Tolerance(self.rtol, self.atol, self.norm, setting.system.layout, setting.y0)
 
-    def fit(self, setting: Setting) -> Control:
+    def bind(self, setting: Setting) -> BoundController:
         if setting.error_order is None:
             raise ValueError(
                 f"`solver={type(setting.solver).__name__}()` has no error estimate, which a "
@@ -102,21 +108,21 @@ class PIDController(AbstractAdaptiveStepSizeController):
         def real(value: ArrayLike) -> Array:
             return jnp.asarray(value).astype(setting.y0.dtype)
 
-        def length(value: ArrayLike | None) -> Array | None:
+        def h_abs(value: ArrayLike | None) -> Array | None:
             dtype = setting.interval.direction.dtype
             return None if value is None else jnp.asarray(value).astype(dtype)
 
         order = real(setting.error_order if self.error_order is None else self.error_order)
         p, i, d = real(self.pcoeff), real(self.icoeff), real(self.dcoeff)
-        return _PIDControl(
+        return _BoundPID(
             tolerance=self.tolerance(setting),
             order=order,
             gains=(p + i + d, -(p + 2 * d), None if _is_zero(self.dcoeff) else d),
             log_safety=jnp.log(real(self.safety)),
             factormin=real(self.factormin),
             factormax=real(self.factormax),
-            dtmin=length(self.dtmin),
-            dtmax=length(self.dtmax),
+            dtmin=h_abs(self.dtmin),
+            dtmax=h_abs(self.dtmax),
             force_dtmin=self.force_dtmin,
             follows_solver=self.error_order is None,
             finest=setting.solver.innermost.finest_tolerance,
@@ -146,11 +152,11 @@ class _History(NamedTuple):
 
     room: Array  # of the last accepted step
     earlier_room: Array | None  # of the one before, if there is a derivative gain
-    length: Array  # of the last accepted step; 0 if there is none
+    h_abs: Array  # of the last accepted step; 0 if there is none
 
 
-class _PIDControl(Control):
-    adaptive = True
+class _BoundPID(BoundController):
+    is_adaptive = True
 
     tolerance: Tolerance
     order: Array
@@ -166,70 +172,72 @@ class _PIDControl(Control):
 
     def start(self, setting: Setting, slope: Array) -> tuple[Array, _History, int]:
         if setting.dt0 is None:
-            length = self.fresh_length(setting.system, setting.interval, setting.y0, slope)
+            h_abs = self.restart_step_size(setting.system, setting.interval, setting.y0, slope)
         else:
-            length = self.bounded(jnp.abs(setting.dt0))
+            h_abs = self.bounded(jnp.abs(setting.dt0))
         zero = jnp.zeros_like(self.order)
-        history = _History(zero, None if self.gains[2] is None else zero, jnp.zeros_like(length))
-        return length, history, int(setting.dt0 is None)
+        history = _History(zero, None if self.gains[2] is None else zero, jnp.zeros_like(h_abs))
+        return h_abs, history, int(setting.dt0 is None)
 
-    def fresh_length(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
-        length = estimate_first_step(system, rest, y, slope, self.tolerance, self.order)
-        return self.bounded(length)
+    def restart_step_size(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
+        h_abs = estimate_first_step(system, rest, y, slope, self.tolerance, self.order)
+        return self.bounded(h_abs)
 
     def scale(self, y0: Array, y1: Array) -> Array:
         return self.tolerance.scale(y0, y1)
 
-    def judge(self, trial: Trial, state: _History) -> Verdict:
-        assert trial.error is not None
-        squared_ratio = self.tolerance.squared_ratio(trial.error, trial.y0, trial.y1, trial.noise)
-        accept = trial.usable & (squared_ratio < 1)
+    def adapt_step_size(self, step_error: StepError, state: _History) -> StepDecision:
+        assert step_error.error is not None
+        squared_ratio = self.tolerance.squared_ratio(
+            step_error.error, step_error.y0, step_error.y1, step_error.floor
+        )
+        accept = step_error.usable & (squared_ratio < 1)
         cause = causes.NONE
         if self.dtmin is not None:
-            at_floor = trial.length <= self.dtmin
+            at_floor = step_error.h_abs <= self.dtmin
             if self.force_dtmin:
-                accept |= at_floor & trial.usable
+                accept |= at_floor & step_error.usable
             cause = jnp.where(at_floor & ~accept, causes.DT_MIN, causes.NONE)
-        cause = jnp.where(jnp.any(self.too_tight(trial.y0)), causes.TOO_TIGHT, cause)
+        cause = jnp.where(jnp.any(self.too_tight(step_error.y0)), causes.TOO_TIGHT, cause)
 
         order = self.order
-        if trial.forecast is not None:
+        if step_error.next_order is not None:
             expected = self.tolerance.squared_ratio(
-                trial.forecast.error, trial.y0, trial.y1, trial.noise
+                step_error.next_order.error, step_error.y0, step_error.y1, step_error.floor
             )
             squared_ratio = jnp.where(accept, expected, at_least(expected, squared_ratio))
-            order = trial.forecast.order if self.follows_solver else order
-        room = self.log_safety - rough_log(squared_ratio) * (0.5 / order)
+            order = step_error.next_order.order if self.follows_solver else order
+        room = self.log_safety - fast_log(squared_ratio) * (0.5 / order)
         memory, earlier_room = self.gains[1] * state.room, None
         if self.gains[2] is not None and state.earlier_room is not None:
             memory, earlier_room = memory + self.gains[2] * state.earlier_room, state.room
         growth = jnp.where(accept, self.gains[0], 1) * room + jnp.where(accept, memory, 0)
         # Gustafsson (1994): if the acceptable step is falling, expect it to fall again.
-        last_growth = rough_log((trial.length / state.length).astype(room.dtype))
+        last_growth = fast_log((step_error.h_abs / state.h_abs).astype(room.dtype))
         growth = at_most(growth, 2 * room + jnp.where(accept, last_growth - state.room, jnp.inf))
 
         most = jnp.where(accept, self.factormax, _LEAST_RETREAT)
-        most = jnp.where(trial.usable, most, self.factormin)
+        most = jnp.where(step_error.usable, most, self.factormin)
         shortest, longest = (
-            self.bounded(trial.length, factor) for factor in (self.factormin, most)
+            self.bounded(step_error.h_abs, factor) for factor in (self.factormin, most)
         )
-        length = trial.length * rough_exp(growth).astype(trial.length.dtype)
-        length = at_most(at_least(length, shortest), longest)
+        h_abs = step_error.h_abs * fast_exp(growth).astype(step_error.h_abs.dtype)
+        h_abs = at_most(at_least(h_abs, shortest), longest)
 
         most_room = self.log_safety - math.log(_LEAST_REMEMBERED_RATIO) / order
-        history = _History(at_most(room, most_room), earlier_room, trial.length)
-        return Verdict(accept, length, select(accept, history, state), cause)
+        history = _History(at_most(room, most_room), earlier_room, step_error.h_abs)
+        return StepDecision(accept, h_abs, select(accept, history, state), cause)
 
     def too_tight(self, y: Array) -> Array:
         return self.tolerance.is_below(self.finest, y)
 
-    def bounded(self, length: Array, factor: ArrayLike = 1) -> Array:
-        length = length * jnp.asarray(factor, length.dtype)
+    def bounded(self, h_abs: Array, factor: ArrayLike = 1) -> Array:
+        h_abs = h_abs * jnp.asarray(factor, h_abs.dtype)
         # The cap keeps the time finite when the end is not.
-        length = at_most(length, jnp.finfo(self.order.dtype).max.astype(length.dtype) / 2**32)
+        h_abs = at_most(h_abs, jnp.finfo(self.order.dtype).max.astype(h_abs.dtype) / 2**32)
         if self.dtmax is not None:
-            length = jnp.minimum(length, self.dtmax)
-        return length if self.dtmin is None else jnp.maximum(length, self.dtmin)
+            h_abs = jnp.minimum(h_abs, self.dtmax)
+        return h_abs if self.dtmin is None else jnp.maximum(h_abs, self.dtmin)
 
     def faults(self, setting: Setting) -> list[Fault]:
         tolerance = self.tolerance.fault()

@@ -12,7 +12,7 @@ from ..._plumbing import Traced
 from ...errors import causes
 from ...system.dtypes import spread_over_state
 from ...system.layout import Layout
-from ...system.mass import Noise
+from ...system.mass import RoundoffFloor
 from ..common.input_checks import Fault, fault_where
 from .fast_math import at_least
 
@@ -58,10 +58,12 @@ class Tolerance(eqx.Module):
         size = at_least(self.layout.magnitude(y0), self.layout.magnitude(y1))
         return jnp.maximum(self.atol, jnp.finfo(y0.dtype).tiny) + self.rtol * size
 
-    def squared_ratio(self, error: Array, y0: Array, y1: Array, noise: Noise | None) -> Array:
+    def squared_ratio(
+        self, error: Array, y0: Array, y1: Array, floor: RoundoffFloor | None
+    ) -> Array:
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
         scale = self.scale(y0, y1)
-        scaled = error / (scale if noise is None else noise.added_to(scale))
+        scaled = error / (scale if floor is None else floor.added_to(scale))
         return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
 
     def is_below(self, finest: float, y: Array) -> Array:

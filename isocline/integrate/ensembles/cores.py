@@ -53,13 +53,13 @@ def over_cores(fn: Callable, batch: PyTree, most: int, meter: AbstractProgressMe
     return _concatenated(parts, len(firsts) * width - size)
 
 
-def _report(meter: AbstractProgressMeter, shown: Any, progress: Any) -> Any:
-    return shown if isinstance(meter, NoProgressMeter) else _step(meter, shown, progress)
+def _report(meter: AbstractProgressMeter, shown: Any, loop_state: Any) -> Any:
+    return shown if isinstance(meter, NoProgressMeter) else _step(meter, shown, loop_state)
 
 
 @eqx.filter_jit
-def _step(meter: AbstractProgressMeter, shown: Any, progress: Array) -> Any:
-    return meter.step(shown, progress)
+def _step(meter: AbstractProgressMeter, shown: Any, loop_state: Array) -> Any:
+    return meter.step(shown, loop_state)
 
 
 @functools.partial(jax.jit, static_argnums=1)

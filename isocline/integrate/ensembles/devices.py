@@ -72,11 +72,11 @@ def _in_shares(
         name for name, kind in zip(mesh.axis_names, mesh.axis_types) if kind == AxisType.Explicit
     )
 
-    def report(shown: Any, progress: Array) -> Any:
+    def report(shown: Any, loop_state: Array) -> Any:
         if isinstance(meter, NoProgressMeter):
             return shown
         is_first = lax.axis_index(mesh.axis_names) == 0
-        return lax.cond(is_first, lambda: meter.step(shown, progress), lambda: shown)
+        return lax.cond(is_first, lambda: meter.step(shown, loop_state), lambda: shown)
 
     def share(fn: Snapshot, batch: PyTree, shown: Any) -> tuple[Any, PyTree]:
         with (ledger := Ledger()).opened():

@@ -38,14 +38,14 @@ def _weights(degree: int) -> np.ndarray:
     return np.where(np.abs(weights) < 1e-12, 0, weights)
 
 
-class Hull(NamedTuple):
+class BernsteinBounds(NamedTuple):
     """Of several functions, side by side. Its sums are written out, so that XLA fuses them."""
 
     coefficients: list[Array]
     doubt: Array
 
     @classmethod
-    def of(cls, samples: list[Array]) -> "Hull":
+    def of(cls, samples: list[Array]) -> "BernsteinBounds":
         """`samples[i]` holds the values at node i."""
         largest = float(jnp.finfo(samples[0].dtype).max) ** 0.5  # a threshold may be infinite
         first, *others = (jnp.where(jnp.isinf(x), jnp.sign(x) * largest, x) for x in samples)

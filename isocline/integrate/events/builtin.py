@@ -25,8 +25,8 @@ def doses(ts: Any, amounts: PyTree) -> Event:
         amounts: A pytree like `y0`, with None for a leaf that gets nothing; a dictionary may leave
             those out. Each array has the shape of its leaf, or a leading axis for the doses too.
     """
-    lifted = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, amounts)
-    return Event.at(ts, _Dosing(lifted, len(as_time_array(ts, "ts"))))
+    arrays = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, amounts)
+    return Event.at(ts, _Dosing(arrays, len(as_time_array(ts, "ts"))))
 
 
 class _Dosing(eqx.Module):

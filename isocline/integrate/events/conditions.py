@@ -15,20 +15,20 @@ from jaxtyping import PyTree
 from ..._plumbing import (
     Traced,
     accepted_keywords,
-    frozen_unless,
+    batch_mask,
+    cond_any,
     reduce_last,
     require_arguments,
     row,
-    this_member,
-    valued_as,
+    stop_gradient_unless,
+    straight_through,
     vary_like,
-    when,
 )
 from ...system.autodiff import all_derivatives
 from ...system.layout import Layout
 from ...system.nonnegative import at_least_zero
 from ...system.system import System
-from .event import Entry, KnownTimes, Watchlist
+from .event import Entry, EventSpec, KnownTimes
 
 _REAL, _BOOLEAN, _TIMED = range(3)
 
@@ -50,7 +50,7 @@ def any_of(flags: Array) -> Array:
 
 class _Condition(eqx.Module):
     test: Traced | None  # gives a vector; None for known times
-    stops: Array | None  # the index of each known time's stop
+    tstops: Array | None  # the index of each known time's stop
     effect: Traced | None  # of the time, the state and the entries that fired
     kind: int = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
@@ -103,8 +103,8 @@ class Conditions(eqx.Module):
     def boolean(self, t: Array, y: Array) -> Array:
         return _joined([m.test(t, y) for m in self._of_kind(_BOOLEAN) if m.test], bool)
 
-    def timed(self, stop: Array | None) -> Array:
-        return _joined([jnp.any(m.stops == stop)[None] for m in self._of_kind(_TIMED)], bool)
+    def timed(self, tstop: Array | None) -> Array:
+        return _joined([jnp.any(m.tstops == tstop)[None] for m in self._of_kind(_TIMED)], bool)
 
     def nothing(self) -> Fired:
         sizes = (sum(member.size for member in self._of_kind(kind)) for kind in range(3))
@@ -115,7 +115,7 @@ class Conditions(eqx.Module):
         value = jnp.zeros_like(t)
         for member in self._of_kind(_REAL):
             is_own = (index >= member.first) & (index < member.first + member.size)
-            test, *point = frozen_unless(is_own, (member.test, t, y))
+            test, *point = stop_gradient_unless(is_own, (member.test, t, y))
             assert test is not None
             value = jnp.where(is_own, row(test(*point), jnp.abs(index - member.first)), value)
         return value
@@ -126,22 +126,22 @@ class Conditions(eqx.Module):
     def ends(self, fired: Fired) -> Array:
         return any_of(_joined([m.own(fired) for m in self.members if not m.effect], bool))
 
-    def affected(self, t: Array, y: Array, fired: Fired, stop: Array | None) -> Array:
+    def affected(self, t: Array, y: Array, fired: Fired, tstop: Array | None) -> Array:
         """The state after the effects of all that `fired`, in the order of the pytree.
 
-        `stop` says which known times did. Without it they are left out.
+        `tstop` says which known times did. Without it they are left out.
         """
 
         def apply(member: _Condition, is_due: Array, y: Array) -> Array:
-            effect, *point = frozen_unless(this_member(is_due), (member.effect, t, y))
+            effect, *point = stop_gradient_unless(batch_mask(is_due), (member.effect, t, y))
             assert effect is not None
-            entries = member.own(fired) if member.stops is None else member.stops == stop
+            entries = member.own(fired) if member.tstops is None else member.tstops == tstop
             return effect(*point, entries)
 
         for member in self.members:
-            if member.effect is not None and (member.stops is None or stop is not None):
+            if member.effect is not None and (member.tstops is None or tstop is not None):
                 is_due = any_of(member.own(fired))
-                y = when(is_due, functools.partial(apply, member, is_due, y), y, y)
+                y = cond_any(is_due, functools.partial(apply, member, is_due, y), y, y)
         return y
 
     def masks(self, fired: Fired) -> PyTree:
@@ -175,37 +175,37 @@ def rates(function: Callable, t: Array, y: Array, changes: list[tuple[Any, Array
 
 
 def trace_conditions(
-    watchlist: Watchlist,
-    stops: list[Array],
+    event_spec: EventSpec,
+    tstops: list[Array],
     system: System,
     t0: Array,
     y0: Array,
     args: Any,
     context: dict[str, Any],
 ) -> Conditions:
-    """`stops` has an array for each set of known times, and `context` the keywords on offer."""
-    members, counts, remaining = [], [0, 0, 0], iter(stops)
-    for entry in watchlist.entries:
+    """`tstops` has an array for each set of known times, and `context` the keywords on offer."""
+    members, counts, remaining = [], [0, 0, 0], iter(tstops)
+    for entry in event_spec.entries:
         if isinstance(entry.cond_fn, KnownTimes):
-            test, own_stops, kind, shape = None, next(remaining), _TIMED, ()
-            fired_shape = own_stops.shape
+            test, own_tstops, kind, shape = None, next(remaining), _TIMED, ()
+            fired_shape = own_tstops.shape
         else:
             test, kind, shape = _traced_test(entry, system, t0, y0, args, context)
-            own_stops, fired_shape = None, shape
+            own_tstops, fired_shape = None, shape
         effect = None
         if entry.affect is not None:
             fired = vary_like(jnp.zeros(math.prod(fired_shape), bool), y0)
             effect = Traced(_flat_effect(entry, system, args, fired_shape), t0, y0, fired)
         members.append(
-            _Condition(test, own_stops, effect, kind, shape, counts[kind], entry.direction)
+            _Condition(test, own_tstops, effect, kind, shape, counts[kind], entry.direction)
         )
         counts[kind] += math.prod(shape)
-    return Conditions(members, watchlist.structure, watchlist.capacity, watchlist.is_limited)
+    return Conditions(members, event_spec.structure, event_spec.capacity, event_spec.is_limited)
 
 
 def _arguments(system: System, t: Array, y: Array, args: Any) -> tuple:
     if system.nonnegative is not None:  # an interpolant can dip between its ends
-        y = valued_as(y, at_least_zero(y, system.nonnegative))
+        y = straight_through(y, at_least_zero(y, system.nonnegative))
     return system.layout.time(t), system.layout.unflatten(y), args
 
 

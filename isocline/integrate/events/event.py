@@ -85,7 +85,7 @@ class Entry(eqx.Module):
     name: str = eqx.field(static=True)  # its path in the pytree
 
 
-class Watchlist(eqx.Module):
+class EventSpec(eqx.Module):
     """The argument `event`, checked and flattened."""
 
     entries: list[Entry]
@@ -95,7 +95,7 @@ class Watchlist(eqx.Module):
     is_limited: bool = eqx.field(static=True)  # by that
 
     @classmethod
-    def of(cls, event: PyTree, saveat: Any) -> "Watchlist | None":
+    def of(cls, event: PyTree, saveat: Any) -> "EventSpec | None":
         def is_event(node: Any) -> bool:
             return isinstance(node, eqx.Module) or callable(node)
 
@@ -118,15 +118,15 @@ class Watchlist(eqx.Module):
     def known_times(self) -> list:
         return [e.cond_fn.ts for e in self.entries if isinstance(e.cond_fn, KnownTimes)]
 
-    def lifted(self, dtype: np.dtype) -> "Watchlist":
+    def as_arrays(self, dtype: np.dtype) -> "EventSpec":
         """A copy whose known times are of type `Time`."""
 
-        def lift(node: Any) -> Any:
+        def convert(node: Any) -> Any:
             if not isinstance(node, KnownTimes):
                 return node
             return KnownTimes(Time.of(node.ts if len(node.ts) else [np.inf], dtype))
 
-        entries = [Entry(lift(e.cond_fn), e.affect, e.direction, e.name) for e in self.entries]
+        entries = [Entry(convert(e.cond_fn), e.affect, e.direction, e.name) for e in self.entries]
         return dataclasses.replace(self, entries=entries)
 
 

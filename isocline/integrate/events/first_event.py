@@ -8,11 +8,11 @@ from jax import Array
 from ..._plumbing import select
 from ...errors import causes
 from ..loop.acceptance import shortest_step
-from ..loop.state import Position, Problem
+from ..loop.state import Problem, StepState
 from ..output.recorders import Step
 from .conditions import Fired, any_of
 from .root_finding import Crossing, search
-from .state import Bearing, Hit, margins_at
+from .state import EventInfo, RootState, margins_at
 
 # A step is taken again, shorter, if an event comes within the first of these shares of it and the
 # interpolant's terms there exceed their sum by the second factor: rounding would spoil the state.
@@ -21,59 +21,69 @@ _EARLY, _CANCELLATION = 1 / 32, 64
 _CROWDED_ULPS = 4
 
 
-class Sighting(NamedTuple):
-    hit: Hit
+class LocatedEvent(NamedTuple):
+    info: EventInfo
     theta: Array
-    bearing: Bearing  # at `theta`
-    horizon: Array
+    roots: RootState  # at `theta`
+    max_window: Array
     touched: Array
     stands: Array  # false if the step must be rejected
     retry: Array  # the length to attempt then
     cause: Array
 
 
-def sight(problem: Problem, here: Position, step: Step, lands: Array, wanted: Array) -> Sighting:
-    conditions, watch, (start, h, curve) = problem.conditions, here.watch, step.piece
-    assert conditions is not None and watch is not None
-    is_pending, nothing, no = watch.pending.any(), conditions.nothing(), jnp.array(False)
-    found = Crossing(jnp.ones_like(h), watch.bearing, watch.horizon, nothing.real, nothing.real, no)
+def locate_first_event(
+    problem: Problem, current: StepState, step: Step, hits_tstop: Array, wanted: Array
+) -> LocatedEvent:
+    conditions, event_state, (start, h, interpolant) = (
+        problem.conditions,
+        current.event_state,
+        step.segment,
+    )
+    assert conditions is not None and event_state is not None
+    is_pending, nothing, no = event_state.pending.any(), conditions.nothing(), jnp.array(False)
+    found = Crossing(
+        jnp.ones_like(h), event_state.roots, event_state.max_window, nothing.real, nothing.real, no
+    )
     if conditions.has_real:
-        scale = problem.control.scale(curve.y0, curve.y1)
-        margins = margins_at(conditions, start.value, curve.y0, scale)
-        found = search(conditions, step, watch, margins, wanted & ~is_pending)
+        scale = problem.controller.scale(interpolant.y0, interpolant.y1)
+        margins = margins_at(conditions, start.value, interpolant.y0, scale)
+        found = search(conditions, step, event_state, margins, wanted & ~is_pending)
 
     is_located = any_of(found.fired)
     # A stop stays a step of its own, however short, since its time does not move with the event's.
-    latest = jnp.where(lands & is_located, 1 - 2 * jnp.finfo(h.dtype).eps, 1)
+    latest = jnp.where(hits_tstop & is_located, 1 - 2 * jnp.finfo(h.dtype).eps, 1)
     theta = jnp.where(is_pending, 0, jnp.minimum(found.theta, latest))
     t = select(is_located, start.plus(theta * h), step.end)
-    y = curve.value(theta.astype(curve.y0.dtype))
+    y = interpolant.value(theta.astype(interpolant.y0.dtype))
     fired = Fired(
         found.fired,
         conditions.boolean(t.value, y),
-        conditions.timed(here.stop) & lands & ~is_located,
+        conditions.timed(current.tstop) & hits_tstop & ~is_located,
     )
-    leader = jnp.argmax(jnp.append(found.fired, True)).astype(jnp.int32)
-    hit = Hit(
-        select(is_pending, watch.pending, fired),
-        jnp.where(is_located, leader, -1),
+    root_index = jnp.argmax(jnp.append(found.fired, True)).astype(jnp.int32)
+    info = EventInfo(
+        select(is_pending, event_state.pending, fired),
+        jnp.where(is_located, root_index, -1),
         is_located | is_pending,
     )
 
     advanced = theta * jnp.abs(h)
     terms, size = (
-        theta.astype(y.dtype) * curve.increment,
-        jnp.maximum(jnp.abs(curve.y0), jnp.abs(y)),
+        theta.astype(y.dtype) * interpolant.increment,
+        jnp.maximum(jnp.abs(interpolant.y0), jnp.abs(y)),
     )
     cancels = (theta < _EARLY) & jnp.any(jnp.abs(terms) > _CANCELLATION * size)
-    retries = is_located & cancels & (advanced > shortest_step(problem, here))
+    retries = is_located & cancels & (advanced > shortest_step(problem, current))
 
     elapsed = problem.interval.distance(problem.interval.start, t)
     is_crowded = advanced <= _CROWDED_ULPS * jnp.finfo(h.dtype).eps * elapsed
-    repeats = any_of(found.fired & watch.hit.fired.real) & is_crowded & ~retries
-    is_nan = jnp.any(jnp.isnan(found.bearing.values))
+    repeats = any_of(found.fired & event_state.info.fired.real) & is_crowded & ~retries
+    is_nan = jnp.any(jnp.isnan(found.roots.values))
     cause = jnp.where(found.has_fallen | repeats, causes.EVENTS_PILE_UP, causes.NONE)
     cause = jnp.where(is_nan, causes.NONFINITE_CONDITION, cause)
     retry = jnp.where(retries, 2 * advanced, jnp.abs(h))
     stands = ~retries & (cause == causes.NONE)
-    return Sighting(hit, theta, found.bearing, found.horizon, found.touched, stands, retry, cause)
+    return LocatedEvent(
+        info, theta, found.roots, found.max_window, found.touched, stands, retry, cause
+    )

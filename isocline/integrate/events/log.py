@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from ..._plumbing import select
 from ...system.layout import Layout
 from ..output.buffers import unused, write
-from ..output.recorders import Reach, Recorder, Recording, Step
+from ..output.recorders import Recorder, Recording, SaveHorizon, Step
 from .conditions import Conditions
 
 
@@ -31,32 +31,34 @@ class EventLog(Recorder):
     def slots(self) -> int:
         return self.capacity
 
-    def reaches(self, slot: Array, reach: Reach) -> Array:
-        assert reach.events is not None
-        return slot < reach.events
+    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
+        assert horizon.events is not None
+        return slot < horizon.events
 
     def entry(self, slot: Array, step: Step) -> PyTree:
-        assert step.encounter is not None
-        return step.end.value, step.encounter.before, step.encounter.fired
+        assert step.event is not None
+        return step.end.value, step.event.before, step.event.fired
 
     def empty(self, example: Step) -> Recording:
-        assert example.encounter is not None
-        at_start = example.encounter.fired.any().astype(jnp.int32)
+        assert example.event is not None
+        at_start = example.event.fired.any().astype(jnp.int32)
         return super().empty(example)._replace(filled=at_start)
 
-    def record(self, recording: Recording, step: Step, reach: Reach, accepted: Array) -> Recording:
+    def record(
+        self, recording: Recording, step: Step, horizon: SaveHorizon, accepted: Array
+    ) -> Recording:
         count, entries = recording
-        due = accepted & self.is_due(count, reach)
+        due = accepted & self.is_due(count, horizon)
         entries = write(entries, count, self.entry(count, step), due)
         return Recording(count + due.astype(count.dtype), entries)
 
 
 def listed(conditions: Conditions, layout: Layout, recording: Recording, start: Step) -> Events:
     """The user's view of the log. `start` holds any event that came before the first step."""
-    assert start.encounter is not None
+    assert start.event is not None
     first, at_start = (
         EventLog(conditions.capacity).entry(recording.filled, start),
-        start.encounter.fired.any(),
+        start.event.fired.any(),
     )
 
     def one(slot: Array, entry: PyTree) -> Events:

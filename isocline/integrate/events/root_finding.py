@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import any_member, row, select, this_member, vary_like, when
+from ..._plumbing import batch_any, batch_mask, cond_any, row, select, vary_like
 from ..output.recorders import Step
-from .bernstein import LEAST_DEGREE, Hull, nodes
+from .bernstein import LEAST_DEGREE, BernsteinBounds, nodes
 from .conditions import Conditions, any_of
-from .state import CLEAR, Bearing, Margins, Watch, is_wanted
+from .state import CLEAR, EventState, Margins, RootState, is_wanted
 
 # Samples are believed in a window this narrow; and after this many windows, in a wider one.
 _NARROW, _PATIENCE, _NARROW_AFTERWARDS = 2.0**-20, 192, 2.0**-7
@@ -33,25 +33,25 @@ class Crossing(NamedTuple):
     """The end of the search: just past the first zero, or else at the end of the step."""
 
     theta: Array
-    bearing: Bearing
-    horizon: Array
+    roots: RootState
+    max_window: Array
     touched: Array  # the conditions that crossed zero there, in either direction
     fired: Array
     has_fallen: Array  # whether one that was turned back fell through its surface instead
 
 
 def values_along(conditions: Conditions, step: Step) -> Values:
-    (start, h, curve), end = step.piece, step.end
+    (start, h, interpolant), end = step.segment, step.end
 
     def values(theta: Array) -> Array:
         t = jnp.where(theta == 1, end.value, start.plus(theta * h).value)
-        return conditions.real(t, curve.value(theta.astype(curve.y0.dtype)))
+        return conditions.real(t, interpolant.value(theta.astype(interpolant.y0.dtype)))
 
     return values
 
 
 def _degree(step: Step) -> int:
-    return max(len(step.piece.curve.bends) + 1, LEAST_DEGREE)
+    return max(len(step.segment.interpolant.dense_coeffs) + 1, LEAST_DEGREE)
 
 
 def _settled(values: Array) -> Array:
@@ -64,21 +64,23 @@ def _sampled(values: Values, first: Array, thetas: Array) -> Array:
     return jnp.concatenate([first[None], jax.vmap(values)(thetas[1:])])
 
 
-def glance(conditions: Conditions, step: Step, watch: Watch) -> tuple[Watch, Array]:
+def rule_out_roots(
+    conditions: Conditions, step: Step, event_state: EventState
+) -> tuple[EventState, Array]:
     """The watch at the end of a step, and whether that is all there is to know."""
-    bearing, length = watch.bearing, jnp.abs(step.piece.h)
-    thetas, values = nodes(_degree(step)).astype(length.dtype), values_along(conditions, step)
+    roots, h_abs = event_state.roots, jnp.abs(step.segment.h)
+    thetas, values = nodes(_degree(step)).astype(h_abs.dtype), values_along(conditions, step)
     if len(thetas) * conditions.operations <= _MOST_OPERATIONS_WRITTEN_OUT:
-        samples = [bearing.values, *(values(jnp.asarray(theta)) for theta in thetas[1:])]
+        samples = [roots.values, *(values(jnp.asarray(theta)) for theta in thetas[1:])]
     else:
-        samples = list(_sampled(values, bearing.values, jnp.asarray(thetas)))
+        samples = list(_sampled(values, roots.values, jnp.asarray(thetas)))
     samples[-1] = _settled(samples[-1])
-    is_quiet = (bearing.state == CLEAR) & Hull.of(samples).keeps_its_sign()
-    later = watch._replace(
-        bearing=bearing._replace(values=samples[-1]),
-        horizon=jnp.maximum(watch.horizon, _MOST_GROWTH * length),
+    is_quiet = (roots.state == CLEAR) & BernsteinBounds.of(samples).keeps_its_sign()
+    later = event_state._replace(
+        roots=roots._replace(values=samples[-1]),
+        max_window=jnp.maximum(event_state.max_window, _MOST_GROWTH * h_abs),
     )
-    return later, ~any_of(~is_quiet) & (length <= watch.horizon)
+    return later, ~any_of(~is_quiet) & (h_abs <= event_state.max_window)
 
 
 class _Bracket(NamedTuple):
@@ -91,7 +93,7 @@ class _Bracket(NamedTuple):
 class _Window(NamedTuple):
     start: Array
     width: Array
-    bearing: Bearing  # at its start
+    roots: RootState  # at its start
     turns: Array
     is_going: Array
     has_fallen: Array
@@ -99,73 +101,73 @@ class _Window(NamedTuple):
 
 
 def search(
-    conditions: Conditions, step: Step, watch: Watch, margins: Margins, wanted: Array
+    conditions: Conditions, step: Step, event_state: EventState, margins: Margins, wanted: Array
 ) -> Crossing:
-    bearing, length = watch.bearing, jnp.abs(step.piece.h)
-    values, dtype = values_along(conditions, step), step.piece.h.dtype
+    roots, h_abs = event_state.roots, jnp.abs(step.segment.h)
+    values, dtype = values_along(conditions, step), step.segment.h.dtype
     shares, eps = jnp.asarray(nodes(_degree(step)), dtype), float(jnp.finfo(dtype).eps)
 
     def advance(window: _Window) -> _Window:
-        start, bearing = window.start, window.bearing
+        start, roots = window.start, window.roots
         end = jnp.minimum(start + window.width, 1)
         thetas = jnp.append(start + (end - start) * shares[:-1], end)
-        samples = _settled(_sampled(values, bearing.values, thetas))
+        samples = _settled(_sampled(values, roots.values, thetas))
         narrow = jnp.where(window.turns < _PATIENCE, _NARROW * start + eps, _NARROW_AFTERWARDS)
-        is_believed = jnp.all(_is_plain(samples, bearing, margins, start)) | (end - start <= narrow)
+        is_believed = jnp.all(_is_plain(samples, roots, margins, start)) | (end - start <= narrow)
 
-        crosses = jnp.any(_fires(conditions, bearing, samples[:-1], samples[1:]), axis=1)
+        crosses = jnp.any(_fires(conditions, roots, samples[:-1], samples[1:]), axis=1)
         is_found, first = jnp.any(crosses), jnp.argmax(crosses).astype(jnp.int32)
         bracket = _Bracket(*(row(x, i) for x in (thetas, samples) for i in (first, first + 1)))
-        later, has_fallen = bearing.moved_to(samples[-1], margins)
+        later, has_fallen = roots.moved_to(samples[-1], margins)
         passed = _Window(
             end,
             jnp.maximum(2 * (end - start), window.width),
-            select(is_found, bearing, later),
+            select(is_found, roots, later),
             window.turns + 1,
             ~is_found & ~has_fallen & (end < 1),
             ~is_found & has_fallen,
             select(is_found, bracket, _Bracket(end, end, samples[-1], samples[-1])),
         )
         halved = window._replace(width=(end - start) / 2, turns=window.turns + 1)
-        return select(this_member(window.is_going), select(is_believed, passed, halved), window)
+        return select(batch_mask(window.is_going), select(is_believed, passed, halved), window)
 
     zero, one, no = jnp.zeros((), dtype), jnp.ones((), dtype), jnp.array(False)
-    empty = _Bracket(one, one, bearing.values, bearing.values)
-    width = jnp.maximum(watch.horizon / length, _NARROW)
-    start = vary_like(_Window(zero, width, bearing, jnp.int32(0), wanted, no, empty), step)
-    end = lax.while_loop(lambda window: any_member(window.is_going), advance, start)
+    empty = _Bracket(one, one, roots.values, roots.values)
+    width = jnp.maximum(event_state.max_window / h_abs, _NARROW)
+    start = vary_like(_Window(zero, width, roots, jnp.int32(0), wanted, no, empty), step)
+    end = lax.while_loop(lambda window: batch_any(window.is_going), advance, start)
 
-    bearing = end.bearing
-    _, theta, before, after = _closed_in(conditions, values, bearing, end.bracket)
-    touched = _crosses(bearing, before, after)
-    bearing, has_fallen = bearing.moved_to(after, margins)
-    bearing = bearing._replace(side=jnp.where(touched, -jnp.sign(before), bearing.side))
+    roots = end.roots
+    _, theta, before, after = _closed_in(conditions, values, roots, end.bracket)
+    touched = _crosses(roots, before, after)
+    roots, has_fallen = roots.moved_to(after, margins)
+    roots = roots._replace(side=jnp.where(touched, -jnp.sign(before), roots.side))
     fired = touched & is_wanted(conditions, jnp.sign(before))
-    return Crossing(theta, bearing, end.width * length, touched, fired, end.has_fallen | has_fallen)
+    return Crossing(theta, roots, end.width * h_abs, touched, fired, end.has_fallen | has_fallen)
 
 
-def _is_plain(samples: Array, bearing: Bearing, margins: Margins, start: Array) -> Array:
+def _is_plain(samples: Array, roots: RootState, margins: Margins, start: Array) -> Array:
     """For each condition, whether the samples of a window tell all that it does there."""
-    hull, (low, high) = Hull.of(list(samples)), bearing.band(margins)
+    bounds, (low, high) = BernsteinBounds.of(list(samples)), roots.band(margins)
     is_flat = jnp.all(jnp.abs(samples) <= margins.noise[None], axis=0)
-    lies_still = hull.is_within(bearing.side, low, high)
+    lies_still = bounds.is_within(roots.side, low, high)
     # A hop off the surface can be too short for any fit of a long window to show.
-    may_hide_a_hop = (start == 0) & (bearing.side * samples[-1] < low)
+    may_hide_a_hop = (start == 0) & (roots.side * samples[-1] < low)
     return jnp.where(
-        bearing.state == CLEAR,
-        hull.keeps_its_sign() | hull.is_monotone() | is_flat,
-        lies_still | is_flat | (hull.is_monotone() & ~may_hide_a_hop),
+        roots.state == CLEAR,
+        bounds.keeps_its_sign() | bounds.is_monotone() | is_flat,
+        lies_still | is_flat | (bounds.is_monotone() & ~may_hide_a_hop),
     )
 
 
-def _crosses(bearing: Bearing, before: Array, after: Array) -> Array:
-    is_clear = jnp.broadcast_to(bearing.state == CLEAR, before.shape)
+def _crosses(roots: RootState, before: Array, after: Array) -> Array:
+    is_clear = jnp.broadcast_to(roots.state == CLEAR, before.shape)
     return is_clear & (before != 0) & (jnp.sign(before) * after <= 0)
 
 
-def _fires(conditions: Conditions, bearing: Bearing, before: Array, after: Array) -> Array:
+def _fires(conditions: Conditions, roots: RootState, before: Array, after: Array) -> Array:
     """NaN counts too, so that it is reported only if nothing fires before it."""
-    is_due = _crosses(bearing, before, after) & is_wanted(conditions, jnp.sign(before))
+    is_due = _crosses(roots, before, after) & is_wanted(conditions, jnp.sign(before))
     return is_due | jnp.isnan(after)
 
 
@@ -180,7 +182,7 @@ class _Closing(NamedTuple):
 
 
 def _closed_in(
-    conditions: Conditions, values: Values, bearing: Bearing, bracket: _Bracket
+    conditions: Conditions, values: Values, roots: RootState, bracket: _Bracket
 ) -> _Bracket:
     """The Illinois method (Dowell & Jarratt (1971), BIT 11, 168-174), with bisection if it lags."""
     eps = float(jnp.finfo(bracket.high.dtype).eps)
@@ -191,7 +193,7 @@ def _closed_in(
     def narrow(closing: _Closing) -> _Closing:
         low, high, at_low, at_high = closing.bracket
         near, far = closing.weights[0] * jnp.abs(at_low), closing.weights[1] * jnp.abs(at_high)
-        fires = _fires(conditions, bearing, at_low, at_high)
+        fires = _fires(conditions, roots, at_low, at_high)
         share = jnp.min(jnp.where(fires, near / (near + far), 1))
         # An exact zero is the root, unless the condition is zero a little earlier as well.
         is_zero = jnp.all(~fires | (at_high == 0))
@@ -204,8 +206,8 @@ def _closed_in(
 
         # Older XLA copies a value across a barrier, but not across a branch. Copies that round to
         # both sides of zero would stop the search with its bracket still open.
-        probe = when(closing.is_going, lambda: values(theta), at_high, theta)
-        is_past = jnp.any(_fires(conditions, bearing, at_low, probe))
+        probe = cond_any(closing.is_going, lambda: values(theta), at_high, theta)
+        is_past = jnp.any(_fires(conditions, roots, at_low, probe))
         bracket = select(
             is_past, _Bracket(low, theta, at_low, probe), _Bracket(theta, high, probe, at_high)
         )
@@ -221,9 +223,9 @@ def _closed_in(
             turns,
             is_open(bracket) & ~(checks_zero & ~is_past) & (turns < _MOST_REFINEMENTS),
         )
-        return select(this_member(closing.is_going), narrowed, closing)
+        return select(batch_mask(closing.is_going), narrowed, closing)
 
     ones, zero = jnp.ones(3, bracket.high.dtype), jnp.int32(0)
     start = _Closing(bracket, ones[:2], jnp.int32(-1), 2 * ones, zero, zero, is_open(bracket))
     start = vary_like(start, bracket)
-    return lax.while_loop(lambda closing: any_member(closing.is_going), narrow, start).bracket
+    return lax.while_loop(lambda closing: batch_any(closing.is_going), narrow, start).bracket

@@ -7,25 +7,25 @@ adds the effect of its own delay: that is exact to first order if their effects 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import frozen_unless, if_needed, valued_as
+from ..._plumbing import if_needed, stop_gradient_unless, straight_through
 from ...linalg.core.matrices import product
 from ...system.system import System
 from .conditions import Conditions, rates
-from .state import Hit
+from .state import EventInfo
 
 _MOST_NUMBERS = 2**24  # entries times states
 
 
-def with_ties(
-    system: System, conditions: Conditions, hit: Hit, t: Array, before: Array, after: Array
+def with_simultaneous_events(
+    system: System, conditions: Conditions, info: EventInfo, t: Array, before: Array, after: Array
 ) -> Array:
     """The state `after` the effects, with that part of its derivative."""
-    fired, count = hit.fired, hit.fired.real.size
+    fired, count = info.fired, info.fired.real.size
     if count < 2 or count * before.size > _MOST_NUMBERS or system.mass is not None:
         return after
     field, frozen, time, y, end = lax.stop_gradient((system.field, conditions, t, before, after))
     # Entries that an effect set off have no times of their own.
-    is_tied = (jnp.sum(fired.real) > 1) & (hit.leader >= 0)
+    is_tied = (jnp.sum(fired.real) > 1) & (info.root_index >= 0)
 
     def for_a_unit_of(entry: Array) -> Array:
         """What the state gains if only this entry's value is 1 too low."""
@@ -42,6 +42,8 @@ def with_ties(
     gains = if_needed(
         is_tied, lambda: lax.map(for_a_unit_of, jnp.arange(count, dtype=jnp.int32)), y
     )
-    moving, *point = frozen_unless(is_tied, (conditions, t, before))
+    moving, *point = stop_gradient_unless(is_tied, (conditions, t, before))
     values = jnp.where(fired.real, moving.real(*point), 0).astype(y.dtype)
-    return valued_as(after - product(valued_as(values, jnp.zeros_like(values)), gains), after)
+    return straight_through(
+        after - product(straight_through(values, jnp.zeros_like(values)), gains), after
+    )

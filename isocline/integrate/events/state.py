@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._plumbing import irregular, select
+from ..._plumbing import pseudo_random_like, select
 from ..common.time import Interval
 from .conditions import Conditions, Fired, rates
 
@@ -31,7 +31,7 @@ class Margins(NamedTuple):
     blur: Array
 
 
-class Bearing(NamedTuple):
+class RootState(NamedTuple):
     """Where each real condition stands."""
 
     values: Array
@@ -45,7 +45,7 @@ class Bearing(NamedTuple):
         behind = jnp.where(self.state == REBOUNDING, margins.noise, margins.blur)
         return -(self.residual + behind), jnp.where(is_moving, margins.noise, margins.blur)
 
-    def moved_to(self, values: Array, margins: Margins) -> tuple["Bearing", Array]:
+    def moved_to(self, values: Array, margins: Margins) -> tuple["RootState", Array]:
         """The bearing a little later, and whether a condition fell through its surface."""
         (low, high), lead = self.band(margins), self.side * values
         has_fallen = jnp.any((self.state >= REBOUNDING) & (lead < low))
@@ -53,23 +53,23 @@ class Bearing(NamedTuple):
         return self._replace(values=values, state=state), has_fallen
 
 
-class Hit(NamedTuple):
+class EventInfo(NamedTuple):
     """What ended a step."""
 
     fired: Fired
-    leader: Array  # the real entry whose zero was located, or −1
-    is_cut: Array  # whether that was before the end that the step aimed at
+    root_index: Array  # the real entry whose zero was located, or −1
+    is_truncated: Array  # whether that was before the end that the step aimed at
 
     @classmethod
-    def at_end(cls, fired: Fired) -> "Hit":
+    def at_end(cls, fired: Fired) -> "EventInfo":
         return cls(fired, jnp.int32(-1), jnp.array(False))
 
 
-class Watch(NamedTuple):
-    bearing: Bearing
-    horizon: Array  # the longest window of time whose samples may be believed
+class EventState(NamedTuple):
+    roots: RootState
+    max_window: Array  # the longest window of time whose samples may be believed
     pending: Fired  # set off by an effect, to fire before time moves on
-    hit: Hit  # of the step that led here
+    info: EventInfo  # of the step that led here
     events: Array  # how many so far
 
 
@@ -87,7 +87,7 @@ def margins_at(
     rounding = _NOISE_ULPS * jnp.finfo(y.dtype).eps * jnp.abs(y)
     # With one choice of signs, the changes of two components could cancel.
     sizes = rounding, _BLUR_TOLERANCES * scale
-    changes: list = [(0, signs * size) for size in sizes for signs in (1, irregular(y))]
+    changes: list = [(0, signs * size) for size in sizes for signs in (1, pseudo_random_like(y))]
     changes.append((tick, jnp.zeros_like(y)))
     moves = jnp.nan_to_num(jnp.abs(rates(conditions.real, t, y, changes)), nan=0, posinf=0)
     noise = jnp.maximum(moves[0], moves[1]) + moves[4]
@@ -101,16 +101,16 @@ def _rate(conditions: Conditions, interval: Interval, moment: Moment) -> Array:
     return jnp.nan_to_num(interval.direction * rate, nan=0)
 
 
-def _starting(values: Array, rate: Array, noise: Array) -> Bearing:
+def _starting(values: Array, rate: Array, noise: Array) -> RootState:
     state = jnp.where(rate == 0, UNDECIDED, LEAVING)
     state = jnp.where(jnp.abs(values) <= noise, state, CLEAR)
-    return Bearing(values, state, jnp.where(rate < 0, -1, jnp.ones_like(rate)), jnp.abs(values))
+    return RootState(values, state, jnp.where(rate < 0, -1, jnp.ones_like(rate)), jnp.abs(values))
 
 
-def first_bearing(conditions: Conditions, interval: Interval, start: Moment) -> Bearing:
+def first_root_state(conditions: Conditions, interval: Interval, start: Moment) -> RootState:
     values = conditions.real(start.t, start.y)
     if not conditions.has_real:
-        return Bearing(values, jnp.zeros(0, np.int32), values, values)
+        return RootState(values, jnp.zeros(0, np.int32), values, values)
     tick, rate = interval.slack(start.t), _rate(conditions, interval, start)
     noise = margins_at(conditions, start.t, start.y, jnp.zeros_like(start.y), tick).noise
     # The state may be that of an earlier solve's event, and off by the rounding of its time.
@@ -120,14 +120,14 @@ def first_bearing(conditions: Conditions, interval: Interval, start: Moment) -> 
 def after_effect(
     conditions: Conditions,
     interval: Interval,
-    bearing: Bearing,
+    roots: RootState,
     touched: Array,
     before: Moment,
     after: Moment,
     soon: Moment,
     margins: Margins,
     is_projected: bool,
-) -> tuple[Bearing, Array]:
+) -> tuple[RootState, Array]:
     """The bearing at a restart, and the conditions that the effect carried across zero.
 
     Those `touched` crossed zero at the event, heading for their `side`. `soon` lies a little way
@@ -141,24 +141,24 @@ def after_effect(
 
     # Both rates come from the field, so the noise of a stiff one is not taken for an effect.
     share = jnp.where(came == 0, 1, goes / came)
-    is_turned = (share < 0) & (bearing.side * goes <= 2 * jnp.abs(came))
-    is_pushed = bearing.side * (will_go - goes) > _PUSHED_SHARE * jnp.abs(came)
+    is_turned = (share < 0) & (roots.side * goes <= 2 * jnp.abs(came))
+    is_pushed = roots.side * (will_go - goes) > _PUSHED_SHARE * jnp.abs(came)
     state = jnp.where(is_pushed, STOPPED, UNDECIDED)
     state = jnp.where(jnp.abs(share) <= _STOPPED_SHARE, state, LEAVING)
     state = jnp.where(is_turned & (state == LEAVING), REBOUNDING, state)
-    side = jnp.where(state == LEAVING, bearing.side, -bearing.side)
+    side = jnp.where(state == LEAVING, roots.side, -roots.side)
     # A condition that jumps across zero is far from it even at its root.
     stays = touched & (jnp.abs(values) <= jnp.minimum(jnp.abs(old), margins.blur) + leeway)
 
     is_moved = touched | ~(jnp.abs(values - old) <= margins.noise)
-    moved, sign = _starting(values, goes, margins.noise), jnp.sign(bearing.values)
-    is_across = (bearing.state == CLEAR) & (sign * values <= margins.noise)
+    moved, sign = _starting(values, goes, margins.noise), jnp.sign(roots.values)
+    is_across = (roots.state == CLEAR) & (sign * values <= margins.noise)
     # One that another effect sets going leaves its surface as at the start.
-    is_released = ~is_moved & (bearing.state != CLEAR) & (jnp.abs(goes - came) > jnp.abs(came) / 2)
-    bearing = select(is_released, _starting(values, goes, jnp.abs(values)), bearing)
+    is_released = ~is_moved & (roots.state != CLEAR) & (jnp.abs(goes - came) > jnp.abs(came) / 2)
+    roots = select(is_released, _starting(values, goes, jnp.abs(values)), roots)
     return (
         select(
-            stays, Bearing(values, state, side, jnp.abs(values)), select(is_moved, moved, bearing)
+            stays, RootState(values, state, side, jnp.abs(values)), select(is_moved, moved, roots)
         ),
         is_moved & ~touched & is_across & is_wanted(conditions, sign),
     )

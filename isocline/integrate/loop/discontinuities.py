@@ -5,221 +5,253 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import row, select, this_member, when
+from ..._plumbing import batch_mask, cond_any, row, select
 from ...errors import causes
 from ..common.time import Interval, Time
-from ..controllers.base import Verdict
+from ..controllers.base import StepDecision
 from ..events.conditions import any_of
-from ..events.first_event import sight
-from ..events.root_finding import glance
-from ..events.sensitivity import cut
-from ..events.state import Hit
-from ..output.recorders import Encounter, Reach, Step
+from ..events.first_event import locate_first_event
+from ..events.root_finding import rule_out_roots
+from ..events.sensitivity import event_time_and_state
+from ..events.state import EventInfo
+from ..output.recorders import EventOutcome, SaveHorizon, Step
 from .acceptance import shortest_step
-from .reinit import Restart, can_restart, restart, seen_time, watch_after
-from .state import Position, Problem, Progress, Stride
-from .step import next_stop
+from .reinit import Reinit, can_reinit, one_sided_time, reinit, watch_after
+from .state import LoopState, Problem, StepState, TrialStep
+from .step import next_tstop
 
 # A step that a stop cut below this share of its length says nothing about the next.
 _SLIVER = 0.25
 
 
 class _Outcome(NamedTuple):
-    there: Position
+    candidate: StepState
     before: Array  # the state before any effect
     stands: Array  # false if the step is rejected after all
-    length: Array  # of the next attempt
+    h_abs: Array  # of the next attempt
     cause: Array
     evaluations: Array
 
 
-def meet_breaks(
-    problem: Problem, progress: Progress, stride: Stride, verdict: Verdict, running: Array
-) -> tuple[Stride, Verdict]:
+def handle_discontinuities(
+    problem: Problem,
+    loop_state: LoopState,
+    trial: TrialStep,
+    decision: StepDecision,
+    running: Array,
+) -> tuple[TrialStep, StepDecision]:
     """The attempt and its verdict, once stops and events have had their say."""
-    here, accept = progress.position, running & verdict.accept
-    there = _past_stop(problem, stride, stride.lands)
-    verdict = _beside_stops(problem, progress, stride, verdict, there)
-    length = verdict.length
-    is_eventful = _is_jump(problem, here, stride.lands)
+    current, accept = loop_state.step_state, running & decision.accept
+    candidate = _past_tstop(problem, trial, trial.hits_tstop)
+    decision = _beside_tstops(problem, loop_state, trial, decision, candidate)
+    h_abs = decision.h_abs
+    is_eventful = _is_jump(problem, current, trial.hits_tstop)
     if problem.conditions is not None:
-        there, is_quiet = _glanced_at(problem, stride.step, there)
+        candidate, is_quiet = _glanced_at(problem, trial.step, candidate)
         is_eventful |= ~is_quiet
 
     def attend() -> _Outcome:
-        return _attend(problem, progress, stride, length, this_member(accept & is_eventful))
+        return _attend(problem, loop_state, trial, h_abs, batch_mask(accept & is_eventful))
 
     outcome = _Outcome(
-        there, there.y, jnp.array(True), length, jnp.asarray(causes.NONE), jnp.int32(0)
+        candidate, candidate.y, jnp.array(True), h_abs, jnp.asarray(causes.NONE), jnp.int32(0)
     )
-    if problem.conditions is not None or can_restart(problem):
-        outcome = when(accept & is_eventful, attend, outcome, there.y)
+    if problem.conditions is not None or can_reinit(problem):
+        outcome = cond_any(accept & is_eventful, attend, outcome, candidate.y)
     has_failed = outcome.cause != causes.NONE
-    stride = _ended(problem, stride, outcome.there, outcome.before)
-    return stride._replace(
-        work=stride.work._replace(evaluations=stride.work.evaluations + outcome.evaluations),
-        is_last=stride.is_last & ~has_failed,
-    ), Verdict(
-        verdict.accept & outcome.stands,
-        outcome.length,
-        select(outcome.stands, verdict.state, progress.controller),
-        jnp.where(has_failed, outcome.cause, verdict.cause),
+    trial = _ended(problem, trial, outcome.candidate, outcome.before)
+    return trial._replace(
+        stats=trial.stats._replace(evaluations=trial.stats.evaluations + outcome.evaluations),
+        is_last=trial.is_last & ~has_failed,
+    ), StepDecision(
+        decision.accept & outcome.stands,
+        outcome.h_abs,
+        select(outcome.stands, decision.state, loop_state.controller_state),
+        jnp.where(has_failed, outcome.cause, decision.cause),
     )
 
 
-def repeat_break(
-    problem: Problem, here: Position, stride: Stride, hit: Hit | None, theta: Array | None
-) -> Stride:
-    """The accepted `stride`, ended as it is known to have been. This is what is differentiated."""
-    met, restarted = _arrive(problem, here, stride, hit, theta)
-    there = restarted.position
-    if there.watch is not None and hit is not None:
-        there = there._replace(watch=there.watch._replace(hit=hit))
-    return _ended(problem, stride, there, met.y)
+def replay_discontinuity(
+    problem: Problem,
+    current: StepState,
+    trial: TrialStep,
+    info: EventInfo | None,
+    theta: Array | None,
+) -> TrialStep:
+    """The accepted `trial`, ended as it is known to have been. This is what is differentiated."""
+    met, reinitialised = _arrive(problem, current, trial, info, theta)
+    candidate = reinitialised.step_state
+    if candidate.event_state is not None and info is not None:
+        candidate = candidate._replace(event_state=candidate.event_state._replace(info=info))
+    return _ended(problem, trial, candidate, met.y)
 
 
-def reach_of(problem: Problem, position: Position, steps: Array, is_last: Array) -> Reach:
+def save_horizon(
+    problem: Problem, step_state: StepState, steps: Array, is_last: Array
+) -> SaveHorizon:
     """Saves at the time of an effect wait for the next step, and an event's own time is saved."""
-    t, watch, interval = position.t, position.watch, problem.interval
-    if problem.conditions is None or watch is None:
-        return Reach(t, steps)
+    t, event_state, interval = step_state.t, step_state.event_state, problem.interval
+    if problem.conditions is None or event_state is None:
+        return SaveHorizon(t, steps)
     slack = jnp.maximum(interval.slack(t.value), jnp.finfo(t.value.dtype).tiny)
     shift = jnp.where(
-        is_last, slack, jnp.where(problem.conditions.acts(watch.hit.fired), -slack, 0)
+        is_last, slack, jnp.where(problem.conditions.acts(event_state.info.fired), -slack, 0)
     )
-    return Reach(Time(t.value, t.offset + interval.direction * shift), steps, watch.events)
+    return SaveHorizon(
+        Time(t.value, t.offset + interval.direction * shift), steps, event_state.events
+    )
 
 
-def ended_at_jump(problem: Problem, end: Progress) -> Array:
+def ended_at_jump(problem: Problem, end: LoopState) -> Array:
     """Whether a solve that goes on from `end` starts at an effect, or at a jump of the field."""
-    last, conditions = end.position, problem.conditions
+    last, conditions = end.step_state, problem.conditions
     has_jumped = _is_jump(
         problem, last, problem.interval.distance(last.t, problem.interval.end) == 0
     )
-    if conditions is None or last.watch is None:
+    if conditions is None or last.event_state is None:
         return has_jumped
-    return has_jumped | conditions.acts(last.watch.hit.fired)
+    return has_jumped | conditions.acts(last.event_state.info.fired)
 
 
-def _past_stop(problem: Problem, stride: Stride, has_landed: Array) -> Position:
-    there = stride.there
-    if there.stop is None:
-        return there
-    return there._replace(stop=there.stop + (has_landed & ~stride.is_last).astype(jnp.int32))
+def _past_tstop(problem: Problem, trial: TrialStep, is_at_tstop: Array) -> StepState:
+    candidate = trial.candidate
+    if candidate.tstop is None:
+        return candidate
+    return candidate._replace(
+        tstop=candidate.tstop + (is_at_tstop & ~trial.is_last).astype(jnp.int32)
+    )
 
 
-def _is_jump(problem: Problem, here: Position, has_landed: Array) -> Array:
-    stops = problem.stops
-    if stops is None or stops.is_jump is None or here.stop is None:
+def _is_jump(problem: Problem, current: StepState, is_at_tstop: Array) -> Array:
+    tstops = problem.tstops
+    if tstops is None or tstops.is_jump is None or current.tstop is None:
         return jnp.array(False)
-    return has_landed & row(stops.is_jump, here.stop)
+    return is_at_tstop & row(tstops.is_jump, current.tstop)
 
 
-def _beside_stops(
-    problem: Problem, progress: Progress, stride: Stride, verdict: Verdict, there: Position
-) -> Verdict:
+def _beside_tstops(
+    problem: Problem,
+    loop_state: LoopState,
+    trial: TrialStep,
+    decision: StepDecision,
+    candidate: StepState,
+) -> StepDecision:
     """The verdict, such that a step cut short by a stop does not hold back the later ones."""
-    if problem.stops is None or not problem.control.adaptive:
-        return verdict
+    if problem.tstops is None or not problem.controller.is_adaptive:
+        return decision
     if problem.solver.is_multistep:  # it recovers slowly from a sliver, so it leaves none
-        remaining = problem.interval.distance(there.t, next_stop(problem, there)[0])
-        halves = verdict.accept & (verdict.length < remaining) & (remaining < 2 * verdict.length)
-        length = jnp.where(halves, remaining / 2, verdict.length)
-        return verdict._replace(length=lax.stop_gradient(length))
-    is_sliver = jnp.abs(stride.step.piece.h) < _SLIVER * progress.length
-    unchanged = verdict._replace(length=progress.length, state=progress.controller)
-    return select(verdict.accept & is_sliver, unchanged, verdict)
+        remaining = problem.interval.distance(candidate.t, next_tstop(problem, candidate)[0])
+        halves = decision.accept & (decision.h_abs < remaining) & (remaining < 2 * decision.h_abs)
+        h_abs = jnp.where(halves, remaining / 2, decision.h_abs)
+        return decision._replace(h_abs=lax.stop_gradient(h_abs))
+    is_sliver = jnp.abs(trial.step.segment.h) < _SLIVER * loop_state.h_abs
+    unchanged = decision._replace(h_abs=loop_state.h_abs, state=loop_state.controller_state)
+    return select(decision.accept & is_sliver, unchanged, decision)
 
 
-def _glanced_at(problem: Problem, step: Step, there: Position) -> tuple[Position, Array]:
-    """`there` with its watch if nothing happens in the step, and whether that is certain."""
-    conditions, step, watch = lax.stop_gradient((problem.conditions, step, there.watch))
-    assert conditions is not None and watch is not None
+def _glanced_at(problem: Problem, step: Step, candidate: StepState) -> tuple[StepState, Array]:
+    """`candidate` with its watch if nothing happens in the step, and whether that is certain."""
+    conditions, step, event_state = lax.stop_gradient(
+        (problem.conditions, step, candidate.event_state)
+    )
+    assert conditions is not None and event_state is not None
     is_quiet = jnp.array(True)
     if conditions.has_real:
-        watch, is_quiet = glance(conditions, step, watch)
-    is_quiet &= ~any_of(conditions.boolean(step.end.value, step.piece.curve.y1))
-    if can_restart(problem):
-        is_quiet &= ~watch.pending.any()
-    watch = watch._replace(hit=Hit.at_end(conditions.nothing()))
-    return there._replace(watch=watch), is_quiet
+        event_state, is_quiet = rule_out_roots(conditions, step, event_state)
+    is_quiet &= ~any_of(conditions.boolean(step.end.value, step.segment.interpolant.y1))
+    if can_reinit(problem):
+        is_quiet &= ~event_state.pending.any()
+    event_state = event_state._replace(info=EventInfo.at_end(conditions.nothing()))
+    return candidate._replace(event_state=event_state), is_quiet
 
 
 def _attend(
-    problem: Problem, progress: Progress, stride: Stride, length: Array, wanted: Array
+    problem: Problem, loop_state: LoopState, trial: TrialStep, h_abs: Array, wanted: Array
 ) -> _Outcome:
-    here, conditions = progress.position, problem.conditions
+    current, conditions = loop_state.step_state, problem.conditions
     if conditions is None:
-        met, restarted = _arrive(problem, here, stride, None, None, wanted)
-        there, stands, cause = restarted.position, jnp.array(True), restarted.cause
-        length = _after_restart(problem, restarted, length)
+        met, reinitialised = _arrive(problem, current, trial, None, None, wanted)
+        candidate, stands, cause = reinitialised.step_state, jnp.array(True), reinitialised.cause
+        h_abs = _after_restart(problem, reinitialised, h_abs)
     else:
-        seen = sight(*lax.stop_gradient((problem, here, stride.step)), stride.lands, wanted)
+        seen = locate_first_event(
+            *lax.stop_gradient((problem, current, trial.step)), trial.hits_tstop, wanted
+        )
         stands = seen.stands
-        met, restarted = _arrive(problem, here, stride, seen.hit, seen.theta, wanted & stands)
-        watch = watch_after(problem, here, met, restarted, seen.hit, seen.bearing, seen.touched)
-        watch = watch._replace(horizon=seen.horizon)
-        there = restarted.position._replace(watch=watch)
+        met, reinitialised = _arrive(
+            problem, current, trial, seen.info, seen.theta, wanted & stands
+        )
+        event_state = watch_after(
+            problem, current, met, reinitialised, seen.info, seen.roots, seen.touched
+        )
+        event_state = event_state._replace(max_window=seen.max_window)
+        candidate = reinitialised.step_state._replace(event_state=event_state)
 
-        is_full = conditions.is_limited & (watch.events > conditions.capacity)
-        cause = jnp.where(is_full, causes.EVENT_LIMIT, restarted.cause)
-        is_nan = jnp.any(jnp.isnan(watch.bearing.values)) & (cause == causes.NONE)
+        is_full = conditions.is_limited & (event_state.events > conditions.capacity)
+        cause = jnp.where(is_full, causes.EVENT_LIMIT, reinitialised.cause)
+        is_nan = jnp.any(jnp.isnan(event_state.roots.values)) & (cause == causes.NONE)
         cause = jnp.where(stands, jnp.where(is_nan, causes.NONFINITE_CONDITION, cause), causes.NONE)
         cause = jnp.where(seen.cause == causes.NONE, cause, seen.cause)
-        if problem.control.adaptive:  # steps need not outgrow the spacing of the events
-            length = jnp.where(seen.hit.is_cut, jnp.minimum(length, progress.length), length)
-        length = jnp.where(stands, _after_restart(problem, restarted, length), seen.retry)
+        if problem.controller.is_adaptive:  # steps need not outgrow the spacing of the events
+            h_abs = jnp.where(seen.info.is_truncated, jnp.minimum(h_abs, loop_state.h_abs), h_abs)
+        h_abs = jnp.where(stands, _after_restart(problem, reinitialised, h_abs), seen.retry)
 
-    estimates = problem.control.adaptive and problem.solver.is_multistep
-    evaluations = (1 + estimates) * restarted.happened.astype(jnp.int32)
-    return _Outcome(there, met.y, stands, lax.stop_gradient(length), cause, evaluations)
+    estimates = problem.controller.is_adaptive and problem.solver.is_multistep
+    evaluations = (1 + estimates) * reinitialised.happened.astype(jnp.int32)
+    return _Outcome(candidate, met.y, stands, lax.stop_gradient(h_abs), cause, evaluations)
 
 
 def _arrive(
     problem: Problem,
-    here: Position,
-    stride: Stride,
-    hit: Hit | None,
+    current: StepState,
+    trial: TrialStep,
+    info: EventInfo | None,
     theta: Array | None,
     wanted: Array | bool = True,
-) -> tuple[Position, Restart]:
+) -> tuple[StepState, Reinit]:
     """Where the step ends, and the restart from there."""
     conditions = problem.conditions
-    has_landed = stride.lands if hit is None else stride.lands & ~hit.is_cut
-    met = _past_stop(problem, stride, has_landed)
-    restarts = _is_jump(problem, here, has_landed) & ~stride.is_last
-    if conditions is None or hit is None or theta is None:
-        return met, restart(problem, here, met, None, wanted & restarts)
+    is_at_tstop = trial.hits_tstop if info is None else trial.hits_tstop & ~info.is_truncated
+    met = _past_tstop(problem, trial, is_at_tstop)
+    restarts = _is_jump(problem, current, is_at_tstop) & ~trial.is_last
+    if conditions is None or info is None or theta is None:
+        return met, reinit(problem, current, met, None, wanted & restarts)
 
     def cut_short() -> tuple[Time, Array, Array]:
-        t, y = cut(problem.system, conditions, stride.step.piece, hit.leader, theta)
+        t, y = event_time_and_state(
+            problem.system, conditions, trial.step.segment, info.root_index, theta
+        )
         return t, y, jnp.zeros_like(y)
 
-    t, y, dropped = when(hit.is_cut, cut_short, (met.t, met.y, met.dropped), met.y)
-    met = met._replace(t=t, y=y, dropped=dropped)
-    restarts = conditions.acts(hit.fired) | (restarts & ~conditions.ends(hit.fired))
-    return met, restart(problem, here, met, hit, wanted & restarts)
-
-
-def _after_restart(problem: Problem, restarted: Restart, length: Array) -> Array:
-    """A multistep method starts again at order 1, with a step to match."""
-    if not (problem.control.adaptive and problem.solver.is_multistep and can_restart(problem)):
-        return length
-    problem, (position, slope, happened, _) = lax.stop_gradient((problem, restarted))
-    interval = problem.interval
-    start = Time(seen_time(problem, position), position.t.offset)
-    rest = Interval(start, interval.end, interval.direction, interval.eps)
-    fresh = problem.control.fresh_length(problem.system, rest, position.y, slope)
-    return jnp.where(happened, jnp.maximum(fresh, shortest_step(problem, position)), length)
-
-
-def _ended(problem: Problem, stride: Stride, there: Position, before: Array) -> Stride:
-    conditions, watch = problem.conditions, there.watch
-    if conditions is None or watch is None:
-        return stride._replace(there=there)
-    fired = watch.hit.fired
-    step = Step(
-        stride.step.piece, there.t, Encounter(before, there.y, fired, conditions.acts(fired))
+    t, y, compensation = cond_any(
+        info.is_truncated, cut_short, (met.t, met.y, met.compensation), met.y
     )
-    is_last = (stride.is_last & ~watch.hit.is_cut) | conditions.ends(fired)
-    return stride._replace(step=step, there=there, is_last=is_last)
+    met = met._replace(t=t, y=y, compensation=compensation)
+    restarts = conditions.acts(info.fired) | (restarts & ~conditions.ends(info.fired))
+    return met, reinit(problem, current, met, info, wanted & restarts)
+
+
+def _after_restart(problem: Problem, reinitialised: Reinit, h_abs: Array) -> Array:
+    """A multistep method starts again at order 1, with a step to match."""
+    if not (problem.controller.is_adaptive and problem.solver.is_multistep and can_reinit(problem)):
+        return h_abs
+    problem, (step_state, slope, happened, _) = lax.stop_gradient((problem, reinitialised))
+    interval = problem.interval
+    start = Time(one_sided_time(problem, step_state), step_state.t.offset)
+    rest = Interval(start, interval.end, interval.direction, interval.eps)
+    fresh = problem.controller.restart_step_size(problem.system, rest, step_state.y, slope)
+    return jnp.where(happened, jnp.maximum(fresh, shortest_step(problem, step_state)), h_abs)
+
+
+def _ended(problem: Problem, trial: TrialStep, candidate: StepState, before: Array) -> TrialStep:
+    conditions, event_state = problem.conditions, candidate.event_state
+    if conditions is None or event_state is None:
+        return trial._replace(candidate=candidate)
+    fired = event_state.info.fired
+    step = Step(
+        trial.step.segment,
+        candidate.t,
+        EventOutcome(before, candidate.y, fired, conditions.acts(fired)),
+    )
+    is_last = (trial.is_last & ~event_state.info.is_truncated) | conditions.ends(fired)
+    return trial._replace(step=step, candidate=candidate, is_last=is_last)

@@ -7,88 +7,90 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import any_member, least_member, select, this_member, vary_like
+from ..._plumbing import batch_any, batch_mask, batch_min, select, vary_like
 from ..common.time import Time
 from ..output.progress import AbstractProgressMeter
-from ..output.recorders import Reach, Recording
-from .acceptance import judge, status_after
-from .discontinuities import meet_breaks, reach_of
-from .state import Problem, Progress, is_running
-from .step import take_stride
+from ..output.recorders import Recording, SaveHorizon
+from .acceptance import adapt_step_size, status_after
+from .discontinuities import handle_discontinuities, save_horizon
+from .state import LoopState, Problem, is_running
+from .step import try_step
 
 Kept = TypeVar("Kept")
 
 
 def advance(
-    problem: Problem, progress: Progress, recordings: list[Recording]
-) -> tuple[Progress, list[Recording], Array]:
+    problem: Problem, loop_state: LoopState, recordings: list[Recording]
+) -> tuple[LoopState, list[Recording], Array]:
     """One turn of the loop, and the length of the step that it attempted."""
-    running = this_member(is_running(progress))
-    here, steps = progress.position, progress.accepted + 1
+    running = batch_mask(is_running(loop_state))
+    current, steps = loop_state.step_state, loop_state.accepted + 1
     recorders = list(zip(problem.recorders, recordings))
 
-    def is_looked_into(end: Time) -> list[Array]:
-        return [r.is_due(own.filled, Reach(end, steps)) for r, own in recorders if r.interpolates]
+    def needs_dense_output(end: Time) -> list[Array]:
+        return [
+            r.is_due(own.filled, SaveHorizon(end, steps)) for r, own in recorders if r.interpolates
+        ]
 
-    stride = take_stride(problem, progress, running, is_looked_into)
-    trial, verdict = judge(problem, progress, stride)
-    if problem.has_breaks:
-        stride, verdict = meet_breaks(problem, progress, stride, verdict, running)
-    accept = running & verdict.accept
-    reach = reach_of(problem, stride.there, steps, stride.is_last)
-    recordings = [r.record(own, stride.step, reach, accept) for r, own in recorders]
+    trial = try_step(problem, loop_state, running, needs_dense_output)
+    step_error, decision = adapt_step_size(problem, loop_state, trial)
+    if problem.has_discontinuities:
+        trial, decision = handle_discontinuities(problem, loop_state, trial, decision, running)
+    accept = running & decision.accept
+    horizon = save_horizon(problem, trial.candidate, steps, trial.is_last)
+    recordings = [r.record(own, trial.step, horizon, accept) for r, own in recorders]
 
-    stay = here._replace(stepper=stride.attempt.state_if_rejected)
-    advanced = Progress(
-        position=select(accept, stride.there, stay),
-        length=lax.stop_gradient(verdict.length),
-        controller=lax.stop_gradient(verdict.state),
-        status=status_after(problem, progress, stride, trial, verdict),
-        attempts=progress.attempts + 1,
-        accepted=progress.accepted + accept.astype(jnp.int32),
-        work=jax.tree.map(jnp.add, progress.work, stride.work),
+    stay = current._replace(solver_state=trial.result.state_if_rejected)
+    advanced = LoopState(
+        step_state=select(accept, trial.candidate, stay),
+        h_abs=lax.stop_gradient(decision.h_abs),
+        controller_state=lax.stop_gradient(decision.state),
+        status=status_after(problem, loop_state, trial, step_error, decision),
+        attempts=loop_state.attempts + 1,
+        accepted=loop_state.accepted + accept.astype(jnp.int32),
+        stats=jax.tree.map(jnp.add, loop_state.stats, trial.stats),
     )
-    length = lax.stop_gradient(jnp.abs(stride.step.piece.h))
-    return select(running, advanced, progress), recordings, length
+    h_abs = lax.stop_gradient(jnp.abs(trial.step.segment.h))
+    return select(running, advanced, loop_state), recordings, h_abs
 
 
 def integrate(
     problem: Problem,
-    progress: Progress,
+    loop_state: LoopState,
     recordings: list[Recording],
     meter: AbstractProgressMeter | None,
-) -> tuple[Progress, list[Recording]]:
+) -> tuple[LoopState, list[Recording]]:
     """Steps until the solve ends or fails."""
     return until_done(
-        problem, lambda *both: advance(problem, *both)[:2], progress, recordings, meter
+        problem, lambda *both: advance(problem, *both)[:2], loop_state, recordings, meter
     )
 
 
 def until_done(
     problem: Problem,
-    turn: Callable[[Progress, Kept], tuple[Progress, Kept]],
-    progress: Progress,
+    turn: Callable[[LoopState, Kept], tuple[LoopState, Kept]],
+    loop_state: LoopState,
     kept: Kept,
     meter: AbstractProgressMeter | None,
-) -> tuple[Progress, Kept]:
+) -> tuple[LoopState, Kept]:
     """Repeats `turn` while the solve runs; under `vmap`, while any member's does."""
 
     def metered_turn(carry: tuple) -> tuple:
-        progress, kept = turn(*carry[:2])
+        loop_state, kept = turn(*carry[:2])
         if meter is None:
-            return progress, kept, None
+            return loop_state, kept, None
         interval = problem.interval
-        share = interval.distance(interval.start, progress.position.t) / interval.length
+        share = interval.distance(interval.start, loop_state.step_state.t) / interval.length
         return (
-            progress,
+            loop_state,
             kept,
-            meter.step(carry[2], least_member(jnp.where(is_running(progress), share, 1))),
+            meter.step(carry[2], batch_min(jnp.where(is_running(loop_state), share, 1))),
         )
 
-    start = vary_like((progress, kept, meter and meter.init()), progress.position.y)
-    progress, kept, shown = lax.while_loop(
-        lambda carry: any_member(is_running(carry[0])), metered_turn, start
+    start = vary_like((loop_state, kept, meter and meter.init()), loop_state.step_state.y)
+    loop_state, kept, shown = lax.while_loop(
+        lambda carry: batch_any(is_running(carry[0])), metered_turn, start
     )
     if meter is not None:
         meter.close(shown)
-    return progress, kept
+    return loop_state, kept

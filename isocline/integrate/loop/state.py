@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import equinox as eqx
 from jax import Array
 
-from ...solvers.base import AbstractSolver, Attempt, Work
+from ...solvers.base import AbstractSolver, Stats, StepResult
 from ...system.system import System
 from ..common.time import Interval, Time
-from ..common.tstops import Stops
-from ..controllers.base import Control
+from ..common.tstops import TStops
+from ..controllers.base import BoundController
 from ..events.conditions import Conditions
-from ..events.state import Watch
+from ..events.state import EventState
 from ..output.recorders import Recorder, Step
 
 RUNNING = -1  # a status; any other is a cause
@@ -22,49 +22,49 @@ class Problem(eqx.Module):
 
     system: System
     solver: AbstractSolver
-    control: Control
+    controller: BoundController
     interval: Interval
     recorders: list[Recorder]
-    stops: Stops | None
+    tstops: TStops | None
     conditions: Conditions | None
     max_steps: int = eqx.field(static=True)
 
     @property
-    def has_breaks(self) -> bool:
-        return self.stops is not None or self.conditions is not None
+    def has_discontinuities(self) -> bool:
+        return self.tstops is not None or self.conditions is not None
 
 
-class Position(NamedTuple):
+class StepState(NamedTuple):
     """Where the solve stands after its last accepted step."""
 
     t: Time
     y: Array
-    dropped: Array  # what rounding has so far kept out of `y`
-    stepper: Any
-    stop: Array | None = None  # the index of the next one
-    watch: Watch | None = None
+    compensation: Array  # what rounding has so far kept out of `y`
+    solver_state: Any
+    tstop: Array | None = None  # the index of the next one
+    event_state: EventState | None = None
 
 
-class Progress(NamedTuple):
-    position: Position
-    length: Array  # proposed for the next attempt
-    controller: Any
+class LoopState(NamedTuple):
+    step_state: StepState
+    h_abs: Array  # proposed for the next attempt
+    controller_state: Any
     status: Array
     attempts: Array
     accepted: Array
-    work: Work
+    stats: Stats
 
 
-class Stride(NamedTuple):
+class TrialStep(NamedTuple):
     """All that an attempt gives, whether or not it is then accepted."""
 
     step: Step
-    there: Position
-    attempt: Attempt
-    work: Work
-    lands: Array  # on a stop, or on the end
+    candidate: StepState
+    result: StepResult
+    stats: Stats
+    hits_tstop: Array  # on a stop, or on the end
     is_last: Array
 
 
-def is_running(progress: Progress) -> Array:
-    return progress.status == RUNNING
+def is_running(loop_state: LoopState) -> Array:
+    return loop_state.status == RUNNING

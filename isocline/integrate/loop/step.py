@@ -6,111 +6,132 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import select, when
-from ...solvers.base import AbstractSolver, Attempt, Interior, Span, within
+from ..._plumbing import cond_any, select
+from ...solvers.base import AbstractSolver, DenseCoefficients, StepResult, StepSpan, within
 from ...solvers.interpolant import Interpolant
-from ...system.nonnegative import at_least_zero, lifted, repaid
-from ...system.projection import Cut
+from ...system.nonnegative import at_least_zero, conservative_projection, projected
+from ...system.projection import Projection
 from ..common.time import Time
 from ..common.tstops import limits_before
-from ..output.recorders import Piece, Step
-from .state import Position, Problem, Progress, Stride
+from ..output.recorders import Segment, Step
+from .state import LoopState, Problem, StepState, TrialStep
 
 # A step is stretched to a stop that it misses by rounding alone, and never by more than this share.
 _STRETCH_ULPS = 4
 _MOST_STRETCH = 1 / 16
 
 
-def take_stride(
+def try_step(
     problem: Problem,
-    progress: Progress,
+    loop_state: LoopState,
     running: Array,
-    is_looked_into: Callable[[Time], list[Array]],
-) -> Stride:
+    needs_dense_output: Callable[[Time], list[Array]],
+) -> TrialStep:
     """Attempts the next step. Its interior is worked out only if something would look there."""
-    system, solver, here = problem.system, problem.solver, progress.position
-    h, end, lands = plan_step(problem, progress, running)
-    is_last, limits = lands & next_stop(problem, here)[1], limits_before(problem.stops, here.stop)
-    first, last = within(limits, here.t.value), within(limits, end.value)
-    span = Span(first, here.t.offset, h, last, is_last, limits)
-    attempt = solver.attempt(system, span, here.y, here.stepper)
-    there = _move(here, attempt, end)
-    ends = there.y, attempt.increment
+    system, solver, current = problem.system, problem.solver, loop_state.step_state
+    h, end, hits_tstop = next_step(problem, loop_state, running)
+    is_last, limits = (
+        hits_tstop & next_tstop(problem, current)[1],
+        limits_before(problem.tstops, current.tstop),
+    )
+    first, last = within(limits, current.t.value), within(limits, end.value)
+    span = StepSpan(first, current.t.offset, h, last, is_last, limits)
+    result = solver.attempt(system, span, current.y, current.solver_state)
+    candidate = _move(current, result, end)
+    ends = candidate.y, result.increment
     is_searched = problem.conditions is not None and problem.conditions.has_real
     if system.nonnegative is not None:
-        attempt, there = _cut_off(problem, here, attempt, there, span)
+        result, candidate = _project(problem, current, result, candidate, span)
         if not is_searched:  # lifting the curve too would move its zero
-            ends = there.y, attempt.increment
+            ends = candidate.y, result.increment
 
-    inside = Interior(straight(solver, here.y), jnp.int32(0))
-    compute = functools.partial(solver.interior, system, span, here.y, attempt)
+    inside = DenseCoefficients(zero_dense_coeffs(solver, current.y), jnp.int32(0))
+    compute = functools.partial(solver.dense_output, system, span, current.y, result)
     if is_searched:
         inside = compute()
-    elif wishes := is_looked_into(end):
-        inside = when(running & functools.reduce(jnp.logical_or, wishes), compute, inside, here.y)
+    elif wishes := needs_dense_output(end):
+        inside = cond_any(
+            running & functools.reduce(jnp.logical_or, wishes), compute, inside, current.y
+        )
 
-    curve = Interpolant(here.y, *ends, inside.bends)
-    work = attempt.work._replace(evaluations=attempt.work.evaluations + inside.evaluations)
-    return Stride(Step(Piece(here.t, h, curve), end), there, attempt, work, lands, is_last)
+    interpolant = Interpolant(current.y, *ends, inside.dense_coeffs)
+    stats = result.stats._replace(evaluations=result.stats.evaluations + inside.evaluations)
+    return TrialStep(
+        Step(Segment(current.t, h, interpolant), end), candidate, result, stats, hits_tstop, is_last
+    )
 
 
-def next_stop(problem: Problem, position: Position) -> tuple[Time, Array]:
+def next_tstop(problem: Problem, step_state: StepState) -> tuple[Time, Array]:
     """The time that the next step must not pass, and whether the solve ends there."""
-    stops = problem.stops
-    if stops is None or position.stop is None:
+    tstops = problem.tstops
+    if tstops is None or step_state.tstop is None:
         return problem.interval.end, jnp.array(True)
-    return stops.times.at(position.stop), position.stop >= stops.last
+    return tstops.times.at(step_state.tstop), step_state.tstop >= tstops.last
 
 
-def plan_step(problem: Problem, progress: Progress, running: Array) -> tuple[Array, Time, Array]:
+def next_step(problem: Problem, loop_state: LoopState, running: Array) -> tuple[Array, Time, Array]:
     """The signed step to attempt, the time at which it ends, and whether that is a stop."""
-    interval, t, length = problem.interval, progress.position.t, progress.length
-    stop, _ = next_stop(problem, progress.position)
-    largest_time = jnp.maximum(jnp.abs(interval.start.value), jnp.abs(stop.value))
-    remaining = interval.distance(t, stop)
+    interval, t, h_abs = problem.interval, loop_state.step_state.t, loop_state.h_abs
+    tstop, _ = next_tstop(problem, loop_state.step_state)
+    largest_time = jnp.maximum(jnp.abs(interval.start.value), jnp.abs(tstop.value))
+    remaining = interval.distance(t, tstop)
     rounding = _STRETCH_ULPS * interval.eps * largest_time
-    lands = (length >= remaining - rounding) & (length >= remaining * (1 - _MOST_STRETCH))
-    h = jnp.where(lands, stop.since(t), interval.direction * length)
+    hits_tstop = (h_abs >= remaining - rounding) & (h_abs >= remaining * (1 - _MOST_STRETCH))
+    h = jnp.where(hits_tstop, tstop.since(t), interval.direction * h_abs)
     h = jnp.where(running, h, 0)
-    return h, select(lands, stop, t.plus(h)), lands
+    return h, select(hits_tstop, tstop, t.plus(h)), hits_tstop
 
 
-def _move(here: Position, attempt: Attempt, end: Time) -> Position:
+def _move(current: StepState, result: StepResult, end: Time) -> StepState:
     """Adds the increment with compensation, so that those below the spacing of `y` add up."""
-    addend = attempt.increment + here.dropped
-    y = here.y + addend
-    dropped = lax.stop_gradient(addend - (y - here.y))
-    return here._replace(t=end, y=y, dropped=dropped, stepper=attempt.state_if_accepted)
+    addend = result.increment + current.compensation
+    y = current.y + addend
+    compensation = lax.stop_gradient(addend - (y - current.y))
+    return current._replace(
+        t=end, y=y, compensation=compensation, solver_state=result.state_if_accepted
+    )
 
 
-def _cut_off(
-    problem: Problem, here: Position, attempt: Attempt, there: Position, span: Span
-) -> tuple[Attempt, Position]:
+def _project(
+    problem: Problem, current: StepState, result: StepResult, candidate: StepState, span: StepSpan
+) -> tuple[StepResult, StepState]:
     """Lifts the components that must not be negative, and counts that as an error."""
     system = problem.system
-    end = lax.stop_gradient(at_least_zero(there.y, system.nonnegative))
-    shift = end - lax.stop_gradient(there.y)
-    if attempt.error is not None:
-        attempt = attempt._replace(error=jnp.maximum(jnp.abs(attempt.error), shift))
+    end = lax.stop_gradient(at_least_zero(candidate.y, system.nonnegative))
+    shift = end - lax.stop_gradient(candidate.y)
+    if result.error is not None:
+        result = result._replace(error=jnp.maximum(jnp.abs(result.error), shift))
     if system.mass is not None:  # lifting would break the other equations
-        return attempt, there
-    cut, evaluations = Cut(system, span.end, span.h.astype(end.dtype), here.y, end, shift), 0
-    if not problem.control.adaptive:
-        cut, evaluations = repaid(cut)
-    y, is_cut, solver = lifted(cut, there.y), jnp.any(shift > 0), problem.solver
-    cut = cut._replace(y=y)
-    stepper = when(is_cut, lambda: solver.after_cut(cut, there.stepper), there.stepper, y)
-    always, each = solver.innermost.evaluations_after_cut
-    evaluations += always * is_cut.astype(jnp.int32) + each * cut.has_run_out.sum(dtype=jnp.int32)
-    attempt = attempt._replace(
-        increment=attempt.increment + (y - there.y),
-        work=attempt.work._replace(evaluations=attempt.work.evaluations + evaluations),
+        return result, candidate
+    projection, evaluations = (
+        Projection(system, span.end, span.h.astype(end.dtype), current.y, end, shift),
+        0,
     )
-    return attempt, there._replace(
-        y=y, dropped=jnp.where(cut.lift > 0, 0, there.dropped), stepper=stepper
+    if not problem.controller.is_adaptive:
+        projection, evaluations = conservative_projection(projection)
+    y, is_projected, solver = projected(projection, candidate.y), jnp.any(shift > 0), problem.solver
+    projection = projection._replace(y=y)
+    solver_state = cond_any(
+        is_projected,
+        lambda: solver.after_projection(projection, candidate.solver_state),
+        candidate.solver_state,
+        y,
+    )
+    always, each = solver.innermost.evaluations_after_projection
+    evaluations += always * is_projected.astype(jnp.int32) + each * projection.is_depleted.sum(
+        dtype=jnp.int32
+    )
+    result = result._replace(
+        increment=result.increment + (y - candidate.y),
+        stats=result.stats._replace(evaluations=result.stats.evaluations + evaluations),
+    )
+    return result, candidate._replace(
+        y=y,
+        compensation=jnp.where(projection.correction > 0, 0, candidate.compensation),
+        solver_state=solver_state,
     )
 
 
-def straight(solver: AbstractSolver, y: Array) -> Array:
+def zero_dense_coeffs(solver: AbstractSolver, y: Array) -> Array:
     """The bends of a straight line."""
     return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)

@@ -16,10 +16,10 @@ from ...system.layout import Layout
 from ...system.nonnegative import at_least_zero
 from ...system.system import System
 from ..common.time import Interval, Time
-from .recorders import Piece
+from .recorders import Segment
 
 
-class _Breaks(NamedTuple):
+class _Jumps(NamedTuple):
     """Where the solution may jump."""
 
     follows_one: Array  # for each piece
@@ -29,11 +29,11 @@ class _Breaks(NamedTuple):
 class DenseInterpolation(AbstractGlobalInterpolation):
     """The interpolants of all accepted steps. Outside the times they cover it gives NaN."""
 
-    _pieces: Piece
+    _pieces: Segment
     _count: Array
     _covered: Interval
     _nonnegative: Array | None
-    _breaks: "_Breaks | None"
+    _breaks: "_Jumps | None"
     _layout: Layout = eqx.field(static=True)
 
     @property
@@ -59,14 +59,14 @@ class DenseInterpolation(AbstractGlobalInterpolation):
         An array of times gives leading axes. At the end of a step, `left` picks the step that the
         solve took first, and so the state before an event's effect.
         """
-        y = self._look_up(Piece.value, t0, "t0", left)
+        y = self._look_up(Segment.value, t0, "t0", left)
         if t1 is None:
             return y
-        return jax.tree.map(jnp.subtract, self._look_up(Piece.value, t1, "t1", left), y)
+        return jax.tree.map(jnp.subtract, self._look_up(Segment.value, t1, "t1", left), y)
 
     def derivative(self, t: Any, left: bool = True) -> PyTree:
         """The interpolant's derivative in time, which is one order less accurate than its value."""
-        return self._look_up(Piece.rate, t, "t", left)
+        return self._look_up(Segment.rate, t, "t", left)
 
     def _look_up(self, read: Callable, t: Any, name: str, left: bool) -> PyTree:
         if jnp.ndim(self._count):
@@ -80,26 +80,26 @@ class DenseInterpolation(AbstractGlobalInterpolation):
         return _look_up(self, read, Time.of(t, self.t0.dtype), eps, left)
 
 
-def dense_output(
+def dense_interpolation(
     system: System,
-    pieces: Piece,
+    segments: Segment,
     count: Array,
-    tangent: Piece,
+    tangent: Segment,
     covered: Interval,
     last: Array | None,
 ) -> DenseInterpolation:
     """`last` is the final state, if the solve can have had events or jumps."""
     # Until a step replaces it, the tangent line answers for the starting time.
-    pieces = jax.tree.map(
+    segments = jax.tree.map(
         lambda buffer, first: buffer.at[0].set(jnp.where(count == 0, first, buffer[0])),
-        pieces,
+        segments,
         tangent,
     )
-    breaks = None
+    jumps = None
     if last is not None:
-        is_apart = jnp.any(pieces.curve.y0[1:] != pieces.curve.y1[:-1], axis=1)
-        breaks = _Breaks(jnp.pad(is_apart, (1, 0)), last)
-    return DenseInterpolation(pieces, count, covered, system.nonnegative, breaks, system.layout)
+        is_apart = jnp.any(segments.interpolant.y0[1:] != segments.interpolant.y1[:-1], axis=1)
+        jumps = _Jumps(jnp.pad(is_apart, (1, 0)), last)
+    return DenseInterpolation(segments, count, covered, system.nonnegative, jumps, system.layout)
 
 
 @eqx.filter_jit
@@ -110,18 +110,20 @@ def _look_up(
     covered = Interval(covered.start, covered.end, covered.direction, max(covered.eps, eps))
 
     def at(time: Time) -> PyTree:
-        inside, breaks = covered.clamp(time), dense._breaks
-        piece = piece_at(dense._pieces, dense._count, covered, inside, left, breaks)
-        y = read(piece, inside)
-        if breaks is not None and read is Piece.value:
+        inside, jumps = covered.clamp(time), dense._breaks
+        segment = segment_at(dense._pieces, dense._count, covered, inside, left, jumps)
+        y = read(segment, inside)
+        if jumps is not None and read is Segment.value:
             is_at_end = covered.distance(inside, covered.end) <= covered.slack(inside.value)
-            y = piece.value_near(inside)
+            y = segment.value_near(inside)
             y = (
                 y
                 if left
-                else jnp.where(is_at_end & jnp.any(breaks.last != piece.curve.y1), breaks.last, y)
+                else jnp.where(
+                    is_at_end & jnp.any(jumps.last != segment.interpolant.y1), jumps.last, y
+                )
             )
-        y = at_least_zero(y, dense._nonnegative) if read is Piece.value else y
+        y = at_least_zero(y, dense._nonnegative) if read is Segment.value else y
         return dense._layout.unflatten(jnp.where(covered.contains(time), y, jnp.nan))
 
     for _ in range(times.value.ndim):
@@ -129,16 +131,16 @@ def _look_up(
     return at(times)
 
 
-def piece_at(
-    pieces: Piece,
+def segment_at(
+    segments: Segment,
     count: Array,
     interval: Interval,
     time: Time,
     left: bool = True,
-    breaks: _Breaks | None = None,
-) -> Piece:
+    jumps: _Jumps | None = None,
+) -> Segment:
     """The last piece that starts before `time`. Rounded starts may tie, so offsets count too."""
-    starts = pieces.start
+    starts = segments.start
 
     def halve(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
@@ -147,12 +149,12 @@ def piece_at(
         # The time of an event is known to the user only as a rounded one.
         slack = (
             0
-            if breaks is None
-            else jnp.where(row(breaks.follows_one, middle), interval.slack(time.value), 0)
+            if jumps is None
+            else jnp.where(row(jumps.follows_one, middle), interval.slack(time.value), 0)
         )
         has_begun = lead > slack if left else lead >= -slack
         return jnp.where(has_begun, middle, low), jnp.where(has_begun, high, middle)
 
-    bounds = vary_like((jnp.zeros_like(count), count), (pieces, time))
+    bounds = vary_like((jnp.zeros_like(count), count), (segments, time))
     index, _ = lax.fori_loop(0, len(starts.value).bit_length(), halve, bounds)
-    return jax.tree.map(lambda buffer: buffer[index], pieces)
+    return jax.tree.map(lambda buffer: buffer[index], segments)

@@ -9,35 +9,37 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import Traced, any_member, select, this_member, valued_as
+from ..._plumbing import Traced, batch_any, batch_mask, select, straight_through
 from ...solvers.interpolant import Interpolant
 from ..common.time import Interval, Time
 from .buffers import unused, write
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """The solution over one step."""
 
     start: Time
     h: Array
-    curve: Interpolant
+    interpolant: Interpolant
 
     def theta(self, time: Time) -> Array:
-        return (time.since(self.start) / self.h).astype(self.curve.y0.dtype)
+        return (time.since(self.start) / self.h).astype(self.interpolant.y0.dtype)
 
     def value(self, time: Time) -> Array:
-        return self.curve.value(self.theta(time))
+        return self.interpolant.value(self.theta(time))
 
     def value_near(self, time: Time) -> Array:
         """For a time that may lie outside by rounding, which can be far more than the step."""
         theta = self.theta(time)
-        return self.curve.value(valued_as(theta, jnp.clip(theta, 0, 1)))
+        return self.interpolant.value(straight_through(theta, jnp.clip(theta, 0, 1)))
 
     def rate(self, time: Time) -> Array:
-        return self.curve.derivative(self.theta(time)) / self.h.astype(self.curve.y0.dtype)
+        return self.interpolant.derivative(self.theta(time)) / self.h.astype(
+            self.interpolant.y0.dtype
+        )
 
 
-class Encounter(NamedTuple):
+class EventOutcome(NamedTuple):
     """The end of a step, in a solve with events."""
 
     before: Array  # the state before any effect
@@ -47,18 +49,18 @@ class Encounter(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A step, as a recorder sees it. An event can put its `end` before that of the `piece`."""
+    """A step, as a recorder sees it. An event can put its `end` before that of the `segment`."""
 
-    piece: Piece
+    segment: Segment
     end: Time
-    encounter: Encounter | None = None
+    event: EventOutcome | None = None
 
     @property
     def last_state(self) -> Array:
-        return self.piece.curve.y1 if self.encounter is None else self.encounter.after
+        return self.segment.interpolant.y1 if self.event is None else self.event.after
 
 
-class Reach(NamedTuple):
+class SaveHorizon(NamedTuple):
     """How far the solve has come."""
 
     t: Time  # saves up to this time are due
@@ -79,7 +81,7 @@ class Recorder(eqx.Module):
     def slots(self) -> int: ...
 
     @abc.abstractmethod
-    def reaches(self, slot: Array, reach: Reach) -> Array:
+    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
         """Whether the slot is due by then."""
 
     @abc.abstractmethod
@@ -92,29 +94,31 @@ class Recorder(eqx.Module):
     def empty(self, example: Step) -> Recording:
         return Recording(jnp.int32(0), unused(self.entry(jnp.int32(0), example), self.slots + 1))
 
-    def is_due(self, slot: Array, reach: Reach) -> Array:
-        return (slot < self.slots) & self.reaches(slot, reach)
+    def is_due(self, slot: Array, horizon: SaveHorizon) -> Array:
+        return (slot < self.slots) & self.reaches(slot, horizon)
 
-    def record(self, recording: Recording, step: Step, reach: Reach, accepted: Array) -> Recording:
+    def record(
+        self, recording: Recording, step: Step, horizon: SaveHorizon, accepted: Array
+    ) -> Recording:
         def is_due(recording: Recording) -> Array:
-            return accepted & self.is_due(recording.filled, reach)
+            return accepted & self.is_due(recording.filled, horizon)
 
         def fill_one(recording: Recording) -> Recording:
             count, entries = recording
-            due = this_member(is_due(recording))
+            due = batch_mask(is_due(recording))
             entry = self.entry(count, select(due, step, _standing_still(step)))
             return Recording(count + due.astype(count.dtype), write(entries, count, entry, due))
 
-        return lax.while_loop(lambda recording: any_member(is_due(recording)), fill_one, recording)
+        return lax.while_loop(lambda recording: batch_any(is_due(recording)), fill_one, recording)
 
 
 def _standing_still(step: Step) -> Step:
     """A stand-in for batch members with nothing due, so that `fn` never sees a rejected state."""
-    start, h, curve = step.piece
-    zeros = jax.tree.map(jnp.zeros_like, curve)
-    still = zeros._replace(y0=curve.y0, y1=curve.y0)
-    encounter = step.encounter and step.encounter._replace(before=curve.y0, after=curve.y0)
-    return Step(Piece(start, jnp.full_like(h, jnp.inf), still), start, encounter)
+    start, h, interpolant = step.segment
+    zeros = jax.tree.map(jnp.zeros_like, interpolant)
+    still = zeros._replace(y0=interpolant.y0, y1=interpolant.y0)
+    event = step.event and step.event._replace(before=interpolant.y0, after=interpolant.y0)
+    return Step(Segment(start, jnp.full_like(h, jnp.inf), still), start, event)
 
 
 class AtTimes(Recorder):
@@ -128,17 +132,17 @@ class AtTimes(Recorder):
     def slots(self) -> int:
         return len(self.times.value)
 
-    def reaches(self, slot: Array, reach: Reach) -> Array:
-        return self.interval.distance(self.times.at(slot), reach.t) >= 0
+    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
+        return self.interval.distance(self.times.at(slot), horizon.t) >= 0
 
     def entry(self, slot: Array, step: Step) -> PyTree:
         time = self.times.at(slot)
-        if step.encounter is None:
-            return self.fn(time.value, step.piece.value(time))
+        if step.event is None:
+            return self.fn(time.value, step.segment.value(time))
         # A save at the time of an effect waits for the next step, unless there is none.
         is_at_end = self.interval.distance(time, step.end) <= self.interval.slack(step.end.value)
-        is_after = step.encounter.has_acted & is_at_end
-        return self.fn(time.value, select(is_after, step.last_state, step.piece.value_near(time)))
+        is_after = step.event.has_acted & is_at_end
+        return self.fn(time.value, select(is_after, step.last_state, step.segment.value_near(time)))
 
 
 class StepRecorder(Recorder):
@@ -151,8 +155,8 @@ class StepRecorder(Recorder):
     def slots(self) -> int:
         return self.max_steps // self.every
 
-    def reaches(self, slot: Array, reach: Reach) -> Array:
-        return (slot + 1) * self.every <= reach.steps
+    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
+        return (slot + 1) * self.every <= horizon.steps
 
 
 class AtSteps(StepRecorder):
@@ -165,8 +169,8 @@ class AtSteps(StepRecorder):
         return step.end.value, self.fn(step.end.value, step.last_state)
 
 
-class Pieces(StepRecorder):
+class SegmentRecorder(StepRecorder):
     """A step's interpolant."""
 
-    def entry(self, slot: Array, step: Step) -> Piece:
-        return step.piece
+    def entry(self, slot: Array, step: Step) -> Segment:
+        return step.segment

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import Traced, select, when
+from ..._plumbing import Traced, cond_any, select
 from ...errors import causes
 from ...system.nonnegative import at_least_zero
 from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval, Time
 from .buffers import unused
-from .recorders import AtSteps, AtTimes, Piece, Recorder, Recording
+from .recorders import AtSteps, AtTimes, Recorder, Recording, Segment
 from .saveat import SubSaveAt, save_y
 
 
@@ -75,13 +75,13 @@ class Saving(eqx.Module):
         return recorders
 
     def assemble(
-        self, recordings: Iterator[Recording], tangent: Piece, t: Array, y: Array, accepted: Array
+        self, recordings: Iterator[Recording], tangent: Segment, t: Array, y: Array, accepted: Array
     ) -> tuple[Array, PyTree]:
         """The times and values, for a solve that got to `(t, y)` in `accepted` steps.
 
         It takes one of `recordings` for each of its recorders. `tangent` is the line at the start.
         """
-        first = (tangent.start.value, self.fn(tangent.start.value, tangent.curve.y0))
+        first = (tangent.start.value, self.fn(tangent.start.value, tangent.interpolant.y0))
         rows, count = unused(first, 0), jnp.int32(0)
         if self.requested is not None:
             rows, count = self._at_times(self.requested, next(recordings), tangent)
@@ -102,7 +102,7 @@ class Saving(eqx.Module):
             rows = _fill(rows, is_new & (_slots(rows) == count), (t, self.fn(t, y)))
         return rows
 
-    def _at_times(self, ts: Time, recording: Recording, tangent: Piece) -> tuple[Any, Array]:
+    def _at_times(self, ts: Time, recording: Recording, tangent: Segment) -> tuple[Any, Array]:
         interval, values = self.interval, _without_spare(recording.entries)
         # A time at the very start is due even if no step was ever accepted.
         clamped = interval.clamp(ts)
@@ -119,15 +119,17 @@ class Saving(eqx.Module):
         else:
             # One at a time: `fn` may be there because the states would not fit in memory.
             one_by_one = functools.partial(lax.map, lambda row: on_tangent(*row), rows)
-            values = when(at_start[0], one_by_one, values, tangent)
+            values = cond_any(at_start[0], one_by_one, values, tangent)
         count = recording.filled + jnp.sum(at_start, dtype=jnp.int32)
         return (jnp.where(_slots((ts.value, None)) < count, ts.value, jnp.inf), values), count
 
 
-def beside_start(tangent: Piece, time: Time) -> Array:
+def beside_start(tangent: Segment, time: Time) -> Array:
     """The initial state, for a `time` equal to the start, with its derivative in that time."""
-    increment = tangent.curve.increment
-    return tangent.curve.y0 + tangent.theta(time) * jnp.where(jnp.isfinite(increment), increment, 0)
+    increment = tangent.interpolant.increment
+    return tangent.interpolant.y0 + tangent.theta(time) * jnp.where(
+        jnp.isfinite(increment), increment, 0
+    )
 
 
 def _without_spare(entries: PyTree) -> PyTree:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .buffers import write
-from .recorders import Reach, Recorder, Recording, Step
+from .recorders import Recorder, Recording, SaveHorizon, Step
 
 
 class Attempts(NamedTuple):
@@ -27,16 +27,18 @@ class AttemptLog(Recorder):
     def slots(self) -> int:
         return self.max_steps
 
-    def reaches(self, slot: Array, reach: Reach) -> Array:
+    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
         return jnp.array(False)
 
     def entry(self, slot: Array, step: Step) -> Attempts:
-        start, h, _ = lax.stop_gradient(step.piece)
+        start, h, _ = lax.stop_gradient(step.segment)
         return Attempts(start.value, jnp.abs(h), jnp.array(False))
 
-    def record(self, recording: Recording, step: Step, reach: Reach, accepted: Array) -> Recording:
+    def record(
+        self, recording: Recording, step: Step, horizon: SaveHorizon, accepted: Array
+    ) -> Recording:
         count, entries = recording
-        is_running = step.piece.h != 0
+        is_running = step.segment.h != 0
         entry = self.entry(count, step)._replace(accepted=accepted)
         return Recording(
             count + is_running.astype(count.dtype), write(entries, count, entry, is_running)

@@ -17,13 +17,13 @@ from ...solvers.warm_start import SolverState, require_resumable
 from ...system.dtypes import as_state, chosen_dtypes, time_dtype
 from ...system.nonnegative import as_mask
 from ...system.sparse_mass import known_pattern
-from ...system.system import Cascade
+from ...system.system import BlockTriangularForm
 from ..common.time import Time
-from ..common.tstops import GivenTimes
+from ..common.tstops import GivenTStops
 from ..controllers import AbstractStepSizeController
 from ..controllers.base import ControllerState
 from ..controllers.clip import split_times, unclipped
-from ..events.event import Watchlist
+from ..events.event import EventSpec
 from ..output.progress import AbstractProgressMeter, NoProgressMeter
 from ..output.saveat import SaveAt, SubSaveAt, is_sub
 from .lockstep import as_lockstep
@@ -31,7 +31,7 @@ from .lockstep import as_lockstep
 NO_STEP_LIMIT = 2**31 - 1  # what the counters can hold
 
 
-class Resumption(NamedTuple):
+class WarmStart(NamedTuple):
     """What an earlier solve handed over."""
 
     solver_state: SolverState | None = None
@@ -39,7 +39,7 @@ class Resumption(NamedTuple):
     made_jump: Any = False
 
     @classmethod
-    def of(cls, solver_state: Any, controller_state: Any, made_jump: Any) -> "Resumption":
+    def of(cls, solver_state: Any, controller_state: Any, made_jump: Any) -> "WarmStart":
         require_resumable(solver_state, made_jump)
         if controller_state is not None and not isinstance(controller_state, ControllerState):
             raise TypeError(
@@ -49,7 +49,7 @@ class Resumption(NamedTuple):
         return cls(solver_state, controller_state, False if made_jump is None else made_jump)
 
 
-class Request(eqx.Module):
+class SolveArguments(eqx.Module):
     """A solve that is well formed, though its values may still be bad.
 
     Times, tolerances and the state are arrays here, so that changing them does not recompile.
@@ -65,23 +65,25 @@ class Request(eqx.Module):
     args: Any
     subs: PyTree
     controller: AbstractStepSizeController
-    breaks: GivenTimes
+    given_tstops: GivenTStops
     nonnegative: PyTree | None
     dense: bool = eqx.field(static=True)
     max_steps: int | None = eqx.field(static=True)
     time_eps: float = eqx.field(static=True)
     throw: bool = eqx.field(static=True)
-    cascade: Cascade | None = None  # if it is the solve for a derivative of a large system
-    watchlist: Watchlist | None = None
+    block_form: BlockTriangularForm | None = (
+        None  # if it is the solve for a derivative of a large system
+    )
+    event_spec: EventSpec | None = None
     meter: AbstractProgressMeter | None = None
-    resumption: Resumption = Resumption()
+    warm_start: WarmStart = WarmStart()
     lockstep: int | str = eqx.field(default="all", static=True)
-    hands_over: tuple[str, ...] = eqx.field(default=(), static=True)  # fields of `Resumption`
+    hands_over: tuple[str, ...] = eqx.field(default=(), static=True)  # fields of `WarmStart`
     may_be_compiled: bool = eqx.field(default=False, static=True)
     mass_pattern: Constant | None = eqx.field(default=None, static=True)  # if it is not traced
 
 
-def make_request(
+def check_arguments(
     term: Any,
     solver: Any,
     t0: Any,
@@ -97,9 +99,9 @@ def make_request(
     nonnegative: Any,
     event: Any,
     meter: Any,
-    resumption: Resumption,
+    warm_start: WarmStart,
     lockstep: Any,
-) -> Request:
+) -> SolveArguments:
     require_instance(solver, "solver", AbstractSolver, "Tsit5()")
     as_term(term, solver)
     require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
@@ -108,8 +110,8 @@ def make_request(
     if meter is not None:
         require_instance(meter, "progress_meter", AbstractProgressMeter, "TextProgressMeter()")
     controller, step_ts, jump_ts = unclipped(controller)
-    watchlist = None if event is None else Watchlist.of(event, saveat)
-    if max_steps is None and watchlist is not None and not watchlist.is_limited:
+    event_spec = None if event is None else EventSpec.of(event, saveat)
+    if max_steps is None and event_spec is not None and not event_spec.is_limited:
         raise ValueError("With `max_events=None`, give a `max_steps`: events could go on for ever.")
     subs = jax.tree.leaves(saveat.subs, is_leaf=is_sub)
     max_steps = step_limit(max_steps, saveat.dense or any(sub.steps for sub in subs))
@@ -120,12 +122,12 @@ def make_request(
     given = [*times.values(), *(sub.ts for sub in subs), *controller.given_times()]
     y0 = as_state(y0, given)
     dtype = time_dtype(given, y0)
-    given += [*step_ts, *jump_ts, *(watchlist.known_times() if watchlist else [])]
+    given += [*step_ts, *jump_ts, *(event_spec.known_times() if event_spec else [])]
 
     def split_save_times(sub: SubSaveAt) -> SubSaveAt:
         return sub if sub.ts is None else eqx.tree_at(lambda s: s.ts, sub, Time.of(sub.ts, dtype))
 
-    return Request(
+    return SolveArguments(
         term=term,
         solver=solver,
         t0=Time.of(t0, dtype),
@@ -134,18 +136,18 @@ def make_request(
         y0=y0,
         args=args,
         subs=jax.tree.map(split_save_times, saveat.subs, is_leaf=is_sub),
-        controller=controller.lifted(dtype),
-        breaks=split_times(step_ts, jump_ts, dtype),
+        controller=controller.as_arrays(dtype),
+        given_tstops=split_times(step_ts, jump_ts, dtype),
         nonnegative=as_mask(nonnegative),
         dense=saveat.dense,
         max_steps=max_steps,
         throw=throw,
         time_eps=max(float(jnp.finfo(kind).eps) for kind in [dtype, *chosen_dtypes(given)]),
-        watchlist=watchlist and watchlist.lifted(dtype),
+        event_spec=event_spec and event_spec.as_arrays(dtype),
         meter=None if isinstance(meter, NoProgressMeter) else meter,
-        resumption=resumption,
+        warm_start=warm_start,
         lockstep=as_lockstep(lockstep),
-        hands_over=tuple(name for name in Resumption._fields if getattr(saveat, name)),
+        hands_over=tuple(name for name in WarmStart._fields if getattr(saveat, name)),
         mass_pattern=known_pattern(getattr(term, "mass_matrix", None)),
     )
 

@@ -22,7 +22,7 @@ from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval
 from ..controllers import AbstractAdaptiveStepSizeController
-from .arguments import Request
+from .arguments import SolveArguments
 
 
 class Posed(NamedTuple):
@@ -33,27 +33,30 @@ class Posed(NamedTuple):
     faults: list[Fault]  # of the initial state, by entry
 
 
-def pose(request: Request, interval: Interval, t0: Array) -> Posed:
+def pose(arguments: SolveArguments, interval: Interval, t0: Array) -> Posed:
     """`t0` is the first time that the field sees."""
-    is_adaptive = isinstance(request.controller, AbstractAdaptiveStepSizeController)
-    term = as_term(request.term, request.solver)
-    start, forms = (t0, request.y0, request.args), (request.cascade, request.mass_pattern)
-    system, solver, given = assemble(term, request.solver, *start, is_adaptive, *forms)
+    is_adaptive = isinstance(arguments.controller, AbstractAdaptiveStepSizeController)
+    term = as_term(arguments.term, arguments.solver)
+    start, forms = (
+        (t0, arguments.y0, arguments.args),
+        (arguments.block_form, arguments.mass_pattern),
+    )
+    system, solver, given = assemble(term, arguments.solver, *start, is_adaptive, *forms)
     faults = [fault_where(causes.NONFINITE_Y0, ~jnp.isfinite(given), given)]
-    if request.nonnegative is not None:
+    if arguments.nonnegative is not None:
         if system.mass is not None and not is_adaptive:
             raise ValueError(
                 "With a `mass_matrix`, `nonnegative` works by shortening steps, so it needs a "
                 "`PIDController`."
             )
-        mask = spread_over_state(request.nonnegative, "nonnegative", system.layout, given) != 0
+        mask = spread_over_state(arguments.nonnegative, "nonnegative", system.layout, given) != 0
         mask = jnp.broadcast_to(mask, given.shape)
         system = kept_nonnegative(system, mask, interval, given, solver.innermost.uses_jacobian)
         faults.append(fault_where(causes.NEGATIVE_Y0, mask & (given < 0), given))
-    system = with_newton(system, solver, request.controller if is_adaptive else None, given)
-    y0, cause = _consistent((system, t0, interval.probe, given), request.may_be_compiled)
+    system = with_newton(system, solver, arguments.controller if is_adaptive else None, given)
+    y0, cause = _consistent((system, t0, interval.probe, given), arguments.may_be_compiled)
     if system.mass is not None:
-        is_broken = ~jnp.all(jnp.isfinite(jax.tree.leaves(system.mass.projector)[0]))
+        is_broken = ~jnp.all(jnp.isfinite(jax.tree.leaves(system.mass.reduced_mass)[0]))
         faults.append(fault_where(causes.NONFINITE_MASS, is_broken, given[0]))
         faults.append(fault_where(cause, cause != causes.NONE, y0[0]))
     faults = [fault._replace(entry=system.layout.entry(fault.entry)) for fault in faults]

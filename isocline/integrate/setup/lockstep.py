@@ -41,7 +41,7 @@ def schedule_for(
     if lockstep == "all" or not is_adaptive or _has_large_product(system):
         return Schedule()
     size = system.layout.size
-    numbers = size * (system.breadth if solver.innermost.uses_jacobian else 1)
+    numbers = size * (system.jacobian_cost if solver.innermost.uses_jacobian else 1)
     if jax.__version_info__ >= _FUSES_LOOPS:
         return Schedule(_TINY_MEMBERS if size < numbers <= _TINY_STEP else 1)
     return Schedule(max(min(_MOST_MEMBERS, _MOST_NUMBERS // numbers), 1))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit, linear_solve, repeat, row, select, when
+from ..._plumbing import cond_any, implicit, linear_solve, repeat, row, select
 from ..core import failures
 from ..core.arguments import as_square
 from ..core.matrices import (
@@ -58,7 +58,7 @@ class _SquareRoot(Routine):
             agrees = largest(other[0] - u) <= _AGREEMENT * jnp.sqrt(noise)
             return select(is_tame & ~agrees, other, (u, is_principal))
 
-        u, is_principal = when(jnp.sum(is_zero) > 1, regularised, (u, is_principal), t)
+        u, is_principal = cond_any(jnp.sum(is_zero) > 1, regularised, (u, is_principal), t)
         is_real = is_principal & (not jnp.iscomplexobj(a))
         root = _restored(reduction, u, is_real)
         is_lost = (cause == failures.NONE) & ~_squares_to(root, a)

@@ -21,7 +21,7 @@ class BandLU(NamedTuple):
     upper: Array  # the rows of U from the diagonal on; pivoting widens them by the lower band
     is_lost: Array  # whether the pivot is within the rounding of what cancelled in it
 
-    def divide(self, right: Array) -> Array:
+    def solve(self, right: Array) -> Array:
         """For a vector or a matrix `right`."""
         lower, beside = self.multipliers.shape[1], self.upper.shape[1] - 1
 

@@ -37,7 +37,7 @@ class _Rows(NamedTuple):
             self.values,
         )
 
-    def times(self, shift: int, vector: Array) -> Array:
+    def matvec(self, shift: int, vector: Array) -> Array:
         """That block, times a vector."""
         places = self.columns - shift * len(vector)
         is_there = (places >= 0) & (places < len(vector))
@@ -49,15 +49,15 @@ class BlockLU(NamedTuple):
     rows: _Rows
     inverses: Array
 
-    def divide(self, right: Array) -> Array:
+    def solve(self, right: Array) -> Array:
         def forward(before: Array, block: tuple[_Rows, Array, Array]) -> tuple[Array, Array]:
             rows, inverse, right = block
-            halfway = product(inverse, right - rows.times(-1, before))
+            halfway = product(inverse, right - rows.matvec(-1, before))
             return halfway, halfway
 
         def backward(after: Array, block: tuple[_Rows, Array, Array]) -> tuple[Array, Array]:
             rows, inverse, halfway = block
-            x = halfway - product(inverse, rows.times(1, after))
+            x = halfway - product(inverse, rows.matvec(1, after))
             return x, x
 
         count, size, _ = self.inverses.shape
@@ -92,7 +92,7 @@ def eliminate_blocks(values: Array, offsets: Array, size: int) -> BlockLU:
 def _inverse(matrix: Array) -> Array:
     n, half = len(matrix), len(matrix) // 2
     if n <= _LARGEST_PIVOTED:
-        return eliminate(matrix, "auto").divide(identity(n, n, matrix), False, "auto")
+        return eliminate(matrix, "auto").solve(identity(n, n, matrix), False, "auto")
     first = _inverse(matrix[:half, :half])
     right, below = product(first, matrix[:half, half:]), product(matrix[half:, :half], first)
     last = _inverse(matrix[half:, half:] - product(matrix[half:, :half], right))

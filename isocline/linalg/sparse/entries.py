@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import differentiated_as, irregular
+from ..._plumbing import differentiated_as, pseudo_random_like
 from ..._plumbing.kernels import subroutine
 from ..core.scalars import size
-from ..systems.stepping import Divisor, Factorisation, Operator
+from ..systems.stepping import Factorisation, LinearSolver, Operator
 from . import static_lu
 from .ordering import Pattern
 
@@ -28,15 +28,15 @@ class Entries(Operator):
     values: Array
     pattern: Pattern = eqx.field(static=True)
 
-    def times(self, vector: Array) -> Array:
+    def matvec(self, vector: Array) -> Array:
         return _times(self, vector)
 
-    def magnitude_times(self, vector: Array) -> Array:
+    def abs_matvec(self, vector: Array) -> Array:
         return static_lu.multiply(self.pattern, size(self.values), vector)
 
     def row_sums(self) -> Array:
         """Of the entries' sizes."""
-        return self.magnitude_times(jnp.ones(self.pattern.size, size(self.values).dtype))
+        return self.abs_matvec(jnp.ones(self.pattern.size, size(self.values).dtype))
 
     def subtracted_from(self, mass: "Entries | None", weight: Array) -> "Entries":
         pattern = self.pattern
@@ -49,13 +49,13 @@ class Entries(Operator):
         zeros = jnp.zeros((pattern.size, pattern.size), self.values.dtype)
         return _add_at(zeros, (pattern.rows, pattern.columns), self.values)
 
-    def divisor(self) -> Divisor:
-        return self.factorised().divisor
+    def linear_solver(self) -> LinearSolver:
+        return self.factorised().linear_solver
 
     def factorised(self) -> Factorisation:
         return _Factorisation(self, *lax.stop_gradient(self)._divisor_and_pivots())
 
-    def _divisor_and_pivots(self) -> tuple[Divisor, Array]:
+    def _divisor_and_pivots(self) -> tuple[LinearSolver, Array]:
         if self.pattern.elimination is None:
             return (pivoted := _Pivoted.of(self)), pivoted.pivots
         static = _Static(static_lu.eliminate(self.pattern.elimination, self.values), self.pattern)
@@ -74,13 +74,13 @@ class Entries(Operator):
         pivoted, pivots = lax.cond(is_sound, without, with_pivoting)
         return _Checked(is_sound, static, pivoted), pivots
 
-    def _is_solved_by(self, divisor: Divisor) -> Array:
+    def _is_solved_by(self, linear_solver: LinearSolver) -> Array:
         """A matrix that is not finite is excused, since no pivoting would mend it."""
         sizes = self.row_sums()
-        right = (sizes * irregular(sizes)).astype(self.values.dtype)
-        x = divisor.divide(right)
-        bound = jnp.finfo(sizes.dtype).eps ** _SOUND * (self.magnitude_times(size(x)) + sizes)
-        is_sound = jnp.all((size(self.times(x) - right) <= bound) & (bound < jnp.inf))
+        right = (sizes * pseudo_random_like(sizes)).astype(self.values.dtype)
+        x = linear_solver.solve(right)
+        bound = jnp.finfo(sizes.dtype).eps ** _SOUND * (self.abs_matvec(size(x)) + sizes)
+        is_sound = jnp.all((size(self.matvec(x) - right) <= bound) & (bound < jnp.inf))
         return lax.cond(is_sound, lambda: is_sound, lambda: ~jnp.all(jnp.isfinite(self.values)))
 
 
@@ -89,7 +89,7 @@ class _Indexed(Operator):
 
     entries: Entries
 
-    def times(self, vector: Array) -> Array:
+    def matvec(self, vector: Array) -> Array:
         pattern = self.entries.pattern
         terms = self.entries.values * _take(vector, pattern.columns)
         return _add_at(jnp.zeros_like(terms, shape=pattern.size), (pattern.rows,), terms)
@@ -97,7 +97,7 @@ class _Indexed(Operator):
 
 _times = differentiated_as(
     lambda own, vector: static_lu.multiply(own.pattern, own.values, vector),
-    lambda own, vector: _Indexed(own).times(vector),
+    lambda own, vector: _Indexed(own).matvec(vector),
 )
 
 
@@ -108,16 +108,16 @@ class _Factorisation(Factorisation):
 
 # A solve that is not differentiated is spared the tracing of a product and a transposed solve.
 _solve = differentiated_as(
-    lambda own, right: own.divisor.divide(right),
-    lambda own, right: Factorisation(_Indexed(own.matrix), own.divisor, None).solve(right),
+    lambda own, right: own.linear_solver.solve(right),
+    lambda own, right: Factorisation(_Indexed(own.matrix), own.linear_solver, None).solve(right),
 )
 
 
-class _Static(Divisor):
+class _Static(LinearSolver):
     factors: Array
     pattern: Pattern = eqx.field(static=True)
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
+    def solve(self, right: Array, transposed: bool = False) -> Array:
         assert self.pattern.elimination is not None
         return static_lu.substitute(self.pattern.elimination, self.factors, right, transposed)
 
@@ -128,7 +128,7 @@ class _Static(Divisor):
         return 1 / self.factors[first : first + self.pattern.size]
 
 
-class _Pivoted(Divisor):
+class _Pivoted(LinearSolver):
     """Of the matrix with its rows scaled to one size, and in the order that keeps it sparse."""
 
     triangles: Array
@@ -147,7 +147,7 @@ class _Pivoted(Divisor):
         triangles, _, rows = lax.linalg.lu(dense)
         return cls(triangles, rows, units, pattern)
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
+    def solve(self, right: Array, transposed: bool = False) -> Array:
         def by(x: Array, lower: bool) -> Array:
             options = dict(lower=lower, unit_diagonal=lower, transpose_a=transposed)
             return lax.linalg.triangular_solve(self.triangles, x, left_side=True, **options)
@@ -171,21 +171,21 @@ def _columns(pattern: Pattern) -> np.ndarray:
     return np.arange(pattern.size) if pattern.elimination is None else pattern.elimination.columns
 
 
-class _Checked(Divisor):
+class _Checked(LinearSolver):
     is_sound: Array
     static: _Static
     pivoted: _Pivoted
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
+    def solve(self, right: Array, transposed: bool = False) -> Array:
         return _either(self, right, transposed)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _either(own: _Checked, right: Array, transposed: bool) -> Array:
-    pivoted = subroutine(lambda divisor, right: divisor.divide(right, transposed))
+    pivoted = subroutine(lambda linear_solver, right: linear_solver.solve(right, transposed))
     return lax.cond(
         own.is_sound,
-        lambda: own.static.divide(right, transposed),
+        lambda: own.static.solve(right, transposed),
         lambda: pivoted(own.pivoted, right),
     )
 

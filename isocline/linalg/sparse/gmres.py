@@ -9,13 +9,13 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from ..._plumbing import (
-    any_member,
+    batch_any,
+    batch_mask,
     integer_field,
     require_arguments,
     row,
     select,
     set_row,
-    this_member,
     vary_like,
 )
 from ..core.matrices import indices, product, unit_of
@@ -68,7 +68,7 @@ def gmres(
 
     def cycle(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         x, residual, _, iterations = carry
-        wanted, length = this_member(is_going(carry)), norm(residual)
+        wanted, length = batch_mask(is_going(carry)), norm(residual)
         space = _extended(lambda v: apply(precondition(v)), residual, length, aim, restart, wanted)
         projected = jnp.where(indices(restart) < space.filled, length * space.rotation[:-1, 0], 0)
         weights = substitute(space.triangle, projected, "portable", lower=True, transposed=True)
@@ -82,7 +82,7 @@ def gmres(
         return (carry[2] > aim) & (carry[3] < most)
 
     start = vary_like((jnp.zeros_like(right), right, norm(right), jnp.int32(0)), (right, aim))
-    x, _, left, iterations = lax.while_loop(lambda c: any_member(is_going(c)), cycle, start)
+    x, _, left, iterations = lax.while_loop(lambda c: batch_any(is_going(c)), cycle, start)
     return jnp.where(left <= aim, x, jnp.nan), iterations
 
 
@@ -115,7 +115,7 @@ def _extended(
         rotation = set_row(rotation, j, cosine * upper + sine * lower)
         rotation = set_row(rotation, j + 1, cosine * lower - sine * upper)
         column = jnp.where(places == j, pivot, jnp.where(places < j, column, 0))
-        going = this_member(is_going(space))
+        going = batch_mask(is_going(space))
         small = rotation, set_row(triangle, j, column[:-1]), j + 1, jnp.abs(sine) * space.residual
         # A member that has finished writes its vector beyond those that it uses.
         vector = jnp.where(going & (below > 0), vector / below, 0)
@@ -124,4 +124,4 @@ def _extended(
     basis = set_row(jnp.zeros((size + 1, first.size), first.dtype), 0, first / length)
     eye = jnp.eye(size + 1, dtype=first.dtype)
     start = vary_like(_Krylov(basis, eye, eye[1:, 1:], jnp.int32(0), length), first)
-    return lax.while_loop(lambda space: any_member(is_going(space)), extend, start)
+    return lax.while_loop(lambda space: batch_any(is_going(space)), extend, start)

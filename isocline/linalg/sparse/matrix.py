@@ -7,11 +7,11 @@ import scipy.sparse
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import irregular, transpose_of, vary_like
+from ..._plumbing import pseudo_random_like, transpose_of, vary_like
 from ...errors import causes
 from ..core.matrices import indices, unit_of
 from ..core.scalars import by_parts, cast, epsilon, over, size, where
-from ..systems.stepping import Divisor, Operator, RowScaled
+from ..systems.stepping import LinearSolver, Operator, RowScaled
 from .band import BandLU, eliminate_band
 from .blocks import BlockLU, eliminate_blocks
 from .structure import Structure
@@ -23,7 +23,9 @@ _WIDEST_BY_ROWS = 24
 class Sparse(Operator):
     values: Array  # laid out like `structure.columns`, and zero where there is no entry
     structure: Structure = eqx.field(static=True)
-    is_misfit: ArrayLike = False  # whether it stands for a matrix with entries elsewhere too
+    violates_sparsity: ArrayLike = (
+        False  # whether it stands for a matrix with entries elsewhere too
+    )
 
     @classmethod
     def of(cls, matrix: scipy.sparse.csr_array, structure: Structure, dtype: np.dtype) -> "Sparse":
@@ -34,10 +36,10 @@ class Sparse(Operator):
         is_diagonal = constant(structure.columns) == indices(structure.size)[None]
         return cls(jnp.where(is_diagonal, entries[None], 0), structure, np.False_)
 
-    def times(self, vector: Array) -> Array:
+    def matvec(self, vector: Array) -> Array:
         return jnp.sum(cast(self.values, vector.dtype) * self._picked(vector), axis=0)
 
-    def magnitude_times(self, vector: Array) -> Array:
+    def abs_matvec(self, vector: Array) -> Array:
         return jnp.sum(size(self.values) * self._picked(vector), axis=0)
 
     def _picked(self, vector: Array) -> Array:
@@ -48,19 +50,21 @@ class Sparse(Operator):
         if mass is None:
             mass = Sparse.diagonal(jnp.ones_like(self.values[0]), self.structure)
         scaled = by_parts(lambda part: jnp.atleast_1d(part)[None] * self.values, weight)
-        return Sparse(cast(mass.values, scaled.dtype) - scaled, self.structure, self.is_misfit)
+        return Sparse(
+            cast(mass.values, scaled.dtype) - scaled, self.structure, self.violates_sparsity
+        )
 
-    def divisor(self) -> Divisor:
-        """Rows are first scaled to one size, as in `UnevenRows`."""
+    def linear_solver(self) -> LinearSolver:
+        """Rows are first scaled to one size, as in `RowEquilibrated`."""
         units = unit_of(self.values, axis=0)
-        evened = Sparse(over(self.values, units[None]), self.structure, self.is_misfit)
+        evened = Sparse(over(self.values, units[None]), self.structure, self.violates_sparsity)
         return RowScaled(evened._factorised(), units)
 
-    def _factorised(self) -> Divisor:
+    def _factorised(self) -> LinearSolver:
         structure, band = self.structure, self.structure.band
         values = self.values if band.order is None else _take(self.values, constant(band.order))
         offsets = constant(structure.offsets)
-        cause = jnp.where(self.is_misfit, causes.WRONG_PATTERN, causes.NONE)
+        cause = jnp.where(self.violates_sparsity, causes.WRONG_PATTERN, causes.NONE)
         if band.lower + band.upper <= _WIDEST_BY_ROWS:
             places = (indices(band.lower + band.upper + 1) - band.lower)[None, None]
             rows = jnp.sum(where(offsets[:, :, None] == places, values[:, :, None], 0), axis=0)
@@ -71,24 +75,24 @@ class Sparse(Operator):
         )
         return _Direct(factors, jnp.where(is_unsound, causes.NEEDS_PIVOTING, cause), structure)
 
-    def _is_solved_by(self, divisor: Divisor) -> Array:
+    def _is_solved_by(self, linear_solver: LinearSolver) -> Array:
         """Whether a trial solve has a small backward error. A non-finite matrix is excused."""
-        sums = self.magnitude_times(jnp.ones_like(size(self.values[0])))
-        right = cast(sums * irregular(sums), self.values.dtype)
-        x = divisor.divide(right)
+        sums = self.abs_matvec(jnp.ones_like(size(self.values[0])))
+        right = cast(sums * pseudo_random_like(sums), self.values.dtype)
+        x = linear_solver.solve(right)
         bound = jnp.sqrt(epsilon(sums)) * sums * (1 + jnp.max(size(x)))
-        is_solved = jnp.all((size(self.times(x) - right) <= bound) & jnp.isfinite(bound))
+        is_solved = jnp.all((size(self.matvec(x) - right) <= bound) & jnp.isfinite(bound))
         return is_solved | ~jnp.all(jnp.isfinite(sums))
 
 
-class _Direct(Divisor):
+class _Direct(LinearSolver):
     factors: BandLU | BlockLU
     cause: Array
     structure: Structure = eqx.field(static=True)
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
+    def solve(self, right: Array, transposed: bool = False) -> Array:
         order, right = self.structure.band.order, vary_like(right, self)
-        solve = transpose_of(self.factors.divide, right) if transposed else self.factors.divide
+        solve = transpose_of(self.factors.solve, right) if transposed else self.factors.solve
         if order is None:
             x = solve(right)
         else:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import any_member, as_flag, repeat, row, vary_like
+from ..._plumbing import as_flag, batch_any, repeat, row, vary_like
 from ..core.arguments import as_square
 from ..core.matrices import column, grid, indices, inverse_order, permuted, unit_of
 from ..core.routes import Method
@@ -88,7 +88,7 @@ def _isolate(a: Array) -> tuple[Array, Array]:
 
     is_triangular = ~jnp.any(links & (rows > columns))
     start = (jnp.broadcast_to(is_triangular, n).astype(jnp.int32), jnp.int32(n), ~is_triangular)
-    keys, _, _ = lax.while_loop(lambda c: any_member(c[2]), peel, vary_like(start, a))
+    keys, _, _ = lax.while_loop(lambda c: batch_any(c[2]), peel, vary_like(start, a))
     keys, order = lax.sort_key_val(keys, indices(n))
     return order, keys == 0
 
@@ -125,7 +125,7 @@ def _scales(magnitudes: Array, is_core: Array) -> Array:
         return scales, sweeps + 1, jnp.any(scales != before) & (sweeps < _MOST_SWEEPS)
 
     start = (jnp.ones(n, magnitudes.dtype), jnp.int32(0), jnp.any(is_core))
-    return lax.while_loop(lambda c: any_member(c[2]), sweep, vary_like(start, magnitudes))[0]
+    return lax.while_loop(lambda c: batch_any(c[2]), sweep, vary_like(start, magnitudes))[0]
 
 
 @dataclasses.dataclass(frozen=True)

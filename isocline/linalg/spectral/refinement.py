@@ -8,7 +8,7 @@ the eigenvalue is good. Inverse iteration on the original then finds the vector 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import row, when
+from ..._plumbing import cond_any, row
 from ..core.matrices import adjoint, column, indices, product, rescaled, unit_columns
 from ..core.scalars import (
     as_complex,
@@ -51,7 +51,7 @@ def refined(a: Array, values: Array, vectors: Array) -> Array:
 
     if len(a) < 2:
         return vectors
-    return when(jnp.any(error(vectors) > _SUSPICIOUS * rounding), repair, vectors, a)
+    return cond_any(jnp.any(error(vectors) > _SUSPICIOUS * rounding), repair, vectors, a)
 
 
 def _candidates(

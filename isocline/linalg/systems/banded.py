@@ -71,11 +71,11 @@ class _Banded(System):
         terms = jnp.expand_dims(matrix[::-1], range(2, x.ndim + 1)) * x[None]
         return jnp.sum(_skewed(terms, self.lower), axis=0)
 
-    def divide(self, factors: BandLU | None, b: Array, transposed: bool) -> Array:
+    def solve(self, factors: BandLU | None, b: Array, transposed: bool) -> Array:
         if factors is None:
             return b
         b = vary_like(b, factors)
-        return transpose_of(factors.divide, b)(b) if transposed else factors.divide(b)
+        return transpose_of(factors.solve, b)(b) if transposed else factors.solve(b)
 
 
 def _skewed(diagonals: Array, lower: int) -> Array:

@@ -126,7 +126,7 @@ class _SolveFactorised(System):
     def apply(self, matrix: Array, factors: Array, x: Array) -> Array:
         return product(matrix, product(adjoint(matrix), x))
 
-    def divide(self, factors: Array, b: Array, transposed: bool) -> Array:
+    def solve(self, factors: Array, b: Array, transposed: bool) -> Array:
         factor = factors.conj() if transposed else factors
         halfway = substitute(factor, b, self.method, lower=True)
         return substitute(factor.conj(), halfway, self.method, lower=True, transposed=True)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit, reduce_last, repeat, row, when
+from ..._plumbing import cond_any, implicit, reduce_last, repeat, row
 from ..core import failures
 from ..core.arguments import as_square
 from ..core.matrices import (
@@ -61,7 +61,7 @@ def _determinant(factors: LU) -> Array:
     # A partial product can leave the range of the dtype although the whole does not.
     pivots = _signed_pivots(factors)
     plain = reduce_last(lax.mul, pivots)
-    return when(~jnp.isfinite(plain) | (plain == 0), by_logarithms, plain, pivots)
+    return cond_any(~jnp.isfinite(plain) | (plain == 0), by_logarithms, plain, pivots)
 
 
 def _inverse(method: Method, a: Array, factors: LU) -> Array:
@@ -101,7 +101,7 @@ class _Determinant(Routine):
         a, determinant = lax.stop_gradient((inputs[0], outputs))
         adjugate = determinant * _inverse(self.method, a, frozen)
         is_lost = (determinant == 0) | ~is_finite(adjugate)
-        adjugate = when(is_lost, lambda: _singular_adjugate(frozen, self.method), adjugate, a)
+        adjugate = cond_any(is_lost, lambda: _singular_adjugate(frozen, self.method), adjugate, a)
         rule = functools.partial(_adjugate_tangent, self.method)
         adjugate = implicit(rule, inputs, adjugate, frozen, [frozen.is_singular(largest(a))])
         return jnp.sum(adjugate.T * tangents[0])

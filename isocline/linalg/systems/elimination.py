@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import in_lanes, repeat, row, when
+from ..._plumbing import cond_any, in_lanes, repeat, row
 from ..core.matrices import column, diagonal, entry, grid, indices, inverse_order, permuted
 from ..core.routes import Method, choose
 from ..core.scalars import divide, epsilon, larger_part, size, where
@@ -24,7 +24,7 @@ class LU(NamedTuple):
     order: Array
     pivots: Array  # the diagonal of U
 
-    def divide(self, right: Array, transposed: bool, method: Method) -> Array:
+    def solve(self, right: Array, transposed: bool, method: Method) -> Array:
         def by(x: Array, lower: bool) -> Array:
             options = dict(lower=lower, unit=lower, transposed=transposed)
             return substitute(self.triangles, x, method, **options)
@@ -52,7 +52,7 @@ class LU(NamedTuple):
             return jnp.any((pivots == 0) | (pivots < noise))
 
         is_suspect = jnp.any(pivots <= 2.0 * len(pivots) ** 2 * eps * peak)
-        return when(is_suspect, look_closely, jnp.array(False), flat)
+        return cond_any(is_suspect, look_closely, jnp.array(False), flat)
 
 
 def eliminate(matrix: Array, method: Method) -> LU:

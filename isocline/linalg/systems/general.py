@@ -87,8 +87,8 @@ class Solve(System):
     def apply(self, matrix: Array, factors: LU, x: Array) -> Array:
         return product(matrix, x)
 
-    def divide(self, factors: LU, b: Array, transposed: bool) -> Array:
-        return factors.divide(b, transposed, self.method)
+    def solve(self, factors: LU, b: Array, transposed: bool) -> Array:
+        return factors.solve(b, transposed, self.method)
 
 
 class _Inverse(Routine):
@@ -127,8 +127,8 @@ class _SolveFactorised(Solve):
             return product(upper.T, product(lower.T, permuted(x, factors.order)))
         return permuted(product(lower, product(upper, x)), inverse_order(factors.order))
 
-    def divide(self, factors: LU, b: Array, transposed: bool) -> Array:
-        return factors.divide(b, transposed != bool(self.trans), self.method)
+    def solve(self, factors: LU, b: Array, transposed: bool) -> Array:
+        return factors.solve(b, transposed != bool(self.trans), self.method)
 
 
 class _Factor(Routine):

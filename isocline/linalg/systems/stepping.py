@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import irregular, linear_solve, vary_like
+from ..._plumbing import linear_solve, pseudo_random_like, vary_like
 from ...errors import causes
 from ..core.matrices import identity, product, unit_of
 from ..core.scalars import by_parts, cast, over
@@ -25,16 +25,16 @@ LARGEST_INVERTED = 32
 _LARGEST_FUSED_PRODUCT = 4
 
 
-class Divisor(eqx.Module):
+class LinearSolver(eqx.Module):
     """A real or complex matrix, ready to divide by. A singular one gives non-finite results."""
 
     @abc.abstractmethod
-    def divide(self, right: Array, transposed: bool = False) -> Array:
+    def solve(self, right: Array, transposed: bool = False) -> Array:
         """The vector `x` with `matrix @ x = right`, as a constant of the matrix."""
 
-    def divide_roughly(self, right: Array, unit: ArrayLike = 1) -> tuple[Array, ArrayLike]:
+    def solve_inexact(self, right: Array, unit: ArrayLike = 1) -> tuple[Array, ArrayLike]:
         """An `x` whose error, times `unit`, is well within the tolerance; and any iterations."""
-        return self.divide(right), 0
+        return self.solve(right), 0
 
     @property
     def failure(self) -> ArrayLike:
@@ -46,34 +46,34 @@ class Operator(eqx.Module):
     """A square matrix that is not a plain array. The functions here take either."""
 
     @abc.abstractmethod
-    def times(self, vector: Array) -> Array: ...
+    def matvec(self, vector: Array) -> Array: ...
 
     def linear_map(self, is_repaired: bool = False) -> Callable[[Array], Array]:
-        """`times`, for many products. If it `is_repaired`, it may be only nearly linear."""
-        return self.times
+        """`matvec`, for many products. If it `is_repaired`, it may be only nearly linear."""
+        return self.matvec
 
-    def magnitude_times(self, vector: Array) -> Array:
+    def abs_matvec(self, vector: Array) -> Array:
         """|A| v for v ≥ 0; unless the entries are known, a rough value from below."""
-        signs = jnp.sign(irregular(vector))
+        signs = jnp.sign(pseudo_random_like(vector))
         probes = jnp.stack([vector, signs * vector, jnp.roll(signs, 1) * vector])
-        return jnp.max(jnp.abs(jax.vmap(self.times)(probes)), axis=0)
+        return jnp.max(jnp.abs(jax.vmap(self.matvec)(probes)), axis=0)
 
     def subtracted_from(self, mass: Any, weight: Array) -> "Operator":
-        """For a Jacobian: see `step_matrix`."""
+        """For a Jacobian: see `iteration_matrix`."""
         raise NotImplementedError
 
-    def divisor(self) -> Divisor:
+    def linear_solver(self) -> LinearSolver:
         """For a step's matrix."""
         raise NotImplementedError
 
     def factorised(self) -> "Factorisation":
-        return Factorisation(self, lax.stop_gradient(self).divisor(), None)
+        return Factorisation(self, lax.stop_gradient(self).linear_solver(), None)
 
 
 Matrix = Array | Operator
 
 
-class UnevenRows(Operator):
+class RowEquilibrated(Operator):
     """A dense matrix whose rows are scaled to one size before pivots are chosen among them.
 
     An algebraic row shrinks with the step, and would lose to entries that are small in their own.
@@ -81,49 +81,49 @@ class UnevenRows(Operator):
 
     values: Array
 
-    def times(self, vector: Array) -> Array:
-        return times(self.values, vector)
+    def matvec(self, vector: Array) -> Array:
+        return matvec(self.values, vector)
 
-    def divisor(self) -> Divisor:
+    def linear_solver(self) -> LinearSolver:
         units = unit_of(self.values, axis=1)
-        return RowScaled(divisor_of(over(self.values, units[:, None])), units)
+        return RowScaled(linear_solver_of(over(self.values, units[:, None])), units)
 
 
-class RowScaled(Divisor):
+class RowScaled(LinearSolver):
     """For the matrix whose rows are those of `inner` times `units`."""
 
-    inner: Divisor
+    inner: LinearSolver
     units: Array
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
+    def solve(self, right: Array, transposed: bool = False) -> Array:
         if transposed:
-            return over(self.inner.divide(right, True), self.units)
-        return self.inner.divide(over(right, self.units))
+            return over(self.inner.solve(right, True), self.units)
+        return self.inner.solve(over(right, self.units))
 
     @property
     def failure(self) -> ArrayLike:
         return self.inner.failure
 
 
-class _Inverse(Divisor):
+class _Inverse(LinearSolver):
     inverse: Array
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
-        return times(self.inverse.T if transposed else self.inverse, right)
+    def solve(self, right: Array, transposed: bool = False) -> Array:
+        return matvec(self.inverse.T if transposed else self.inverse, right)
 
 
-class _Triangles(Divisor):
+class _Triangles(LinearSolver):
     lu: LU
 
-    def divide(self, right: Array, transposed: bool = False) -> Array:
-        return self.lu.divide(right, transposed, "auto")
+    def solve(self, right: Array, transposed: bool = False) -> Array:
+        return self.lu.solve(right, transposed, "auto")
 
 
 class Factorisation(eqx.Module):
     """A real square matrix, ready to solve with."""
 
     matrix: Matrix
-    divisor: Divisor
+    linear_solver: LinearSolver
     pivots: Array | None
 
     def solve(self, right: Array) -> Array:
@@ -135,32 +135,32 @@ class Factorisation(eqx.Module):
 def _solve(factors: Factorisation, right: Array) -> Array:
     factors, right = vary_like((factors, right), (factors, right))
     # Inside `jit` a matrix's tables stay constants. `shard_map` would recast them as operands.
-    apply, divide_by = times, type(factors.divisor).divide
+    apply, solve_with = matvec, type(factors.linear_solver).solve
     if isinstance(factors.matrix, Operator):
-        apply, divide_by = jax.jit(apply), jax.jit(divide_by, static_argnums=2)
+        apply, solve_with = jax.jit(apply), jax.jit(solve_with, static_argnums=2)
     return linear_solve(
         functools.partial(apply, factors.matrix),
         right,
-        lambda right: divide_by(factors.divisor, right, False),
-        lambda right: divide_by(factors.divisor, right, True),
+        lambda right: solve_with(factors.linear_solver, right, False),
+        lambda right: solve_with(factors.linear_solver, right, True),
     )
 
 
-def times(matrix: Matrix, vector: Array) -> Array:
+def matvec(matrix: Matrix, vector: Array) -> Array:
     if isinstance(matrix, Operator):
-        return matrix.times(vector)
+        return matrix.matvec(vector)
     if len(vector) <= _LARGEST_FUSED_PRODUCT:
         return jnp.sum(matrix * vector[None], axis=1)
     return product(matrix, vector)
 
 
-def magnitude_times(matrix: Matrix, vector: Array) -> Array:
+def abs_matvec(matrix: Matrix, vector: Array) -> Array:
     if isinstance(matrix, Operator):
-        return matrix.magnitude_times(vector)
-    return times(jnp.abs(matrix), vector)
+        return matrix.abs_matvec(vector)
+    return matvec(jnp.abs(matrix), vector)
 
 
-def step_matrix(mass: Matrix | None, weight: Array, jacobian: Matrix) -> Matrix:
+def iteration_matrix(mass: Matrix | None, weight: Array, jacobian: Matrix) -> Matrix:
     """P − w J, for a real or complex `weight`, or one for each row. No `mass` is the identity."""
     if isinstance(jacobian, Operator):
         return jacobian.subtracted_from(mass, weight)
@@ -168,7 +168,7 @@ def step_matrix(mass: Matrix | None, weight: Array, jacobian: Matrix) -> Matrix:
     scaled = by_parts(lambda w: (w[:, None] if w.ndim else w) * jacobian, weight)
     if mass is None:
         return identity(len(scaled), len(scaled), scaled) - scaled
-    return UnevenRows(cast(mass, scaled.dtype) - scaled)
+    return RowEquilibrated(cast(mass, scaled.dtype) - scaled)
 
 
 def factorise(matrix: Matrix) -> Factorisation:
@@ -182,5 +182,5 @@ def factorise(matrix: Matrix) -> Factorisation:
     return Factorisation(matrix, _Triangles(lu), lu.pivots)
 
 
-def divisor_of(matrix: Matrix) -> Divisor:
-    return factorise(matrix).divisor
+def linear_solver_of(matrix: Matrix) -> LinearSolver:
+    return factorise(matrix).linear_solver

@@ -24,20 +24,20 @@ class System(Routine):
         """A x, differentiably in `matrix`."""
 
     @abc.abstractmethod
-    def divide(self, factors: Any, b: Array, transposed: bool) -> Array:
+    def solve(self, factors: Any, b: Array, transposed: bool) -> Array:
         """A⁻¹ b, or A⁻ᵀ b."""
 
     def compute(self, *arrays: Array) -> Outcome:
         factors, cause = self.factorise(*arrays[:-1])
-        return Outcome(self.divide(factors, arrays[-1], False), factors, cause)
+        return Outcome(self.solve(factors, arrays[-1], False), factors, cause)
 
     def solution(self, matrix: Array, factors: Any, b: Array) -> Array:
         """A⁻¹ b, differentiably in `matrix` and `b`."""
         return linear_solve(
             lambda x: self.apply(matrix, factors, x),
             b,
-            lambda b: self.divide(factors, b, False),
-            lambda b: self.divide(factors, b, True),
+            lambda b: self.solve(factors, b, False),
+            lambda b: self.solve(factors, b, True),
         )
 
     def tangent(self, inputs: tuple, outputs: Array, frozen: Any, tangents: tuple) -> Array:

@@ -56,6 +56,6 @@ class _Triangular(System):
     def apply(self, matrix: Array, factors: Array, x: Array) -> Array:
         return product(matrix.T if self.trans else matrix, x)
 
-    def divide(self, factors: Array, b: Array, transposed: bool) -> Array:
+    def solve(self, factors: Array, b: Array, transposed: bool) -> Array:
         transposed = transposed != bool(self.trans)
         return substitute(factors, b, self.method, lower=self.lower, transposed=transposed)

@@ -13,8 +13,8 @@ from ...linalg.systems.stepping import Matrix
 from ...nonlinear.root_finders import tolerances_of
 from ...system.jacobian import linearise
 from ...system.system import System
-from ..base import AbstractAdaptiveSolver, Attempt, Span
-from .jacobian_reuse import Factorise, Kept, Solved
+from ..base import AbstractAdaptiveSolver, StepResult, StepSpan
+from .jacobian_reuse import Factorise, JacobianCache, SolvedStages
 
 _NEAR_CEILING = 4
 
@@ -29,7 +29,7 @@ def most_iterations_field() -> Any:
 
 
 class AbstractImplicitSolver(AbstractAdaptiveSolver):
-    """A method that solves its equations by Newton's iteration. Its state has a member `kept`.
+    """A method that solves its equations by Newton's iteration. Its state has a member `cache`.
 
     Attributes:
         root_finder: A `VeryChord` or an Optimistix root finder, whose `rtol` and `atol` bind the
@@ -42,31 +42,31 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
     root_find_max_steps: eqx.AbstractVar[int | None]
     linear_solver: eqx.AbstractVar[Any]
     reads_tolerances = True
-    evaluations_after_cut = (1, 1)
+    evaluations_after_projection = (1, 1)
 
-    def next_length(
-        self, attempt: Attempt, accepted: Array, attempted: Array, proposed: Array
+    def next_step_size(
+        self, result: StepResult, accepted: Array, attempted: Array, proposed: Array
     ) -> Array:
-        converged = attempt.trouble == causes.NONE
-        return attempt.state_if_accepted.kept.next_length(attempted, proposed, converged)
+        converged = result.failure == causes.NONE
+        return result.state_if_accepted.cache.next_step_size(attempted, proposed, converged)
 
     def cause_at_step_limit(self, state: Any) -> Array:
-        is_held_back = state.kept.ceiling < _NEAR_CEILING * jnp.abs(state.kept.h)
-        return jnp.where(is_held_back, causes.STEP_LIMIT_GMRES, causes.STEP_LIMIT)
+        is_limited_by_gmres = state.cache.ceiling < _NEAR_CEILING * jnp.abs(state.cache.h)
+        return jnp.where(is_limited_by_gmres, causes.STEP_LIMIT_GMRES, causes.STEP_LIMIT)
 
 
 def solve_step(
     system: System,
-    span: Span,
+    span: StepSpan,
     y: Array,
     field_value: Callable[[], tuple[Array, int]],
-    kept: Kept,
-    solve: Callable[[Kept, Array], Solved],
+    cache: JacobianCache,
+    solve: Callable[[JacobianCache, Array], SolvedStages],
     factorise: Factorise,
     h: Array,
     blank: Array,
-) -> tuple[Solved, Kept]:
-    """`Kept.tried` for a step from `y`.
+) -> tuple[SolvedStages, JacobianCache]:
+    """`JacobianCache.solve_with_reuse` for a step from `y`.
 
     `field_value` gives the implicit part of the field there, and the evaluations that took.
     """
@@ -77,6 +77,6 @@ def solve_step(
         return jacobian, evaluations + quotients
 
     if system.keeps_jacobian:
-        return kept.tried(system, solve, linearised, factorise, h, blank)
+        return cache.solve_with_reuse(system, solve, linearised, factorise, h, blank)
     # With fixed steps the iteration forms its own matrices, and these are compiled away.
-    return kept.tried_afresh(solve, linearised()[0], factorise, h)
+    return cache.solve_without_reuse(solve, linearised()[0], factorise, h)

@@ -18,21 +18,28 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import implicit_in, integer_field, row, select, vary_like, when
+from ..._plumbing import cond_any, implicit_in, integer_field, row, select, vary_like
 from ...errors import causes
 from ...linalg.sparse.gmres import GMRES
-from ...linalg.systems.stepping import Divisor, Matrix, divisor_of
+from ...linalg.systems.stepping import LinearSolver, Matrix, linear_solver_of
 from ...nonlinear.newton import Newton
 from ...nonlinear.root_finders import VeryChord
-from ...system.mass import noise_of
-from ...system.projection import Cut
+from ...system.mass import floor_of
+from ...system.projection import Projection
 from ...system.system import System
-from ..base import Attempt, Forecast, Interior, Span, direct_or_gmres, unless_outside
+from ..base import (
+    DenseCoefficients,
+    NextOrder,
+    StepResult,
+    StepSpan,
+    direct_or_gmres,
+    unless_outside,
+)
 from ..stages import combined, entry
 from .base import AbstractImplicitSolver, most_iterations_field, root_finder_field, solve_step
-from .divided_differences import Past, running_product
-from .jacobian_reuse import Kept, Solved
-from .stage_equation import Equation, work_of
+from .divided_differences import DividedDifferences, running_product
+from .jacobian_reuse import JacobianCache, SolvedStages
+from .stage_equation import StageEquation, stats_of
 
 _ORDERS = np.arange(1, 6, dtype=np.int32)
 _KAPPA = np.array([-0.1850, -1 / 9, -0.0823, -0.0415, 0])
@@ -53,14 +60,16 @@ _SAME_STEP = 1e-3
 
 
 class _State(NamedTuple):
-    past: Past
+    past: DividedDifferences
     order: Array
-    alike: Array  # how many steps in a row had the last one's length and this order; -1 at first
-    kept: Kept
+    n_equal_steps: (
+        Array  # how many steps in a row had the last one's length and this order; -1 at first
+    )
+    cache: JacobianCache
 
 
 class _Stages(NamedTuple):
-    past: Past
+    past: DividedDifferences
     order: Array
     may_grow: Array
 
@@ -79,7 +88,7 @@ class BDF(AbstractImplicitSolver):
     linear_solver: GMRES | None = eqx.field(default=None, converter=direct_or_gmres, kw_only=True)
     takes_mass_matrix = True
     is_multistep = True
-    evaluations_after_cut = (3, 1)
+    evaluations_after_projection = (3, 1)
 
     def order(self, terms: Any) -> int:
         return self.max_order
@@ -92,15 +101,17 @@ class BDF(AbstractImplicitSolver):
         return len(_ORDERS)
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
-        kept = Kept.nothing(system, functools.partial(_factorise, system))
-        return _State(Past.along(slope, len(_ORDERS)), jnp.int32(1), jnp.int32(-1), kept)
+        cache = JacobianCache.nothing(system, functools.partial(_factorise, system))
+        return _State(
+            DividedDifferences.along(slope, len(_ORDERS)), jnp.int32(1), jnp.int32(-1), cache
+        )
 
-    def attempt(self, system: System, span: Span, y: Array, state: _State) -> Attempt:
+    def attempt(self, system: System, span: StepSpan, y: Array, state: _State) -> StepResult:
         h, order, newton = span.h.astype(y.dtype), state.order, system.newton
         assert newton is not None
-        past = state.past.stretched(jnp.where(state.alike < 0, h, 1))
-        ratios = h / past.ages_after(h)
-        if newton.is_persistent:
+        past = state.past.stretched(jnp.where(state.n_equal_steps < 0, h, 1))
+        ratios = h / past.psi_after(h)
+        if newton.full_newton:
             order = _stable_order(past, h, order)
         terms = jnp.where((_ORDERS <= order)[:, None], past.terms_after(h), 0)
         # The prediction p(t) − y, and h p'(t).
@@ -108,48 +119,48 @@ class BDF(AbstractImplicitSolver):
         rise = combined(combined(np.tri(len(_ORDERS)), ratios[:-1, None])[:, 0], terms)
 
         alpha = entry(_ALPHA, order - 1, y.dtype)
-        if newton.is_persistent:  # with no matrix to keep, α can follow the spacing
+        if newton.full_newton:  # with no matrix to keep, α can follow the spacing
             alpha *= jnp.sum(jnp.where(_ORDERS <= order, ratios[:-1], 0)) / entry(
                 _HARMONIC, order - 1, y.dtype
             )
         offset = predicted - rise / alpha
-        equation = Equation(system, span.end, span.h, y + offset, h / alpha)
-        solved, kept = _solve(*lax.stop_gradient((equation, span, y, rise / h, state)))
-        slope = implicit_in(Equation.tangent, equation, solved.slopes)
+        equation = StageEquation(system, span.end, span.h, y + offset, h / alpha)
+        solved, cache = _solve(*lax.stop_gradient((equation, span, y, rise / h, state)))
+        slope = implicit_in(StageEquation.tangent, equation, solved.slopes)
         increment = offset + equation.h_gamma * slope
         past = past.extended(h, increment)
 
-        is_alike = jnp.abs(h - state.past.ages[0]) <= _SAME_STEP * jnp.abs(h)
-        is_alike |= newton.is_persistent  # steps that are given need never repeat
-        alike = jnp.where(is_alike, jnp.maximum(state.alike, 0), 0) + 1
-        noise = noise_of(system.constraints(kept.h, kept.jacobian, kept.factors, y))
+        is_equal_step = jnp.abs(h - state.past.psi[0]) <= _SAME_STEP * jnp.abs(h)
+        is_equal_step |= newton.full_newton  # steps that are given need never repeat
+        n_equal_steps = jnp.where(is_equal_step, jnp.maximum(state.n_equal_steps, 0), 0) + 1
+        floor = floor_of(system.constraints(cache.h, cache.jacobian, cache.factors, y))
         errors = _Errors.of(*lax.stop_gradient((past, ratios, order)))
         magnitude = lax.stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(y + increment)))
         scale = newton.scale(magnitude)
-        scale = scale if noise is None or newton.is_persistent else noise.added_to(scale)
-        following = self._next_order(newton, errors, scale, order, alike > order)
+        scale = scale if floor is None or newton.full_newton else floor.added_to(scale)
+        following = self._next_order(newton, errors, scale, order, n_equal_steps > order)
         # Newton's last correction may have left the field's domain, which most often ends at zero.
         is_checked = jnp.any((y + increment < 0) != (y < 0))
         end = lax.stop_gradient((system, span.end, y + increment))
-        value = when(is_checked, lambda: end[0].field(*end[1:]), jnp.zeros_like(y), y)
+        value = cond_any(is_checked, lambda: end[0].field(*end[1:]), jnp.zeros_like(y), y)
         accepted = _State(
             past.shortened(),
             following,
-            jnp.where(following == state.order, alike, 0),
-            kept.after_step(system, solved.newton, stages=1),
+            jnp.where(following == state.order, n_equal_steps, 0),
+            cache.after_step(system, solved.newton, stages=1),
         )
-        return Attempt(
+        return StepResult(
             increment,
             unless_outside(errors.own, value),
-            _Stages(past.shortened(), order, alike > order),
+            _Stages(past.shortened(), order, n_equal_steps > order),
             accepted,
-            state._replace(order=jnp.minimum(order, following), kept=kept.for_later(system)),
-            solved.work._replace(
-                evaluations=solved.work.evaluations + is_checked.astype(jnp.int32)
+            state._replace(order=jnp.minimum(order, following), cache=cache.for_later(system)),
+            solved.stats._replace(
+                evaluations=solved.stats.evaluations + is_checked.astype(jnp.int32)
             ),
-            solved.trouble,
-            Forecast(row(errors.by_order, following - 1) / _AIM, (following + 1).astype(y.dtype)),
-            noise,
+            solved.failure,
+            NextOrder(row(errors.by_order, following - 1) / _AIM, (following + 1).astype(y.dtype)),
+            floor,
         )
 
     def _next_order(
@@ -158,67 +169,73 @@ class BDF(AbstractImplicitSolver):
         """The neighbouring order that allows the longest step, once the last change has settled."""
         sizes = jnp.mean((errors.by_order / scale[None]) ** 2, axis=1)
         has_failed = ~(jnp.mean((errors.own / scale) ** 2) < 1)
-        if newton.is_persistent:  # the step is fixed, so the least error wins
+        if newton.full_newton:  # the step is fixed, so the least error wins
             is_open, cost = is_settled | (_ORDERS < order), sizes
         else:
             is_open = is_settled | (has_failed & (_ORDERS < order))
             cost = jnp.log(sizes / _AIM**2) / (_ORDERS + 1).astype(sizes.dtype)
         # Where the differences do not fall off, an order that is not A-stable is ringing.
         differences = sizes / jnp.asarray(_ERROR_CONSTANTS**2, sizes.dtype)
-        rings = (differences > _FALL_OFF**2 * jnp.roll(differences, 1)) & (_ORDERS > 2)
+        is_unstable = (differences > _FALL_OFF**2 * jnp.roll(differences, 1)) & (_ORDERS > 2)
         is_open &= (jnp.abs(_ORDERS - order) == 1) & (_ORDERS <= self.max_order)
         is_better = is_open & jnp.where(
-            row(rings, order - 1),
+            row(is_unstable, order - 1),
             _ORDERS < order,
-            (cost < row(cost, order - 1)) & ((_ORDERS < order) | ~rings),
+            (cost < row(cost, order - 1)) & ((_ORDERS < order) | ~is_unstable),
         )
         best = jnp.argmin(jnp.where(is_better, cost, jnp.inf)).astype(jnp.int32) + 1
         return jnp.where(jnp.any(is_better), best, order)
 
-    def interior(self, system: System, span: Span, y: Array, attempt: Attempt) -> Interior:
-        return Interior(attempt.stages.past.bends(attempt.stages.order), evaluations=0)
+    def dense_output(
+        self, system: System, span: StepSpan, y: Array, result: StepResult
+    ) -> DenseCoefficients:
+        return DenseCoefficients(
+            result.stages.past.dense_coeffs(result.stages.order), evaluations=0
+        )
 
-    def next_length(
-        self, attempt: Attempt, accepted: Array, attempted: Array, proposed: Array
+    def next_step_size(
+        self, result: StepResult, accepted: Array, attempted: Array, proposed: Array
     ) -> Array:
         # Frequent changes of step would cost factorisations, and unsettle the high orders.
         may_change = jnp.where(
-            proposed > attempted, attempt.stages.may_grow, proposed < _SHRINKS_BELOW * attempted
+            proposed > attempted, result.stages.may_grow, proposed < _SHRINKS_BELOW * attempted
         )
-        stays = accepted & ~may_change & (attempt.trouble == causes.NONE)
+        stays = accepted & ~may_change & (result.failure == causes.NONE)
         proposed = jnp.where(stays, attempted, proposed)
-        return super().next_length(attempt, accepted, attempted, proposed)
+        return super().next_step_size(result, accepted, attempted, proposed)
 
-    def after_cut(self, cut: Cut, state: _State) -> _State:
-        past = state.past._replace(differences=cut.drained(state.past.differences))
-        assert cut.system.newton is not None
-        scale = cut.system.newton.scale(jnp.abs(cut.y))
+    def after_projection(self, projection: Projection, state: _State) -> _State:
+        past = state.past._replace(differences=projection.project_tangent(state.past.differences))
+        assert projection.system.newton is not None
+        scale = projection.system.newton.scale(jnp.abs(projection.y))
         before, after = (
             jnp.max(jnp.abs(row(own.differences, state.order - 1)) / scale)
             for own in lax.stop_gradient((state.past, past))
         )
         # No error test would see a kink that is only in the derivatives of the past. Nor would it
         # see them grow, if nothing is left to keep the steps of a high order from leaping.
-        is_emptied = jnp.any(cut.has_run_out) & (after < _LEAST_LEFT * before)
-        is_smooth = ~(cut.is_abrupt | is_emptied)
-        afresh = self.start(cut.system, cut.t, cut.y, cut.slope)._replace(kept=state.kept)
-        return self.recalling(afresh, (past, state.order, state.alike), is_smooth)
+        is_emptied = jnp.any(projection.is_depleted) & (after < _LEAST_LEFT * before)
+        is_smooth = ~(projection.is_abrupt | is_emptied)
+        afresh = self.start(
+            projection.system, projection.t, projection.y, projection.slope
+        )._replace(cache=state.cache)
+        return self.with_history(afresh, (past, state.order, state.n_equal_steps), is_smooth)
 
-    def memory(self, state: _State) -> tuple[Past, Array, Array]:
-        return state.past, state.order, state.alike
+    def history(self, state: _State) -> tuple[DividedDifferences, Array, Array]:
+        return state.past, state.order, state.n_equal_steps
 
-    def recalling(self, state: _State, memory: Any, is_smooth: ArrayLike) -> _State:
-        past, order, alike = select(jnp.asarray(is_smooth), memory, self.memory(state))
-        return _State(past, jnp.minimum(order, self.max_order), alike, state.kept)
+    def with_history(self, state: _State, history: Any, is_smooth: ArrayLike) -> _State:
+        past, order, n_equal_steps = select(jnp.asarray(is_smooth), history, self.history(state))
+        return _State(past, jnp.minimum(order, self.max_order), n_equal_steps, state.cache)
 
-    def has_past(self, state: _State) -> Array:
-        return state.alike >= 0
+    def has_history(self, state: _State) -> Array:
+        return state.n_equal_steps >= 0
 
     def grid(self, state: _State) -> Array:
-        return state.past.ages
+        return state.past.psi
 
-    def regridded(self, state: _State, grid: Array) -> _State:
-        return state._replace(past=state.past.at_ages(grid))
+    def reinterpolated(self, state: _State, grid: Array) -> _State:
+        return state._replace(past=state.past.at_psi(grid))
 
 
 class _Errors(NamedTuple):
@@ -226,7 +243,7 @@ class _Errors(NamedTuple):
     by_order: Array  # that each order would make in equal steps of that length
 
     @classmethod
-    def of(cls, past: Past, ratios: Array, order: Array) -> "_Errors":
+    def of(cls, past: DividedDifferences, ratios: Array, order: Array) -> "_Errors":
         """`past` includes the step, and `ratios` is the step over each of its ages."""
         constants = jnp.asarray(_ERROR_CONSTANTS, ratios.dtype)
         counts = jnp.arange(1, len(ratios) + 1, dtype=ratios.dtype)
@@ -239,33 +256,33 @@ class _Errors(NamedTuple):
         return cls(own, evened[:, None] * past.differences[1:])
 
 
-def _stable_order(past: Past, h: Array, order: Array) -> Array:
+def _stable_order(past: DividedDifferences, h: Array, order: Array) -> Array:
     """No error test guards a step that is given, so a long one takes a lower order."""
-    growth = running_product(past.ages_after(h)[:-1] / past.ages)
+    growth = running_product(past.psi_after(h)[:-1] / past.psi)
     return jnp.max(
         jnp.where((_ORDERS <= order) & (growth <= _MOST_GROWTH.astype(h.dtype)), _ORDERS, 1)
     )
 
 
-def _factorise(system: System, jacobian: Matrix, h_gamma: Array) -> Divisor:
-    return divisor_of(system.step_matrix(h_gamma, jacobian))
+def _factorise(system: System, jacobian: Matrix, h_gamma: Array) -> LinearSolver:
+    return linear_solver_of(system.iteration_matrix(h_gamma, jacobian))
 
 
 def _solve(
-    equation: Equation, span: Span, y: Array, guess: Array, state: _State
-) -> tuple[Solved, Kept]:
+    equation: StageEquation, span: StepSpan, y: Array, guess: Array, state: _State
+) -> tuple[SolvedStages, JacobianCache]:
     system, newton = equation.system, equation.system.newton
     assert newton is not None
 
-    def solve(kept: Kept, wanted: Array) -> Solved:
-        constraints = system.constraints(kept.h, kept.jacobian, kept.factors, y)
-        slope, outcome = equation.solve(newton, kept.factors, guess, y, wanted, constraints)
-        return Solved(slope, outcome, work_of(newton, outcome))
+    def solve(cache: JacobianCache, wanted: Array) -> SolvedStages:
+        constraints = system.constraints(cache.h, cache.jacobian, cache.factors, y)
+        slope, outcome = equation.solve(newton, cache.factors, guess, y, wanted, constraints)
+        return SolvedStages(slope, outcome, stats_of(newton, outcome))
 
     def field_value() -> tuple[Array, int]:
         return system.field(span.start, y), 1
 
     factorise, blank = functools.partial(_factorise, system), vary_like(jnp.zeros_like(y), y)
     return solve_step(
-        system, span, y, field_value, state.kept, solve, factorise, equation.h_gamma, blank
+        system, span, y, field_value, state.cache, solve, factorise, equation.h_gamma, blank
     )

@@ -10,7 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from ...errors import causes
-from ...linalg.systems.stepping import Divisor, Matrix, Operator, divisor_of, step_matrix, times
+from ...linalg.systems.stepping import (
+    LinearSolver,
+    Matrix,
+    Operator,
+    iteration_matrix,
+    linear_solver_of,
+    matvec,
+)
 from ...nonlinear.krylov import Iterative
 from ...nonlinear.newton import Newton
 from ..stages import combined
@@ -37,20 +44,24 @@ def _modes() -> _Modes:
     return _Modes(basis, np.linalg.inv(basis), complex(values[pair]))
 
 
-def mode_divisors(mass: Matrix | None, jacobian: Matrix, h: Array) -> tuple[Divisor, Divisor]:
+def mode_solvers(
+    mass: Matrix | None, jacobian: Matrix, h: Array
+) -> tuple[LinearSolver, LinearSolver]:
     """For one Jacobian at all stages."""
     weights = (
         h * radau_tableau().gamma,
         lax.complex(h * _modes().value.real, h * _modes().value.imag),
     )
-    real, pair = (divisor_of(step_matrix(mass, weight, jacobian)) for weight in weights)
+    real, pair = (linear_solver_of(iteration_matrix(mass, weight, jacobian)) for weight in weights)
     return real, pair
 
 
-def divide_by_modes(divisors: Sequence[Divisor], residuals: Array) -> Array:
+def solve_by_modes(linear_solvers: Sequence[LinearSolver], residuals: Array) -> Array:
     real, *parts = combined(_modes().inverse, residuals)
-    pair = divisors[1].divide(lax.complex(*parts))
-    return combined(_modes().basis, jnp.stack([divisors[0].divide(real), pair.real, pair.imag]))
+    pair = linear_solvers[1].solve(lax.complex(*parts))
+    return combined(
+        _modes().basis, jnp.stack([linear_solvers[0].solve(real), pair.real, pair.imag])
+    )
 
 
 def coupled_matrix(mass: Matrix | None, jacobians: Array, h: Array) -> Matrix:
@@ -59,7 +70,7 @@ def coupled_matrix(mass: Matrix | None, jacobians: Array, h: Array) -> Matrix:
     a, size = jnp.asarray(radau_tableau().a[1:, 1:], h.dtype), 3 * jacobians.shape[1]
     blocks = a[:, None, :, None] * jacobians[:, :, None, :]
     masses = None if mass is None else jnp.kron(jnp.eye(3, dtype=h.dtype), mass)
-    return step_matrix(masses, h, blocks.reshape(size, size))
+    return iteration_matrix(masses, h, blocks.reshape(size, size))
 
 
 class Coupled(Operator):
@@ -72,30 +83,32 @@ class Coupled(Operator):
     newton: Newton
     is_algebraic: Array | None
 
-    def times(self, vector: Array) -> Array:
+    def matvec(self, vector: Array) -> Array:
         slopes = vector.reshape(self.stages.shape)
         moves = self.h * combined(radau_tableau().a[1:, 1:], slopes)
         return jnp.concatenate(
             [
-                (k if self.mass is None else times(self.mass, k)) - times(jacobian, move)
+                (k if self.mass is None else matvec(self.mass, k)) - matvec(jacobian, move)
                 for k, jacobian, move in zip(slopes, self.jacobians, moves)
             ]
         )
 
-    def divisor(self) -> Divisor:
-        divisors = mode_divisors(self.mass, self.jacobians[1], self.h)
+    def linear_solver(self) -> LinearSolver:
+        linear_solvers = mode_solvers(self.mass, self.jacobians[1], self.h)
         rows = None if self.is_algebraic is None else jnp.tile(self.is_algebraic, 3)
         cause = jnp.where(
-            divisors[0].failure == causes.NONFINITE_STEP, causes.NEWTON_FAILED, divisors[0].failure
+            linear_solvers[0].failure == causes.NONFINITE_STEP,
+            causes.NEWTON_FAILED,
+            linear_solvers[0].failure,
         )
         scale = jax.vmap(self.newton.scale)(jnp.abs(self.stages)).ravel()
         return Iterative(
-            self, _ByModes(divisors), scale, self.newton, _RESTART, _RESTART, rows, cause
+            self, _ByModes(linear_solvers), scale, self.newton, _RESTART, _RESTART, rows, cause
         )
 
 
 class _ByModes(Operator):
-    divisors: tuple[Divisor, Divisor]
+    linear_solvers: tuple[LinearSolver, LinearSolver]
 
-    def times(self, vector: Array) -> Array:
-        return divide_by_modes(self.divisors, vector.reshape(3, -1)).ravel()
+    def matvec(self, vector: Array) -> Array:
+        return solve_by_modes(self.linear_solvers, vector.reshape(3, -1)).ravel()

@@ -14,60 +14,62 @@ from jax import Array, lax
 from ..stages import combined
 
 
-class Past(NamedTuple):
+class DividedDifferences(NamedTuple):
     differences: Array  # row j holds difference j + 1
-    ages: Array  # ψ_1, ψ_2, …, signed like the steps
+    psi: Array  # ψ_1, ψ_2, …, signed like the steps
 
     @classmethod
-    def along(cls, slope: Array, depth: int) -> "Past":
+    def along(cls, slope: Array, depth: int) -> "DividedDifferences":
         """A straight line, in steps of 1."""
         differences = jnp.pad(slope[None], ((0, depth - 1), (0, 0)))
         return cls(differences, jnp.arange(1, depth + 1, dtype=slope.dtype))
 
-    def stretched(self, factor: Array) -> "Past":
+    def stretched(self, factor: Array) -> "DividedDifferences":
         """A straight line in longer steps."""
-        return Past(factor * self.differences, factor * self.ages)
+        return DividedDifferences(factor * self.differences, factor * self.psi)
 
-    def ages_after(self, h: Array) -> Array:
+    def psi_after(self, h: Array) -> Array:
         """Those of one more point, a step later."""
-        return h + jnp.pad(self.ages, (1, 0))
+        return h + jnp.pad(self.psi, (1, 0))
 
     def terms_after(self, h: Array) -> Array:
         """What each difference adds to the polynomial's value a step later."""
-        return running_product(self.ages_after(h)[:-1] / self.ages)[:, None] * self.differences
+        return running_product(self.psi_after(h)[:-1] / self.psi)[:, None] * self.differences
 
-    def extended(self, h: Array, increment: Array) -> "Past":
+    def extended(self, h: Array, increment: Array) -> "DividedDifferences":
         """With one more point, and one more difference."""
-        count = len(self.ages)
+        count = len(self.psi)
         earlier = combined(np.tri(count + 1, count, -1), self.terms_after(h))
-        return Past(increment[None] - earlier, self.ages_after(h))
+        return DividedDifferences(increment[None] - earlier, self.psi_after(h))
 
-    def shortened(self) -> "Past":
-        return Past(self.differences[:-1], self.ages[:-1])
+    def shortened(self) -> "DividedDifferences":
+        return DividedDifferences(self.differences[:-1], self.psi[:-1])
 
-    def bends(self, degree: Array) -> Array:
+    def dense_coeffs(self, degree: Array) -> Array:
         """Those of an `Interpolant` of the last step, through `degree + 1` points."""
-        h, count = self.ages[0], len(self.ages)
-        bends = jnp.zeros_like(self.differences[1:])
+        h, count = self.psi[0], len(self.psi)
+        dense_coeffs = jnp.zeros_like(self.differences[1:])
         is_first = (np.arange(count - 1) == 0)[:, None]
         # Horner's rule, on polynomials in 2θ − 1.
         for j in range(count - 1, 0, -1):
             if j < count - 1:
-                raised = jnp.pad(bends[:-1], ((1, 0), (0, 0)))
-                bends = (h / 2 * raised + (self.ages[j] - h / 2) * bends) / self.ages[j + 1]
-            bends += jnp.where(is_first & (j < degree), self.differences[j][None], 0)
-        return -h / self.ages[1] * bends
+                raised = jnp.pad(dense_coeffs[:-1], ((1, 0), (0, 0)))
+                dense_coeffs = (h / 2 * raised + (self.psi[j] - h / 2) * dense_coeffs) / self.psi[
+                    j + 1
+                ]
+            dense_coeffs += jnp.where(is_first & (j < degree), self.differences[j][None], 0)
+        return -h / self.psi[1] * dense_coeffs
 
-    def at_ages(self, ages: Array) -> "Past":
+    def at_psi(self, psi: Array) -> "DividedDifferences":
         """The same polynomial, through other points. Equal ages change nothing."""
-        old, new = (jnp.pad(lax.stop_gradient(x), (1, 0)) for x in (self.ages, ages))
+        old, new = (jnp.pad(lax.stop_gradient(x), (1, 0)) for x in (self.psi, psi))
         # Each of the old basis polynomials in turn, in the new basis.
-        rows = [jnp.pad(jnp.ones_like(new[:1]), (0, len(ages)))]
-        for m in range(len(ages)):
+        rows = [jnp.pad(jnp.ones_like(new[:1]), (0, len(psi)))]
+        for m in range(len(psi)):
             raised = jnp.pad(rows[-1][:-1], (1, 0)) * new
             rows.append((raised + (old[m] - new) * rows[-1]) / old[m + 1])
         differences = combined(jnp.stack(rows[1:], axis=1)[1:], self.differences)
-        return Past(differences, new[1:] + (self.ages - old[1:]))
+        return DividedDifferences(differences, new[1:] + (self.psi - old[1:]))
 
 
 def running_product(factors: Array) -> Array:

@@ -15,17 +15,17 @@ from jax import Array, lax
 
 from ..._plumbing import repeat, row, set_row, vary_like
 from ...linalg.sparse.gmres import GMRES
-from ...linalg.systems.stepping import Divisor, Matrix, divisor_of
+from ...linalg.systems.stepping import LinearSolver, Matrix, linear_solver_of
 from ...nonlinear.newton import Convergence
 from ...nonlinear.root_finders import VeryChord
 from ...system.system import System
-from ..base import Work, direct_or_gmres
+from ..base import Stats, direct_or_gmres
 from ..stages import combined, entry
 from ..tableaux.implicit import ImplicitTableau, esdirk_tableau
 from .base import most_iterations_field, root_finder_field
-from .jacobian_reuse import Kept, Solved
-from .runge_kutta import AbstractImplicitRungeKutta, Point
-from .stage_equation import Equation, work_of
+from .jacobian_reuse import JacobianCache, SolvedStages
+from .runge_kutta import AbstractImplicitRungeKutta, StepInputs
+from .stage_equation import StageEquation, stats_of
 
 
 class _DiagonallyImplicit(AbstractImplicitRungeKutta):
@@ -36,9 +36,10 @@ class _DiagonallyImplicit(AbstractImplicitRungeKutta):
     def tableau(self) -> ImplicitTableau:
         return esdirk_tableau(self._method)
 
-    def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[Divisor, ...]:
+    def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[LinearSolver, ...]:
         return tuple(
-            divisor_of(system.step_matrix(h * gamma, jacobian)) for gamma in self._diagonals
+            linear_solver_of(system.iteration_matrix(h * gamma, jacobian))
+            for gamma in self._diagonals
         )
 
     @property
@@ -46,55 +47,59 @@ class _DiagonallyImplicit(AbstractImplicitRungeKutta):
         """The distinct ones, starting with γ."""
         return list(dict.fromkeys([self.tableau.gamma, *map(float, np.diag(self.tableau.a)[1:])]))
 
-    def _first_slopes(self, point: Point) -> Array:
+    def _first_slopes(self, inputs: StepInputs) -> Array:
         """The slopes, with only those of the first stage filled in."""
-        return set_row(self._blank(point.y), 0, point.slope)
+        return set_row(self._blank(inputs.y), 0, inputs.slope)
 
-    def _completed(self, point: Point, i: Array, slopes: Array) -> Array:
+    def _completed(self, inputs: StepInputs, i: Array, slopes: Array) -> Array:
         """The slopes, with whatever else follows from stage `i`."""
         return slopes
 
-    def _equation(self, point: Point, i: Array, slopes: Array) -> Equation:
-        (system, span, y, _), h, tableau = point, point.h, self.tableau
+    def _equation(self, inputs: StepInputs, i: Array, slopes: Array) -> StageEquation:
+        (system, span, y, _), h, tableau = inputs, inputs.h, self.tableau
         t = span.at(entry(tableau.c, i, span.h.dtype))
         known = y + h * combined(entry(tableau.earlier, i, y.dtype), slopes)
-        return Equation(
+        return StageEquation(
             system.implicit, t, span.h, known, h * entry(np.diag(tableau.a), i, y.dtype)
         )
 
-    def _solve_stages(self, point: Point, history: None, kept: Kept, wanted: Array) -> Solved:
-        newton, y, tableau = point.system.newton, point.y, self.tableau
+    def _solve_stages(
+        self, inputs: StepInputs, predictor: None, cache: JacobianCache, wanted: Array
+    ) -> SolvedStages:
+        newton, y, tableau = inputs.system.newton, inputs.y, self.tableau
         assert newton is not None
         which = np.array([0, *map(self._diagonals.index, np.diag(tableau.a)[1:])])
 
-        def stage(i: Array, carry: Solved) -> Solved:
+        def stage(i: Array, carry: SolvedStages) -> SolvedStages:
             slopes, worst, total = carry
-            divisor = jax.tree.map(
+            linear_solver = jax.tree.map(
                 lambda *each: lax.select_n(entry(which, i, np.dtype(np.int32)), *each),
-                *kept.factors,
+                *cache.factors,
             )
             guess = combined(entry(tableau.predictors, i, y.dtype), slopes)
-            k, own = self._equation(point, i, slopes).solve(
-                newton, divisor, guess, y, wanted & worst.converged
+            k, own = self._equation(inputs, i, slopes).solve(
+                newton, linear_solver, guess, y, wanted & worst.converged
             )
-            slopes = self._completed(point, i, set_row(slopes, i, jnp.where(worst.converged, k, 0)))
+            slopes = self._completed(
+                inputs, i, set_row(slopes, i, jnp.where(worst.converged, k, 0))
+            )
             worst = Convergence(own.converged, *map(jnp.maximum, own[1:], worst[1:]))
-            return Solved(slopes, worst, jax.tree.map(jnp.add, total, work_of(newton, own)))
+            return SolvedStages(slopes, worst, jax.tree.map(jnp.add, total, stats_of(newton, own)))
 
-        none = Work.none_like(jnp.int32(0))
-        start = Solved(self._first_slopes(point), Convergence.untried(y.dtype), none)
+        none = Stats.none_like(jnp.int32(0))
+        start = SolvedStages(self._first_slopes(inputs), Convergence.untried(y.dtype), none)
         return repeat(1, len(tableau.c), stage, start, y)
 
-    def _stage_tangents(self, point: Point, slopes: Array, change: Point) -> Array:
+    def _stage_tangents(self, inputs: StepInputs, slopes: Array, change: StepInputs) -> Array:
         def stage(changes: Array, i: Array) -> tuple[Array, None]:
             def along(function: Callable, changes: Array) -> tuple:
-                return jax.jvp(lambda p, k: function(p, i, k), (point, slopes), (change, changes))
+                return jax.jvp(lambda p, k: function(p, i, k), (inputs, slopes), (change, changes))
 
             equation, moved = along(self._equation, changes)
             changes = set_row(changes, i, equation.tangent(row(slopes, i), moved))
             return along(self._completed, changes)[1], None
 
-        first = jax.jvp(self._first_slopes, (point,), (change,))[1]
+        first = jax.jvp(self._first_slopes, (inputs,), (change,))[1]
         stages = jnp.arange(1, len(self.tableau.c), dtype=jnp.int32)
         return lax.scan(stage, vary_like(first, slopes), stages)[0]
 

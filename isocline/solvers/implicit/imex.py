@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from ..._plumbing import set_row
 from ...system.system import System
-from ..base import Attempt, Span
+from ..base import StepResult, StepSpan
 from ..stages import combined, entry
 from ..tableaux.implicit import ImplicitTableau, additive_tableau
 from .esdirk import AbstractESDIRK
-from .runge_kutta import Point, State
+from .runge_kutta import ImplicitState, StepInputs
 
 
 class AbstractIMEX(AbstractESDIRK):
@@ -26,24 +26,24 @@ class AbstractIMEX(AbstractESDIRK):
     def tableau(self) -> ImplicitTableau:
         return additive_tableau(self._method)
 
-    def attempt(self, system: System, span: Span, y: Array, state: State) -> Attempt:
+    def attempt(self, system: System, span: StepSpan, y: Array, state: ImplicitState) -> StepResult:
         value = system.implicit.field(span.start, y)
         start = state._replace(slope=value, field_value=lax.stop_gradient(value))
-        attempt = super().attempt(system, span, y, start)
+        result = super().attempt(system, span, y, start)
         evaluations = (
-            attempt.work.evaluations + 1 + len(self.tableau.c) * (system.parts is not None)
+            result.stats.evaluations + 1 + len(self.tableau.c) * (system.parts is not None)
         )
-        return attempt._replace(work=attempt.work._replace(evaluations=evaluations))
+        return result._replace(stats=result.stats._replace(evaluations=evaluations))
 
-    def _first_slopes(self, point: Point) -> Array:
-        return self._completed(point, jnp.int32(0), super()._first_slopes(point))
+    def _first_slopes(self, inputs: StepInputs) -> Array:
+        return self._completed(inputs, jnp.int32(0), super()._first_slopes(inputs))
 
-    def _completed(self, point: Point, i: Array, slopes: Array) -> Array:
-        (system, span, y, _), tableau = point, self.tableau
+    def _completed(self, inputs: StepInputs, i: Array, slopes: Array) -> Array:
+        (system, span, y, _), tableau = inputs, self.tableau
         if system.parts is None:
             return slopes
         t = span.at(entry(tableau.c, i, span.h.dtype))
-        stage = y + point.h * combined(entry(tableau.a, i, y.dtype), slopes)
+        stage = y + inputs.h * combined(entry(tableau.a, i, y.dtype), slopes)
         return set_row(slopes, len(tableau.c) + i, system.parts.explicit(t, stage))
 
 

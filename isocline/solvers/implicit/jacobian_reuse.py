@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import any_member, select, this_member, vary_like, when
+from ..._plumbing import batch_any, batch_mask, cond_any, select, vary_like
 from ...errors import causes
 from ...linalg.systems.stepping import Matrix
 from ...nonlinear.newton import Convergence
 from ...system.jacobian import blank_jacobian
 from ...system.system import System
-from ..base import Work
+from ..base import Stats
 
 # Iterations beyond the second, at a rate above this, are put down to an old Jacobian. It is renewed
 # once they have cost as many evaluations as a new one would: the first figure, and the second for
@@ -27,7 +27,7 @@ _RENEWAL_COST = 2, 0.5
 _LEAST_GROWTH = 1.2
 # Where a factorisation costs many iterations, it also serves steps that differ by this share.
 # Not so in a DAE, whose algebraic equations would converge at that rate.
-_CHEAP_BREADTH, _SLACK = 32, 0.35
+_CHEAP_JACOBIAN, _SLACK = 32, 0.35
 _AFTER_FAILURE = 0.5
 # A failure of GMRES is dear, so the step only creeps back, by this factor in each.
 _RECOVERY = 1.03
@@ -36,31 +36,31 @@ Linearise = Callable[[], tuple[Matrix, Array]]  # gives the Jacobian, and the ev
 Factorise = Callable[[Matrix, Array], Any]  # takes the Jacobian and the step
 
 
-class Solved(NamedTuple):
+class SolvedStages(NamedTuple):
     slopes: Array  # by stage
     newton: Convergence  # the worst of the stages
-    work: Work
+    stats: Stats
 
     @property
-    def trouble(self) -> Array:
+    def failure(self) -> Array:
         is_finite = jnp.all(jnp.isfinite(self.slopes))
         cause = jnp.where(is_finite, causes.NEWTON_FAILED, causes.NONFINITE_STEP)
         cause = jnp.where(self.newton.failure == causes.NONE, cause, self.newton.failure)
         return jnp.where(self.newton.converged, causes.NONE, cause)
 
 
-class Kept(NamedTuple):
+class JacobianCache(NamedTuple):
     jacobian: Any  # None between steps, like the factors, if the system keeps none
     factors: Any
     h: Array  # that the factors are for
     is_current: Array  # whether the Jacobian is that of the point where the solve stands
-    is_worn: Array  # whether the next attempt should renew it
+    is_stale: Array  # whether the next attempt should renew it
     wasted: Array  # evaluations, since it was new
     ceiling: Array  # on `h`, since GMRES last failed
     fits: Array  # whether the factors are for the very step attempted
 
     @classmethod
-    def nothing(cls, system: System, factorise: Factorise) -> "Kept":
+    def nothing(cls, system: System, factorise: Factorise) -> "JacobianCache":
         jacobian, factors, h = None, None, jnp.zeros((), system.layout.dtype)
         if system.keeps_jacobian:
             jacobian = blank_jacobian(system.implicit)
@@ -77,61 +77,67 @@ class Kept(NamedTuple):
             jnp.array(True),
         )
 
-    def tried_afresh(
+    def solve_without_reuse(
         self,
-        solve: Callable[["Kept", Array], Solved],
+        solve: Callable[["JacobianCache", Array], SolvedStages],
         jacobian: Matrix,
         factorise: Factorise,
         h: Array,
-    ) -> tuple[Solved, "Kept"]:
+    ) -> tuple[SolvedStages, "JacobianCache"]:
         """For a system that keeps no Jacobian."""
-        kept = self._replace(jacobian=jacobian, factors=factorise(jacobian, h), h=h)
-        solved = solve(kept, h != 0)
-        has_stalled = solved.trouble == causes.GMRES_STALLED
+        cache = self._replace(jacobian=jacobian, factors=factorise(jacobian, h), h=h)
+        solved = solve(cache, h != 0)
+        has_stalled = solved.failure == causes.GMRES_STALLED
         ceiling = jnp.where(has_stalled, _AFTER_FAILURE * jnp.abs(h), _RECOVERY * self.ceiling)
-        return solved, kept._replace(ceiling=ceiling)
+        return solved, cache._replace(ceiling=ceiling)
 
-    def for_later(self, system: System) -> "Kept":
+    def for_later(self, system: System) -> "JacobianCache":
         return self if system.keeps_jacobian else self._replace(jacobian=None, factors=None)
 
-    def tried(
+    def solve_with_reuse(
         self,
         system: System,
-        solve: Callable[["Kept", Array], Solved],
+        solve: Callable[["JacobianCache", Array], SolvedStages],
         linearise: Linearise,
         factorise: Factorise,
         h: Array,
         blank: Array,
-    ) -> tuple[Solved, "Kept"]:
+    ) -> tuple[SolvedStages, "JacobianCache"]:
         """`solve(kept, wanted)` with the Jacobian that was kept, and if that fails, a new one.
 
         `blank` has the shape of its slopes.
         """
-        slack = _SLACK if system.breadth > _CHEAP_BREADTH and system.mass is None else 0
+        slack = _SLACK if system.jacobian_cost > _CHEAP_JACOBIAN and system.mass is None else 0
 
-        def try_once(carry: tuple[Solved, Kept, Array]) -> tuple[Solved, Kept, Array]:
-            before, kept, wanted = carry
-            wanted = this_member(wanted)
-            kept, preparation = kept._prepared(linearise, factorise, h, slack, blank)
-            solved = solve(kept, wanted)
-            work = jax.tree.map(lambda *counts: sum(counts), before.work, preparation, solved.work)
-            kept = kept._replace(is_worn=~solved.newton.converged & ~kept.is_current)
-            return select(wanted, (solved._replace(work=work), kept, kept.is_worn), carry)
+        def try_once(
+            carry: tuple[SolvedStages, JacobianCache, Array],
+        ) -> tuple[SolvedStages, JacobianCache, Array]:
+            before, cache, wanted = carry
+            wanted = batch_mask(wanted)
+            cache, preparation = cache._prepared(linearise, factorise, h, slack, blank)
+            solved = solve(cache, wanted)
+            stats = jax.tree.map(
+                lambda *counts: sum(counts), before.stats, preparation, solved.stats
+            )
+            cache = cache._replace(is_stale=~solved.newton.converged & ~cache.is_current)
+            return select(wanted, (solved._replace(stats=stats), cache, cache.is_stale), carry)
 
-        nothing = Solved(blank, Convergence.untried(h.dtype), Work.none_like(jnp.int32(0)))
+        nothing = SolvedStages(blank, Convergence.untried(h.dtype), Stats.none_like(jnp.int32(0)))
         start = vary_like((nothing, self, h != 0), (blank, h))
-        return lax.while_loop(lambda carry: any_member(carry[2]), try_once, start)[:2]
+        return lax.while_loop(lambda carry: batch_any(carry[2]), try_once, start)[:2]
 
     def _prepared(
         self, linearise: Linearise, factorise: Factorise, h: Array, slack: float, model: Array
-    ) -> tuple["Kept", Work]:
-        renews = self.is_worn & (h != 0)
+    ) -> tuple["JacobianCache", Stats]:
+        renews = self.is_stale & (h != 0)
         refactorises = renews | (~(jnp.abs(h - self.h) <= slack * jnp.abs(self.h)) & (h != 0))
-        jacobian, evaluations = when(renews, linearise, (self.jacobian, jnp.int32(0)), (model, h))
-        factors = when(refactorises, lambda: factorise(jacobian, h), self.factors, (model, h))
+        jacobian, evaluations = cond_any(
+            renews, linearise, (self.jacobian, jnp.int32(0)), (model, h)
+        )
+        factors = cond_any(refactorises, lambda: factorise(jacobian, h), self.factors, (model, h))
         fits = refactorises | (h == self.h)
         wasted, h = jnp.where(renews, 0, self.wasted), jnp.where(refactorises, h, self.h)
-        kept = Kept(
+        cache = JacobianCache(
             jacobian,
             factors,
             h,
@@ -141,18 +147,18 @@ class Kept(NamedTuple):
             self.ceiling,
             fits,
         )
-        return kept, Work(evaluations, renews.astype(jnp.int32), refactorises.astype(jnp.int32))
+        return cache, Stats(evaluations, renews.astype(jnp.int32), refactorises.astype(jnp.int32))
 
-    def after_step(self, system: System, newton: Convergence, stages: int) -> "Kept":
+    def after_step(self, system: System, newton: Convergence, stages: int) -> "JacobianCache":
         if not system.keeps_jacobian:
             return self.for_later(system)
         extra = jnp.maximum(newton.iterations - _QUICK_ITERATIONS, 0)
         wasted = self.wasted + jnp.where(self.fits & (newton.rate > _QUICK_RATE), stages * extra, 0)
-        cost = int(_RENEWAL_COST[0] + _RENEWAL_COST[1] * system.breadth)
-        return self._replace(is_current=jnp.array(False), is_worn=wasted >= cost, wasted=wasted)
+        cost = int(_RENEWAL_COST[0] + _RENEWAL_COST[1] * system.jacobian_cost)
+        return self._replace(is_current=jnp.array(False), is_stale=wasted >= cost, wasted=wasted)
 
-    def next_length(self, attempted: Array, proposed: Array, converged: Array) -> Array:
-        stays = ~self.is_worn & (proposed >= attempted) & (proposed < _LEAST_GROWTH * attempted)
+    def next_step_size(self, attempted: Array, proposed: Array, converged: Array) -> Array:
+        stays = ~self.is_stale & (proposed >= attempted) & (proposed < _LEAST_GROWTH * attempted)
         headroom = jnp.maximum(self.ceiling / jnp.abs(self.h), 1).astype(proposed.dtype)
         proposed = jnp.where(headroom * attempted < proposed, headroom * attempted, proposed)
         shorter = jnp.maximum(proposed, _AFTER_FAILURE * attempted)

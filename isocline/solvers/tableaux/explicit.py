@@ -29,7 +29,7 @@ class ExplicitTableau:
     a: np.ndarray
     b: np.ndarray
     e: np.ndarray | None
-    bend_weights: np.ndarray  # rows by stages
+    dense_weights: np.ndarray  # rows by stages
 
     def __post_init__(self) -> None:
         require("its matrix is not strictly lower triangular", np.triu(self.a), 0)
@@ -73,7 +73,7 @@ class RosenbrockTableau:
     d: np.ndarray
     b: np.ndarray
     e: np.ndarray
-    bend_weights: np.ndarray  # rows by stages
+    dense_weights: np.ndarray  # rows by stages
 
     def __post_init__(self) -> None:
         gammas = np.linalg.inv(np.eye(len(self.d)) / self.gamma - self.coupling)
@@ -106,15 +106,15 @@ def explicit_tableau(name: str) -> ExplicitTableau:
         a=np.array(data["A"]),
         b=np.array(data["b"][:stages]),
         e=None if data["e"] is None else np.array(data["e"]),
-        bend_weights=bends_of(data["B"]),
+        dense_weights=dense_weights_of(data["B"]),
     )
 
 
 @functools.cache
 def rosenbrock_tableau(name: str) -> RosenbrockTableau:
     data = read_method(name)
-    b, bends = np.array(data["b"]), _centred(data["H"], data["stages"])
-    midpoint, midpoint_slope = b / 2 + bends[0] / 4, b + bends[1] / 2
+    b, dense_coeffs = np.array(data["b"]), _centred(data["H"], data["stages"])
+    midpoint, midpoint_slope = b / 2 + dense_coeffs[0] / 4, b + dense_coeffs[1] / 2
     return RosenbrockTableau(
         order=data["order"],
         error_order=min(data["order"], data["embedded_order"]) + 1,
@@ -125,7 +125,7 @@ def rosenbrock_tableau(name: str) -> RosenbrockTableau:
         d=np.array([*data["d"], 0, data["gamma"]]),
         b=b,
         e=np.array(data["e"]),
-        bend_weights=bends,
+        dense_weights=dense_coeffs,
     )
 
 
@@ -140,7 +140,7 @@ def error_order_of(data: dict) -> int | None:
     return None if embedded is None else min(data["order"], embedded) + 1
 
 
-def bends_of(weights: list[list]) -> np.ndarray:
+def dense_weights_of(weights: list[list]) -> np.ndarray:
     """The bend weights for b_i(θ) = Σ_l weights[i][l] θ^(l+1)."""
     # b_i(θ) − θ b_i = θ(1 − θ) Σ_l θ^l q_il, where q_il is minus the sum of weights[i][l + 1:].
     degree = len(weights[0])

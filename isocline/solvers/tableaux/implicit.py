@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from .explicit import bends_of, error_order_of, read_method, require
+from .explicit import dense_weights_of, error_order_of, read_method, require
 
 # Near the peaks of the interpolants' errors, in value and in slope, and the peak over the value.
 # Either end slope of a Hermite cubic may be off, and at one point their errors can cancel.
@@ -42,7 +42,7 @@ class ImplicitTableau:
     a: np.ndarray  # stages by slopes
     b: np.ndarray
     e: np.ndarray
-    bend_weights: np.ndarray  # rows by stages
+    dense_weights: np.ndarray  # rows by stages
     probe_places: tuple[tuple[float, float], ...]
 
     def __post_init__(self) -> None:
@@ -79,9 +79,9 @@ class ImplicitTableau:
 
     def _probe(self, at: float, gain: float) -> Probe:
         theta = Polynomial([0, 1])
-        bumps = [theta * (1 - theta) * (2 * theta - 1) ** k for k in range(len(self.bend_weights))]
-        value = at * self.b + np.array([bump(at) for bump in bumps]) @ self.bend_weights
-        slope = self.b + np.array([bump.deriv()(at) for bump in bumps]) @ self.bend_weights
+        bumps = [theta * (1 - theta) * (2 * theta - 1) ** k for k in range(len(self.dense_weights))]
+        value = at * self.b + np.array([bump(at) for bump in bumps]) @ self.dense_weights
+        slope = self.b + np.array([bump.deriv()(at) for bump in bumps]) @ self.dense_weights
         return Probe(at, gain, value, slope)
 
 
@@ -101,7 +101,7 @@ def esdirk_tableau(name: str) -> ImplicitTableau:
     order = error_order_of(data)
     assert order is not None
     return ImplicitTableau(
-        data["order"], order, gamma, c, a, a[-1], e, bends_of(data["B"]), HERMITE_PROBES
+        data["order"], order, gamma, c, a, a[-1], e, dense_weights_of(data["B"]), HERMITE_PROBES
     )
 
 
@@ -121,7 +121,7 @@ def additive_tableau(name: str) -> ImplicitTableau:
         np.hstack([implicit, explicit]),
         np.array(b, float),
         np.array(e, float),
-        bends_of(dense),
+        dense_weights_of(dense),
         _ADDITIVE_PROBES,
     )
 
@@ -135,6 +135,8 @@ def radau_tableau() -> ImplicitTableau:
     gamma = float(min(np.linalg.eigvals(a), key=lambda value: abs(value.imag)).real)
     # The estimate (IV.8.19) is γ h times the jump in slope at the start of the step.
     e = gamma * np.array([1, *(-polynomial(0) for polynomial in basis)])
-    bends = bends_of([[0.0] * 3, *(list(polynomial.integ().coef[1:]) for polynomial in basis)])
+    dense_coeffs = dense_weights_of(
+        [[0.0] * 3, *(list(polynomial.integ().coef[1:]) for polynomial in basis)]
+    )
     c, a = np.array([0, *nodes]), np.pad(a, ((1, 0), (1, 0)))
-    return ImplicitTableau(5, 4, gamma, c, a, a[-1], e, bends, _COLLOCATION_PROBES)
+    return ImplicitTableau(5, 4, gamma, c, a, a[-1], e, dense_coeffs, _COLLOCATION_PROBES)

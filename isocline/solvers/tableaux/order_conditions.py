@@ -60,7 +60,7 @@ def order_of(a: np.ndarray, b: np.ndarray) -> int:
     return MOST_ORDER
 
 
-def dense_weights(a: np.ndarray, b: np.ndarray, order: int) -> np.ndarray | None:
+def continuous_weights(a: np.ndarray, b: np.ndarray, order: int) -> np.ndarray | None:
     """B with b_i(θ) = Σ_l B[i, l] θ^(l+1) of that order, if the stages allow it."""
     orders = range(1, order + 1)
     matrix, columns = np.vstack([_conditions(a, k) for k in orders]), []
