@@ -9,7 +9,7 @@ import pytest
 from scipy.linalg import expm
 
 import isocline as iso
-from isocline.system.mass import reduce_rows
+from isocline.system.row_reduction import reduce_rows
 
 from .support import close, decay, named, sharded, sliced, solve
 

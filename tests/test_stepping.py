@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import isocline as iso
-from isocline.solvers.tableaux.explicit import read_method
+from isocline.solvers.tableaux.load import read_method
 from isocline.solvers.tableaux.order_conditions import trees
 
 from .support import close, decay, falling, height, linear, named, sliced, solve, solve_fixed

@@ -20,9 +20,6 @@ from .batching import (
     batch_any,
     batch_mask,
     batch_min,
-    cond_any,
-    if_needed,
-    repeat,
     select,
     stop_gradient_unless,
 )
@@ -37,6 +34,7 @@ from .implicit import (
     transpose_of,
 )
 from .lanes import in_lanes
+from .loops import cond_any, if_needed, masked_loop, repeat, scan, while_loop
 from .precision import full_precision, is_product, matmul
 from .rows import row, set_row
 from .sharding import vary, vary_like, varying_axes
@@ -67,6 +65,7 @@ __all__ = [
     "is_product",
     "batch_min",
     "linear_solve",
+    "masked_loop",
     "matmul",
     "native_rules",
     "one_of",
@@ -76,6 +75,7 @@ __all__ = [
     "require_instance",
     "require_real",
     "row",
+    "scan",
     "select",
     "set_row",
     "standard_promotion",
@@ -85,5 +85,6 @@ __all__ = [
     "vary",
     "vary_like",
     "varying_axes",
+    "while_loop",
     "cond_any",
 ]

@@ -1,6 +1,6 @@
 """Control flow that stays cheap under `vmap`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -9,8 +9,6 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-
-from .sharding import vary_like
 
 Tree = TypeVar("Tree")
 
@@ -73,37 +71,6 @@ def select(flag: Array, if_true: Tree, if_false: Tree) -> Tree:
 def stop_gradient_unless(flag: Array, tree: Tree) -> Tree:
     """`tree`, for a result that is used only if `flag`. Otherwise no NaN derivative reaches it."""
     return select(flag, tree, lax.stop_gradient(tree))
-
-
-def cond_any(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: Any) -> Tree:
-    """`compute()` if `flag` else `otherwise`, skipping the work if no batch member needs it.
-
-    Under `shard_map` the result varies like `model`.
-    """
-    otherwise = vary_like(otherwise, model)
-
-    def for_those_that_need_it() -> Tree:
-        return vary_like(select(batch_mask(flag), compute(), otherwise), model)
-
-    return lax.cond(batch_any(flag), for_those_that_need_it, lambda: otherwise)
-
-
-def if_needed(flag: Array, compute: Callable[[], Tree], model: Any) -> Tree:
-    """`cond_any`, with zeros otherwise."""
-    traced = jax.jit(compute)
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), traced.eval_shape())
-    return cond_any(flag, traced, zeros, model)
-
-
-def repeat(start: Any, stop: Any, body: Callable[[Array, Tree], Tree], carry: Tree, model: Any):
-    """`lax.fori_loop` with a 32-bit index and a carry that varies like `model`.
-
-    It has a reverse mode only if the bounds are Python's integers: `jnp.int32(3)` may be traced.
-    """
-    if isinstance(stop, int) and stop <= start:
-        return carry  # the body may index an empty array
-    bounds = (np.int32(start), np.int32(stop)) if isinstance(stop, int) else (start, stop)
-    return lax.fori_loop(*bounds, body, vary_like(carry, (carry, model)))
 
 
 def batch_size(operands: Sequence[Array], axes: Sequence[int | None]) -> int:

@@ -14,19 +14,18 @@ from jax import Array, lax
 from .. import linalg
 from .._plumbing import (
     batch_any,
-    batch_mask,
     cond_any,
     pseudo_random_like,
     repeat,
     row,
-    select,
     set_row,
-    vary_like,
+    while_loop,
 )
 from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import by_parts, magnitude
 from ..linalg.sparse.gmres import norm
+from ..linalg.sparse.iterations import gram_schmidt
 from .modes import order_by, reordered
 
 _RESIDUAL_ULPS = 64  # of the operator's size
@@ -82,7 +81,7 @@ def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pai
 
         real = jnp.where((values.imag < 0)[:, None], weights.imag, weights.real)
         turn = linalg.qr(real.T, method=search.method, throw=False)[0].T
-        restarted = _Space(
+        return _Space(
             *(
                 jnp.pad(product(turn, x), ((0, search.size - kept), (0, 0)))
                 for x in (basis, images)
@@ -92,7 +91,6 @@ def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pai
             pairs=Pairs(wanted, vectors, jnp.max(misfits)),
             restarts=space.restarts + 1,
         )
-        return select(batch_mask(is_going(space)), restarted, space)
 
     def is_going(space: _Space) -> Array:
         return (space.pairs.misfit > 1) & (space.restarts <= search.most_restarts)
@@ -101,29 +99,26 @@ def arnoldi(apply: Callable[[Array], Array], like: Array, search: Search) -> Pai
     vectors = lax.complex(rows[: search.wanted], rows[: search.wanted])
     nothing = Pairs(vectors[:, 0], vectors, jnp.full((), jnp.inf, like.dtype))
     start = _Space(rows, rows, pseudo_random_like(like), jnp.array(True), nothing, jnp.int32(0))
-    return lax.while_loop(lambda x: batch_any(is_going(x)), cycle, vary_like(start, like)).pairs
+    return while_loop(is_going, cycle, start, like).pairs
 
 
 def _extended(apply: Callable[[Array], Array], space: _Space, first: Array) -> tuple[Array, Array]:
     """The basis and its images, filled from row `first`. That row stays unless it `is_split`."""
     last_kept, places = row(space.basis, first), jnp.arange(len(space.basis), dtype=jnp.int32)
 
-    def orthogonal(vector: Array, basis: Array) -> Array:
-        return vector - product(product(basis, vector), basis)
-
     def extend(j: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
         basis, images = both
         turns = first + (~space.is_split).astype(jnp.int32)
         vector = jnp.where(j == turns, space.onward, row(images, jnp.maximum(j - 1, 0)))
         vector = jnp.where(j < turns, last_kept, vector)
-        once = orthogonal(vector, basis)
+        once, _ = gram_schmidt(basis, vector)
         # If the space is invariant, any new direction will do.
         is_spent = ~(norm(once) > _RESIDUAL_ULPS * jnp.finfo(vector.dtype).eps * norm(vector))
         fresh = jnp.sin(
             (j + space.restarts + 7).astype(vector.dtype) * pseudo_random_like(vector) * len(vector)
         )
-        once = cond_any(is_spent, lambda: orthogonal(fresh, basis), once, basis)
-        vector = orthogonal(once / norm(once), basis)
+        once = cond_any(is_spent, lambda: gram_schmidt(basis, fresh)[0], once, basis)
+        vector, _ = gram_schmidt(basis, once / norm(once))
         vector /= norm(vector)
         return set_row(basis, j, vector), set_row(images, j, apply(vector))
 

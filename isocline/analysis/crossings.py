@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import batch_any, batch_mask, implicit_in, row, select, vary_like
+from .._plumbing import implicit_in, row, vary_like
 from ..linalg.core.routes import Method
+from ..nonlinear.bracketing import Bracket, illinois
 from .curve import Curve, Point
-
-_MOST_ITERATIONS = 60
 
 
 class Crossing(NamedTuple):
@@ -41,16 +40,17 @@ def locate(curve: Curve, before: Point, after: Point, wanted: Array, method: Met
         modes = curve.modes(u, method)
         return row(modes.values.real, index), row(modes.frequencies, index)
 
-    def probe(share: Array) -> tuple[Array, Array]:
+    def probe(share: Array) -> Array:
+        """The function whose zero is sought, and then the point."""
         frozen, (guess, slope) = (
             lax.stop_gradient(curve),
             jax.jvp(cubic, (share,), (1 + 0 * share,)),
         )
         u, has_converged = frozen.corrected(guess, normal, before.scale)
         u = jnp.where(has_converged & ~only_touches, u, guess)  # another branch may cross here
-        return u, jnp.where(only_touches, slope[-1], eigenvalue(frozen, u, index)[0])
+        return jnp.append(jnp.where(only_touches, slope[-1], eigenvalue(frozen, u, index)[0]), u)
 
-    u = _zero_of(probe, before.u, wanted)
+    u = _zero_of(probe, before.u, wanted)[1:]
     is_real = only_touches | (eigenvalue(lax.stop_gradient(curve), u, index)[1] == 0)
     is_fold = is_real & turns_back & ~only_touches
 
@@ -72,34 +72,14 @@ def locate(curve: Curve, before: Point, after: Point, wanted: Array, method: Met
     return Crossing(u, jnp.where(is_real, 0, eigenvalue(curve, u, index)[1]), is_fold)
 
 
-class _Bracket(NamedTuple):
-    shares: Array  # of the way: the far end, and the latest
-    values: Array
-    u: Array
-    turns: Array
-    is_going: Array
+def _zero_of(probe: Callable[[Array], Array], like: Array, wanted: Array) -> Array:
+    """`probe(share)`, where its first entry is nearest to zero."""
+    shares = vary_like(jnp.arange(2, dtype=like.dtype), like)
+    ends = lax.map(probe, shares)
 
+    def crosses(before: Array, after: Array) -> Array:
+        return (jnp.arange(len(before)) == 0) & ~(jnp.sign(before[0]) * after[0] > 0)
 
-def _zero_of(probe: Callable, start: Array, wanted: Array) -> Array:
-    """By the Illinois method. Its first two turns look at the ends."""
-    eps = float(jnp.finfo(start.dtype).eps)
-
-    def narrow(last: _Bracket) -> _Bracket:
-        (far, near), (at_far, at_near) = last.shares, last.values
-        secant = jnp.clip(near + (far - near) * at_near / (at_near - at_far), 0, 1)
-        share = jnp.where(last.turns < 2, last.turns.astype(start.dtype), secant)
-        u, value = probe(share)
-        flips = (last.turns < 2) | (jnp.sign(value) != jnp.sign(at_near))
-        is_settled = (last.turns >= 2) & ~(jnp.abs(share - near) > 4 * eps)
-        narrowed = _Bracket(
-            jnp.stack([jnp.where(flips, near, far), share]),
-            jnp.stack([jnp.where(flips, at_near, at_far / 2), value]),
-            jnp.where(jnp.isfinite(value), u, last.u),
-            last.turns + 1,
-            ~is_settled & (value != 0) & (last.turns < _MOST_ITERATIONS),
-        )
-        return select(batch_mask(last.is_going), narrowed, last)
-
-    zeros = jnp.zeros(2, start.dtype)
-    first = vary_like(_Bracket(zeros, zeros, start, jnp.int32(0), wanted), start)
-    return lax.while_loop(lambda bracket: batch_any(bracket.is_going), narrow, first).u
+    low = jnp.where(wanted & crosses(*ends)[0], 0, shares[1])  # or else the bracket is closed
+    _, _, before, after = illinois(probe, crosses, Bracket(low, shares[1], *ends))
+    return jnp.where(jnp.abs(after[0]) < jnp.abs(before[0]), after, before)

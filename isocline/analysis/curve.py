@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from .._plumbing import batch_any, batch_mask, implicit_in, row, select, vary_like
+from .._plumbing import implicit_in, masked_loop, row, select, while_loop
 from ..errors import causes
 from ..integrate.output.buffers import write
 from ..linalg.core.routes import Method
@@ -61,10 +61,10 @@ class Curve(NamedTuple):
             )
             length = jnp.max(jnp.abs(change) / scale)
             is_going = (length > eps**0.75) & (length < last / 2) & (turns < _MOST_ITERATIONS)
-            return select(batch_mask(carry[2]), (u + change, length, is_going, turns + 1), carry)
+            return u + change, length, is_going, turns + 1
 
         start = guess, jnp.full((), jnp.inf, guess.dtype), jnp.array(True), jnp.int32(0)
-        u, length, *_ = lax.while_loop(lambda x: batch_any(x[2]), iterate, vary_like(start, guess))
+        u, length, *_ = while_loop(lambda x: x[2], iterate, start, guess)
         return u, length < eps**0.5
 
     def with_implicit_derivative(
@@ -120,7 +120,7 @@ def follow(
         unit = tangent / jnp.sqrt(jnp.sum((tangent / scale) ** 2))
         return Point(u, unit, scale, modes.unstable, modes.frequencies > 0)
 
-    def attempt(carry: tuple[Point, Array, Trace]) -> tuple[Point, Array, Trace]:
+    def attempt(carry: tuple[Point, Array, Trace], is_going: Array) -> tuple[Point, Array, Trace]:
         here, step, (points, filled, cause) = carry
         ahead = here.u + step * here.tangent
         is_last = (ahead[-1] >= high) | (ahead[-1] <= low)
@@ -140,7 +140,6 @@ def follow(
         is_near = jnp.max(jnp.abs(u - ahead) / here.scale) < step / 2
         is_inside = (u[-1] >= low) & (u[-1] <= high)
         is_plain = _is_one_crossing(here, there) | (step < _CROWDED_STEP * longest)
-        is_going = batch_mask(cause == _GOING)
         accept = (
             is_going & has_converged & is_near & is_inside & is_plain & (cosine > _LEAST_COSINE)
         )
@@ -162,8 +161,8 @@ def follow(
     first = point_at(start, tangent, jnp.where(size > 0, size, 1))
     points = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (slots + 1, *leaf.shape)), first)
     trace = Trace(points, wanted.astype(jnp.int32), jnp.where(wanted, _GOING, causes.NONE))
-    carry = vary_like((first, _FIRST_STEP * longest, trace), start)
-    return lax.while_loop(lambda carry: batch_any(carry[2].cause == _GOING), attempt, carry)[2]
+    carry = first, _FIRST_STEP * longest, trace
+    return masked_loop(lambda carry: carry[2].cause == _GOING, attempt, carry, start)[2]
 
 
 def _is_one_crossing(here: Point, there: Point) -> Array:

@@ -54,12 +54,12 @@ class Stepping(eqx.Module):
 
 def plain_term(system: System) -> ODETerm:
     """For the flat state, with `system` as its `args`."""
-    return ODETerm(_field, mass_matrix=system.reduced_mass)
+    return ODETerm(_field, mass_matrix=system.mass.matrix)
 
 
 def linearised_term(system: System, count: int, extra: int = 0) -> ODETerm:
     """For `(y, vectors, constants)`: `count` tangent vectors in rows, and `extra` constants."""
-    mass = system.reduced_mass
+    mass = system.mass.matrix
     if isinstance(mass, Array):
         mass = jax.scipy.linalg.block_diag(*[mass] * (count + 1), jnp.eye(extra, dtype=mass.dtype))
     return ODETerm(_linearised_field, mass_matrix=mass)

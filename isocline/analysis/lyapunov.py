@@ -104,7 +104,7 @@ def _exponents(
 
     def triangle(vectors: Array, system: System) -> Array:
         """R, for the differential part of the vectors."""
-        return linalg.qr(jax.vmap(system.mass_matvec)(vectors).T, "r", method=method, throw=False)
+        return linalg.qr(jax.vmap(system.mass.matvec)(vectors).T, "r", method=method, throw=False)
 
     def is_stretched(t: Array, state: tuple, system: System) -> Array:
         r = jnp.abs(triangle(state[1], system))

@@ -15,6 +15,7 @@ from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import by_parts, size, where
 from ..system.conservation_laws import ConservationLaws
+from ..system.mass import Mass
 from ..system.system import System
 from .model import is_finite
 from .outcome import first_cause
@@ -33,12 +34,12 @@ class Reduced(NamedTuple):
         cls, system: System, jacobian: Array, laws: ConservationLaws | None, method: Method
     ) -> "Reduced":
         n, broken = len(jacobian), (~is_finite(jacobian), causes.NONFINITE_JACOBIAN)
-        if system.mass is None and laws is None:
+        if not system.has_mass and laws is None:
             return cls(jacobian, jnp.int32(0), first_cause(broken))
         fixing, is_spare = jnp.eye(n, dtype=jacobian.dtype), jnp.zeros(n, bool)
-        if system.mass is not None:
-            assert isinstance(system.mass.reduced_mass, Array)
-            fixing, is_spare = system.mass.reduced_mass, system.mass.is_algebraic
+        if isinstance(system.mass, Mass):
+            assert isinstance(system.mass.matrix, Array)
+            fixing, is_spare = system.mass.matrix, system.mass.is_algebraic
         rows = jnp.where(is_spare[:, None], jacobian, fixing)
         if laws is not None:
             rows = jnp.where(laws.replaces[:, None], product(laws.rows, fixing), rows)

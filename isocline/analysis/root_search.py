@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .. import linalg
-from .._plumbing import batch_any, batch_mask, select, vary_like
+from .._plumbing import select, while_loop
 from ..linalg.core.routes import Method
 from ..linalg.systems.stepping import abs_matvec, matvec
+from ..system.domain import Domain
 from ..system.jacobian import dense_jacobian
-from ..system.nonnegative import at_least_zero
 from ..system.steady_state import SteadyStateEquations, solver_of
 
 _PLAIN, _FLOWING, _DAMPED, _GIVEN_UP = np.arange(4, dtype=np.int32)
@@ -50,7 +50,7 @@ def search(
     """The last state, and whether it is a root to rounding."""
     system, eps = rest.system, float(jnp.finfo(guess.dtype).eps)
     identity = jnp.eye(guess.size, dtype=guess.dtype)
-    mass = system.reduced_mass if isinstance(system.reduced_mass, Array) else identity
+    mass = system.mass.matrix if isinstance(system.mass.matrix, Array) else identity
 
     def first(strategy: Array) -> _Iterate:
         zero = jnp.zeros((), guess.dtype)
@@ -67,7 +67,7 @@ def search(
         matrix = rest.bordered(jacobian) - inertia
         solve = solver_of(matrix)
         change = -solve(residual)
-        trial = at_least_zero(y + last.damping * change, nonnegative)
+        trial = Domain(nonnegative).clip(y + last.damping * change)
         following = solve(rest.residual(trial) - matvec(inertia, trial - y))
 
         magnitude = jnp.maximum(jnp.abs(y), jnp.abs(trial))
@@ -109,13 +109,12 @@ def search(
         following = select(
             is_damped, new._replace(strategy=last.strategy + 1), first(last.strategy + 1)
         )
-        return select(batch_mask(is_going(last)), select(gives_up, following, new), last)
+        return select(gives_up, following, new)
 
     def is_going(iterate: _Iterate) -> Array:
         return ~iterate.has_converged & (iterate.strategy != _GIVEN_UP)
 
-    start = vary_like(first(jnp.asarray(_PLAIN)), guess)
-    end = lax.while_loop(lambda iterate: batch_any(is_going(iterate)), turn, start)
+    end = while_loop(is_going, turn, first(jnp.asarray(_PLAIN)), guess)
     return end.y, end.has_converged
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from .. import linalg
-from .._plumbing import batch_any, batch_mask, implicit_in, row, select, vary_like
+from .._plumbing import implicit_in, masked_loop, row, select
 from ..errors import is_successful
 from ..integrate.output.saveat import SaveAt
 from ..linalg.core.matrices import product
@@ -120,9 +120,8 @@ def find(shooting: Shooting, guess: Array, wanted: Array) -> Found:
     """From the guess; and if that fails, from where the flow takes it."""
     closed = CLOSED_TOLERANCES * shooting.stepping.rtol
 
-    def attempt(carry: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
-        earlier, number, is_going = carry
-        is_going = batch_mask(is_going)
+    def attempt(carry: tuple[Found, Array, Array], is_going: Array) -> tuple[Found, Array, Array]:
+        earlier, number, _ = carry
         u, scale = _nearest_return(shooting, guess, _SETTLING_PERIODS * number, is_going)
         u, gap, speed, monodromy, *_ = _newton(shooting, u, scale, is_going)
         is_still = speed * jnp.max(scale) < closed**0.5 * jnp.max(
@@ -141,8 +140,7 @@ def find(shooting: Shooting, guess: Array, wanted: Array) -> Found:
         jnp.array(False),
         jnp.diag(guess),
     )
-    start = vary_like((nothing, jnp.int32(0), wanted), guess)
-    return lax.while_loop(lambda carry: batch_any(carry[2]), attempt, start)[0]
+    return masked_loop(lambda carry: carry[2], attempt, (nothing, jnp.int32(0), wanted), guess)[0]
 
 
 def _nearest_return(
@@ -177,8 +175,7 @@ class _Iterate(NamedTuple):
 def _newton(shooting: Shooting, start: Array, scale: Array, wanted: Array) -> _Iterate:
     rtol = shooting.stepping.rtol
 
-    def iterate(last: _Iterate) -> _Iterate:
-        is_going = batch_mask(last.is_going)
+    def iterate(last: _Iterate, is_going: Array) -> _Iterate:
         u = last.u + last.damping * last.change * jnp.append(scale, last.u[-1])
         shot = shooting.shot(u.at[-1].set(jnp.where(is_going, u[-1], 0)), scale)
         gap = jnp.where(shot.has_succeeded, jnp.max(jnp.abs(shot.residual)), jnp.inf)
@@ -210,7 +207,7 @@ def _newton(shooting: Shooting, start: Array, scale: Array, wanted: Array) -> _I
     first = _Iterate(
         start, jnp.inf * one, one, jnp.diag(scale), jnp.zeros_like(start), one, jnp.int32(0), wanted
     )
-    return lax.while_loop(lambda x: batch_any(x.is_going), iterate, vary_like(first, start))
+    return masked_loop(lambda x: x.is_going, iterate, first, start)
 
 
 def _least_squares(matrix: Array, right: Array, floor: Array, method: Method) -> Array:

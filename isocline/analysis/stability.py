@@ -12,7 +12,7 @@ from .._plumbing import require_instance
 from ..linalg.core.scalars import divide, size, where
 from ..solvers.base import AbstractSolver
 from ..solvers.step_doubling import HalfSolver
-from ..solvers.tableaux.explicit import RosenbrockTableau
+from ..solvers.tableaux.rosenbrock import RosenbrockTableau
 
 # In a rational function, a coefficient of the numerator this small beside the denominator's last
 # one is the rounding of the tableau.

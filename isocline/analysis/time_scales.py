@@ -175,7 +175,7 @@ def _stiffness(model: Model, t0: Array, ts: Array, ys: PyTree) -> Stiffness:
         explicit_steps=jnp.sum(steps),
         is_stiff=jnp.sum(jnp.where(is_apart, steps, 0)) > _MANY_STEPS,
         _stiff_share=lax.stop_gradient(jnp.sum(jnp.where(is_apart, lengths, 0)) / span),
-        _has_mass=system.mass is not None,
+        _has_mass=system.has_mass,
         **verdict(cause, row(times, worst), labels=labels_of(model.y)),
     )
 
@@ -209,6 +209,6 @@ def _local(
         time_scale(jnp.min(jnp.where(is_live, rates, jnp.inf))),
         shares / jnp.sum(shares),
         jnp.max(jnp.where(is_damped, rates, 0)),
-        lax.stop_gradient(system.differential_rows(system.field(t, y))),
+        lax.stop_gradient(system.mass.differential_rows(system.field(t, y))),
         modes.cause,
     )

@@ -11,22 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import all_finite, cond_any, pseudo_random_like, select, vary_like
+from .._plumbing import all_finite, cond_any, pseudo_random_like, repeat, select
 from ..errors import causes
 from ..errors.diagnosis import Diagnosis, labels_of, result_of
 from ..linalg.core.matrices import entry
+from ..linalg.sparse.iterations import power_iteration
 from ..linalg.sparse.matrix import Sparse
 from ..system.jacobian import linearise
 from ..system.sparsity_check import missed_row
 from ..system.system import SparseForm
 from .common.input_checks import Fault, fault_where, first_fault
-from .loop.state import LoopState, Problem
+from .loop.problem import Problem
+from .loop.state import LoopState
 from .loop.step import next_step
 
 # Where along the failed step, as multiples of it, to look for a non-finite field.
 _PROBES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 10)
 _PROBE_ULPS = 4
-_POWER_ITERATIONS = 16
+_POWER_ITERATIONS = 8  # to settle, and then again to measure
 # Stiff: steps near the stability limit, each of which hardly changes the solution.
 _NEAR_STABILITY_LIMIT = 0.4
 _SMALL_CHANGE = 0.05
@@ -101,7 +103,7 @@ def _investigate(problem: Problem, end: LoopState, h: Array, y0: Array) -> Fault
     if isinstance(problem.system.implicit.jacobian_form, SparseForm):
         found = select(end.status == causes.WRONG_PATTERN, _misfit(problem, end, h, slope), found)
 
-    if problem.conditions is not None:
+    if problem.events.has_effects:
         spoilt = fault_where(causes.NONFINITE_EFFECT, ~jnp.isfinite(y), y)
         found = select(end.status == causes.NONFINITE_EFFECT, spoilt, found)
 
@@ -178,7 +180,7 @@ def _probe_field(problem: Problem, t: Array, h: Array, y: Array) -> tuple[Array,
         return select(i == 0, value, slope), select(found.cause == causes.NONE, fault, found)
 
     nothing = Fault(jnp.asarray(causes.NONE), jnp.int32(0), jnp.zeros((), y.dtype))
-    return lax.fori_loop(0, len(_PROBES), probe, vary_like((jnp.zeros_like(y), nothing), y))
+    return repeat(0, len(_PROBES), probe, (jnp.zeros_like(y), nothing), y)
 
 
 def _fastest_mode(
@@ -190,16 +192,12 @@ def _fastest_mode(
     RKC, J. Comput. Appl. Math. 88, 315-326, so the field needs no derivative rule.
     """
     nudge = float(jnp.finfo(y.dtype).eps) ** 0.5 * scale
-    settled = _POWER_ITERATIONS // 2
 
-    def iterate(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        mode, log_growth = carry
-        image = (problem.system.field(t, y + nudge * mode) - slope) / nudge
-        growth = jnp.max(jnp.abs(image))
-        # A mean over several turns, because a complex pair makes the growth oscillate.
-        return image / growth, log_growth + jnp.where(i >= settled, jnp.log(growth), 0)
+    def along(mode: Array) -> Array:
+        return (problem.system.field(t, y + nudge * mode) - slope) / nudge
 
-    start = vary_like((pseudo_random_like(y), jnp.zeros((), y.dtype)), y)
-    mode, log_growth = lax.fori_loop(0, _POWER_ITERATIONS, iterate, start)
-    rate = jnp.exp(log_growth / (_POWER_ITERATIONS - settled))
+    def iterate(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
+        return power_iteration(along, lambda x, _: jnp.max(jnp.abs(x)), last[0], _POWER_ITERATIONS)
+
+    mode, rate = repeat(0, 2, iterate, (pseudo_random_like(y), jnp.zeros((), y.dtype)), y)
     return rate, jnp.argmax(jnp.abs(mode)).astype(jnp.int32)

@@ -111,7 +111,7 @@ class RouteChoice(Reporter):
 
     def require_worthwhile(self, integrator: Integrator) -> None:
         """Raises `Unsupported` for what the compiled route cannot serve, or would not speed up."""
-        if integrator.meter is not None:
+        if integrator.options.meter is not None:
             raise Unsupported("a progress meter calls the host")
         for own in jax.tree.leaves(integrator, is_leaf=lambda node: isinstance(node, Traced)):
             if isinstance(own, Traced):
@@ -126,9 +126,7 @@ class RouteChoice(Reporter):
         if any(isinstance(recorder, AttemptLog) for recorder in integrator.problem.recorders):
             return False
         system = integrator.problem.system
-        is_dense = (
-            integrator.problem.solver.innermost.uses_jacobian and system.jacobian_form is None
-        )
+        is_dense = integrator.problem.solver.traits.uses_jacobian and system.jacobian_form is None
         size = max(system.field.operations, is_dense * system.layout.size)
         return self.insists or size > _MOST_DIFFERENTIATED_ON_XLA
 
@@ -140,7 +138,7 @@ class RouteChoice(Reporter):
 
 def _require_light(integrator: Integrator) -> None:
     """Raises `Unsupported` if the field's work on whole arrays outweighs that on scalars."""
-    system, is_stiff = integrator.problem.system, integrator.problem.solver.innermost.uses_jacobian
+    system, is_stiff = integrator.problem.system, integrator.problem.solver.traits.uses_jacobian
     n, scalars, special, products = system.layout.size, 0, 0, 0
     for equation in equations(system.field.jaxpr):
         name, size = equation.primitive.name, sum(map(_size, equation.outvars))
@@ -156,7 +154,7 @@ def _require_light(integrator: Integrator) -> None:
     if special > _MOST_SPECIAL_VALUES + is_stiff * _SPECIAL_VALUES_PER_STATE * n + scalars:
         raise Unsupported("XLA is faster at `exp` and its like on arrays as large as the field's")
     if products > _MOST_MULTIPLICATIONS + 32 * scalars:
-        whose = "the field's" if system.mass is None else "the field's or the mass matrix"
+        whose = "the field's" if not system.has_mass else "the field's or the mass matrix"
         raise Unsupported(f"XLA is faster at products of matrices as large as {whose}")
 
 

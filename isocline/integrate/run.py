@@ -6,18 +6,17 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from .._plumbing import full_precision, select
+from .._plumbing import full_precision
 from .._plumbing.kernels import by_route, closure_of
 from .._plumbing.routed_sweeps import routed_with_derivatives
 from .._plumbing.routes import routed
 from .._plumbing.schedules import Schedule
-from ..errors import RESULTS, causes
+from ..errors import RESULTS
 from ..native import Unsupported
 from ..system.compiled import for_compiled_route
 from .adjoints import AbstractAdjoint
 from .controllers.base import ControllerState
 from .diagnose import diagnose, parameters_in
-from .loop.discontinuities import ended_at_jump
 from .loop.state import LoopState
 from .output.saveat import is_sub
 from .route import Route, RouteChoice
@@ -34,9 +33,7 @@ def run(arguments: SolveArguments, adjoint: AbstractAdjoint, choice: RouteChoice
             fields, route = _routed(arguments, adjoint, choice)
         else:
             integrator = build_integrator(arguments)
-            fields = _fields(
-                integrator, adjoint.execute(integrator), arguments.args, arguments.hands_over
-            )
+            fields = _fields(integrator, adjoint.execute(integrator), arguments.args)
             route = choice.route_for(Unsupported(choice.ban))
     structure, saved = jax.tree.structure(arguments.subs, is_leaf=is_sub), fields.pop("saved")
     fields["stats"]["max_steps"] = arguments.max_steps
@@ -54,15 +51,15 @@ def _routed(
     arguments: SolveArguments, adjoint: AbstractAdjoint, choice: RouteChoice
 ) -> tuple[dict, Route]:
     """All of it is one program, so that on the compiled route XLA has nothing left to compile."""
-    hands_over, found = arguments.hands_over, {}
+    found = {}
 
     def on_xla(given: tuple) -> dict[str, Any]:
         integrator, adjoint, parameters = given
-        return _fields(integrator, adjoint.execute(integrator), parameters, hands_over)
+        return _fields(integrator, adjoint.execute(integrator), parameters)
 
     def compiled(given: tuple) -> dict[str, Any]:
         integrator = _for_compiled_route(given[0], with_derivatives=False)
-        return _fields(integrator, integrator.execute(), given[2], hands_over)
+        return _fields(integrator, integrator.execute(), given[2])
 
     def differentiated(given: tuple) -> dict[str, Any]:
         return on_xla((_for_compiled_route(given[0], with_derivatives=True), *given[1:]))
@@ -95,44 +92,26 @@ def _routed(
 
 
 def _for_compiled_route(integrator: Integrator, with_derivatives: bool) -> Integrator:
-    problem = integrator.problem
-    uses_jacobian = problem.solver.innermost.uses_jacobian
-    system = for_compiled_route(problem.system, uses_jacobian, with_derivatives)
-    return dataclasses.replace(
-        integrator,
-        setting=integrator.setting._replace(system=system),
-        problem=dataclasses.replace(problem, system=system),
-        schedule=Schedule(),  # a batch goes member by member
-    )
+    uses_jacobian = integrator.problem.solver.traits.uses_jacobian
+    system = for_compiled_route(integrator.system, uses_jacobian, with_derivatives)
+    # A batch goes member by member.
+    return dataclasses.replace(integrator.with_problem(system=system), schedule=Schedule())
 
 
 def _fields(
     integrator: Integrator,
     executed: tuple[Outputs, LoopState],
     args: Any,
-    hands_over: tuple[str, ...],
 ) -> dict[str, Any]:
     """Of the `Solution`, whose times and values are still `saved`, for each `SubSaveAt`."""
     outputs, end = executed
-    diagnosis = diagnose(integrator.problem, end, integrator.setting.y0, args, integrator.fault)
-    conditions, event_state, event_mask, counts = (
-        integrator.problem.conditions,
-        end.step_state.event_state,
-        None,
-        {},
-    )
-    if conditions is not None and event_state is not None:
-        has_ended = integrator.has_ended_by_event(end.step_state) & (end.status == causes.NONE)
-        result = RESULTS.where(has_ended, RESULTS.event_occurred, diagnosis.result)
-        diagnosis = dataclasses.replace(diagnosis, result=result)
-        event_mask = conditions.ending(
-            select(has_ended, event_state.info.fired, conditions.nothing())
-        )
-        counts = {"num_events": event_state.events}
+    diagnosis = diagnose(integrator.problem, end, integrator.y0, args, integrator.fault)
+    ending = integrator.problem.events.finalise(integrator.problem, end)
+    result = RESULTS.where(ending.is_event, RESULTS.event_occurred, diagnosis.result)
     event_ts, event_ys, event_masks = outputs.events or (None, None, None)
     handed = {
-        "controller_state": lambda: ControllerState(end.h_abs, end.controller_state),
-        "made_jump": lambda: ended_at_jump(integrator.problem, end),
+        "controller_state": ControllerState(end.h_abs, end.controller_state),
+        "made_jump": ending.made_jump,
     }
     return dict(
         saved=outputs.saved,
@@ -145,15 +124,17 @@ def _fields(
             "num_jacobians": end.stats.jacobians,
             "num_factorisations": end.stats.factorisations,
             "num_linear_iterations": end.stats.linear_iterations,
-            **counts,
+            **({} if ending.num_events is None else {"num_events": ending.num_events}),
         },
-        result=diagnosis.result,
+        result=result,
         solver_state=outputs.solver_state,
-        **{name: make() if name in hands_over else None for name, make in handed.items()},
-        event_mask=event_mask,
+        **{
+            name: x if name in integrator.options.hands_over else None for name, x in handed.items()
+        },
+        event_mask=ending.event_mask,
         event_ts=event_ts,
         event_ys=event_ys,
         event_masks=event_masks,
         attempts=outputs.attempts,
-        _diagnosis=diagnosis,
+        _diagnosis=dataclasses.replace(diagnosis, result=result),
     )

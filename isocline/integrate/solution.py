@@ -1,9 +1,12 @@
 """What a solve returns."""
 
+import textwrap
 from typing import Any
 
 import equinox as eqx
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
@@ -13,7 +16,8 @@ from ..paths import AbstractPath
 from .output.dense import DenseInterpolation
 from .output.step_log import Attempts
 from .route import Route
-from .summary import summary
+
+_MOST_LEAVES, _WIDTH = 4, 96  # in a summary
 
 
 class Solution(AbstractPath):
@@ -89,7 +93,7 @@ class Solution(AbstractPath):
         return self
 
     def __repr__(self) -> str:
-        return summary(self) or eqx.tree_pformat(self)
+        return _summary(self) or eqx.tree_pformat(self)
 
     def _dense(self, method: str) -> DenseInterpolation:
         if self.interpolation is None:
@@ -97,3 +101,59 @@ class Solution(AbstractPath):
                 f"`sol.{method}` needs dense output. Solve with `saveat=SaveAt(dense=True)`."
             )
         return self.interpolation
+
+
+def _summary(solution: Solution) -> str | None:
+    """In a few lines. None if it is being traced, or its arrays have been replaced."""
+    numbers = [solution.t0, solution.t1, *jax.tree.leaves((solution.ts, solution._diagnosis))]
+    is_whole = all(isinstance(x, jax.Array | np.ndarray) for x in numbers) and len(numbers) > 2
+    if not is_whole or any(isinstance(x, jax.core.Tracer) for x in numbers):
+        return None
+    if not all(getattr(x, "is_fully_addressable", True) for x in numbers):
+        return None  # part of it is on another host
+    stats, batch = solution.stats, np.shape(solution._diagnosis.cause)
+    work = [f"{_range(stats['num_steps'])} steps ({_range(stats['num_rejected_steps'])} rejected)"]
+    for key in "field_evaluations", "jacobians", "factorisations", "linear_iterations", "events":
+        if np.any(count := stats.get(f"num_{key}", 0)):
+            work.append(f"{_range(count)} {key.replace('_', ' ').replace('jac', 'Jac')}")
+    lines = [
+        *solution._diagnosis.explain().splitlines(),
+        "Work: " + ", ".join(work),
+        _saved(solution),
+    ]
+    title = f"Batch of {' × '.join(map(str, batch))} solutions" if batch else "Solution"
+    indents = dict(initial_indent="  ", subsequent_indent="    ")
+    return "\n".join(
+        [
+            f"{title} from t = {_range(solution.t0)} to {_range(solution.t1)}",
+            *(textwrap.fill(line, _WIDTH, **indents) for line in lines),  # pyright: ignore[reportArgumentType]
+        ]
+    )
+
+
+def _saved(solution: Solution) -> str:
+    parts = []
+    if times := jax.tree.leaves(solution.ts):
+        count = sum(np.isfinite(ts).sum(axis=-1) for ts in times)
+        leaves = [
+            f"ys{jax.tree_util.keystr(path)} {getattr(leaf, 'dtype', '')}{list(np.shape(leaf))}"
+            for path, leaf in jax.tree.leaves_with_path(solution.ys)
+        ]
+        if len(leaves) > _MOST_LEAVES:
+            leaves[_MOST_LEAVES:] = [f"and {len(leaves) - _MOST_LEAVES} more"]
+        parts.append(
+            f"{_range(count)} time{'s' * bool(np.any(count != 1))}, in {', '.join(leaves)}"
+        )
+    if solution.interpolation is not None:
+        parts.append("dense output")
+    return "Saved: " + ("; ".join(parts) or "no values")
+
+
+def _range(values: Any) -> str:
+    if not np.size(values):
+        return "no"
+    least, most = (
+        f"{x:,}" if np.issubdtype(x.dtype, np.integer) else f"{x:g}"
+        for x in (np.min(np.asarray(values)), np.max(np.asarray(values)))
+    )
+    return least if least == most else f"{least}–{most}"

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import PyTree
 
-from .._plumbing import require_real, row, vary_like
+from .._plumbing import repeat, require_real, row
 from .base import AbstractGlobalInterpolation
 from .gaps import with_nan, without_nan
 
@@ -92,8 +92,8 @@ def _piece_at(ts: Array, t: Array, left: bool) -> Array:
         is_later = has_begun(row(ts, middle))
         return jnp.where(is_later, middle, low), jnp.where(is_later, high, middle)
 
-    bounds = vary_like((jnp.int32(0), jnp.int32(len(ts) - 1)), (ts, t))
-    return lax.fori_loop(0, (len(ts) - 2).bit_length(), halve, bounds)[0]
+    bounds = jnp.int32(0), jnp.int32(len(ts) - 1)
+    return repeat(0, (len(ts) - 2).bit_length(), halve, bounds, (ts, t))[0]
 
 
 def unless_missing(formula: Callable[..., Array], *rows: Array) -> Array:

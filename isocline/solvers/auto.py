@@ -13,18 +13,12 @@ from ..linalg.systems.stepping import matvec
 from ..system.jacobian import linearise
 from ..system.projection import Projection
 from ..system.system import System
-from .base import (
-    AbstractAdaptiveSolver,
-    AbstractSolver,
-    DenseCoefficients,
-    NextOrder,
-    Stats,
-    StepResult,
-    StepSpan,
-)
+from .base import AbstractAdaptiveSolver, AbstractSolver
 from .explicit import AbstractExplicitRungeKutta, Tsit5
 from .rosenbrock import AbstractRosenbrock, Rodas5P
+from .stepper import NewtonOptions, NextOrder, Stats, StepResult, StepSpan, Traits
 from .stiffness_detection import DominantEigenpair, StiffnessState, ratio
+from .warm_start import History
 
 _LARGEST_SWITCHED = 2000  # states; beyond it a dense Jacobian is out of the question
 
@@ -32,6 +26,14 @@ _LARGEST_SWITCHED = 2000  # states; beyond it a dense Jacobian is out of the que
 class _State(NamedTuple):
     slope: Array
     detection: StiffnessState
+
+
+class _Detection(History):
+    def of(self, state: _State) -> StiffnessState:
+        return state.detection
+
+    def restored(self, state: _State, history: StiffnessState, is_smooth: ArrayLike) -> _State:
+        return state._replace(detection=history)
 
 
 class _Outcome(NamedTuple):
@@ -59,8 +61,7 @@ class Auto(AbstractAdaptiveSolver):
 
     explicit: AbstractExplicitRungeKutta = Tsit5()
     stiff: AbstractRosenbrock = Rodas5P()
-    takes_mass_matrix = True
-    reads_tolerances = True
+    traits = Traits(takes_mass_matrix=True)
 
     def __check_init__(self) -> None:
         explicit = self.explicit
@@ -77,9 +78,9 @@ class Auto(AbstractAdaptiveSolver):
             )
 
     def fitted(self, system: System, is_adaptive: bool) -> AbstractSolver:
-        if system.mass is None and system.jacobian_cost > _LARGEST_SWITCHED:
+        if not system.has_mass and system.jacobian_cost > _LARGEST_SWITCHED:
             return self.explicit
-        return self if is_adaptive and system.mass is None else self.stiff
+        return self if is_adaptive and not system.has_mass else self.stiff
 
     def order(self, terms: Any) -> int:
         return min(self.explicit.order(terms), self.stiff.order(terms))
@@ -94,14 +95,16 @@ class Auto(AbstractAdaptiveSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
         return _State(slope, StiffnessState.first(system, y))
 
-    def history(self, state: _State) -> StiffnessState:
-        return state.detection
+    @property
+    def history(self) -> History:
+        return _Detection()
 
-    def with_history(self, state: _State, history: StiffnessState, is_smooth: ArrayLike) -> _State:
-        return state._replace(detection=history)
+    @property
+    def newton_options(self) -> NewtonOptions:
+        return NewtonOptions()  # stiffness is measured in units of the tolerance
 
-    def after_projection(self, projection: Projection, state: _State) -> _State:
-        return state._replace(slope=projection.slope)
+    def after_projection(self, projection: Projection, state: _State) -> tuple[_State, int]:
+        return state._replace(slope=projection.slope), 1
 
     def attempt(self, system: System, span: StepSpan, y: Array, state: _State) -> StepResult:
         assert system.newton is not None
@@ -147,13 +150,13 @@ class Auto(AbstractAdaptiveSolver):
 
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult
-    ) -> DenseCoefficients:
-        return DenseCoefficients(result.stages, evaluations=0)
+    ) -> tuple[Array, ArrayLike]:
+        return result.stages, 0
 
     def _explicit(
         self, system: System, span: StepSpan, y: Array, state: _State, scale: Array
     ) -> _Outcome:
-        system = dataclasses.replace(system, field=system.for_explicit_steps or system.field)
+        system = dataclasses.replace(system, field=system.domain.explicit_field or system.field)
         result = self.explicit.attempt(system, span, y, state.slope)
         k, tableau = lax.stop_gradient(result.stages), self.explicit.tableau
         last = len(tableau.b) - 1
@@ -188,7 +191,7 @@ class Auto(AbstractAdaptiveSolver):
         dense_coeffs = jnp.pad(
             dense_coeffs, ((0, self.interpolant_degree - method.interpolant_degree), (0, 0))
         )
-        stats = result.stats._replace(evaluations=result.stats.evaluations + evaluations)
+        stats = result.stats.with_evaluations(evaluations)
         stats, failure = jax.tree.map(jnp.int32, (stats, result.failure))
         error, dominant = lax.stop_gradient((result.error, dominant))
         return _Outcome(

@@ -12,8 +12,9 @@ from .._plumbing import as_any_array, require_instance
 from .base import AbstractAdaptiveSolver, AbstractSolver
 from .explicit import AbstractExplicitRungeKutta
 from .implicit.esdirk import AbstractESDIRK
-from .tableaux.explicit import ExplicitTableau, dense_weights_of, require
+from .tableaux.explicit import ExplicitTableau
 from .tableaux.implicit import HERMITE_PROBES, ImplicitTableau
+from .tableaux.load import dense_weights_of, require
 from .tableaux.order_conditions import continuous_weights, hermite_weights, order_of
 
 _HERMITE_ORDER = 3

@@ -7,19 +7,13 @@ from typing import ClassVar, Literal
 
 import equinox as eqx
 from jax import Array
+from jax.typing import ArrayLike
 
 from .._plumbing import select
 from ..system.system import System
-from .base import (
-    AbstractAdaptiveSolver,
-    AbstractTableauSolver,
-    DenseCoefficients,
-    Stats,
-    StepResult,
-    StepSpan,
-    unless_outside,
-)
+from .base import AbstractAdaptiveSolver, AbstractTableauSolver
 from .stages import Index, Stages, entry, extend
+from .stepper import Stats, StepResult, StepSpan, Traits, unless_outside
 from .tableaux.explicit import ExplicitTableau, explicit_tableau
 
 
@@ -34,9 +28,8 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
         default=None, static=True
     )
     _method: ClassVar[str]
-    uses_jacobian = False
     # Its estimate carries the rounding of the increment only, and the state's is compensated.
-    finest_tolerance = 1 / 16
+    traits = Traits(uses_jacobian=False, finest_tolerance=1 / 16)
 
     @property
     def tableau(self) -> ExplicitTableau:
@@ -62,12 +55,10 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
 
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult
-    ) -> DenseCoefficients:
+    ) -> tuple[Array, ArrayLike]:
         k = self._extend(result.stages, len(self.tableau.c), system, span, y)
         dense_coeffs = span.h.astype(y.dtype) * k.combine_each(self.tableau.dense_weights)
-        return DenseCoefficients(
-            dense_coeffs, evaluations=len(k.vectors) - len(result.stages.vectors)
-        )
+        return dense_coeffs, len(k.vectors) - len(result.stages.vectors)
 
     def _extend(self, k: Stages, count: int, system: System, span: StepSpan, y: Array) -> Stages:
         """The slopes `k`, continued until there are `count`."""
@@ -75,9 +66,8 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
 
         def stage(i: Index, k: Stages, _: None) -> tuple[Stages, None]:
             point = y + span.h.astype(y.dtype) * k.combine(tableau.a, i)
-            return k.followed_by(
-                i, system.field(span.at(entry(tableau.c, i, span.h.dtype)), point)
-            ), None
+            t = span.at(entry(tableau.c, i, span.h.dtype))
+            return k.followed_by(i, system.field(t, point)), None
 
         return extend(k, count, stage, None, system)[0]
 

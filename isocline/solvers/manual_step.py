@@ -17,24 +17,23 @@ from ..system.dtypes import as_state, time_dtype
 from ..system.layout import Layout
 from ..system.system import System
 from ..terms.multi import summed
-from .base import AbstractSolver, StepSpan
 from .interpolant import Interpolant
-from .newton_settings import with_newton
-from .setup import as_term, assemble
+from .setup import assemble, with_newton
+from .stepper import Stepper, StepSpan
 from .warm_start import SolverState, require_resumable, resumed
 
 
 class _Call(NamedTuple):
     """The arguments, with numbers as arrays so that new values do not recompile."""
 
-    solver: AbstractSolver
+    solver: Stepper
     term: Any
     span: StepSpan
     y0: PyTree
     args: Any
 
     @classmethod
-    def of(cls, solver: AbstractSolver, terms: Any, t0: Any, t1: Any, y0: PyTree, args: Any):
+    def of(cls, solver: Stepper, terms: Any, t0: Any, t1: Any, y0: PyTree, args: Any) -> "_Call":
         y0 = as_state(y0, [t0, t1])
         dtype = time_dtype([t0, t1], y0)
         t0, t1 = (jnp.asarray(t, dtype) if eqx.is_array(t) else t for t in (t0, t1))
@@ -42,12 +41,12 @@ class _Call(NamedTuple):
         if h.ndim:
             raise ValueError(f"`t0` and `t1` must be scalars, but have shape {h.shape}.")
         span = StepSpan(start, offset, h, end, jnp.array(True))
-        return cls(solver, as_term(terms, solver), span, y0, args)
+        return cls(solver, solver.term_structure.checked(terms), span, y0, args)
 
 
 class _Start(NamedTuple):
     system: System
-    solver: AbstractSolver
+    solver: Stepper
     given: Array  # the flat state
     y: Array  # the same, on the constraints
     state: Any
@@ -63,7 +62,7 @@ class _Start(NamedTuple):
         return cls(system, solver, given, y, state, cause)
 
 
-def init(solver: AbstractSolver, *arguments: Any) -> SolverState:
+def init(solver: Stepper, *arguments: Any) -> SolverState:
     return _init(_Call.of(solver, *arguments))
 
 
@@ -71,10 +70,12 @@ def init(solver: AbstractSolver, *arguments: Any) -> SolverState:
 def _init(call: _Call) -> SolverState:
     with full_precision():
         start, span = _Start.of(call), call.span
-    return SolverState.of(start.solver, start.state, span.start, start.y, jnp.zeros_like(span.h))
+    return SolverState.of(
+        start.solver.history, start.state, span.start, start.y, jnp.zeros_like(span.h)
+    )
 
 
-def step(solver: AbstractSolver, *arguments: Any) -> tuple:
+def step(solver: Stepper, *arguments: Any) -> tuple:
     *arguments, solver_state, made_jump = arguments  # pyright: ignore[reportAssignmentType]
     require_resumable(solver_state, made_jump)
     made_jump = jnp.asarray(False if made_jump is None else made_jump)
@@ -87,9 +88,9 @@ def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
     with full_precision():
         system, solver, given, y, state, cause = _Start.of(call)
         if earlier is not None:
-            state = resumed(solver, state, earlier, span.start, given, heading, made_jump)
+            state = resumed(solver.history, state, earlier, span.start, given, heading, made_jump)
         result = solver.attempt(system, span, y, state)
-        dense_coeffs = solver.dense_output(system, span, y, result).dense_coeffs
+        dense_coeffs, _ = solver.dense_output(system, span, y, result)
 
     # A stepper does not promise an outcome for a step of no length.
     increment, dense_coeffs, error, failure = jax.tree.map(
@@ -106,11 +107,11 @@ def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
             "y1": unflatten(y1),
             "curve": Interpolant(y, y1, increment, dense_coeffs),
         },
-        SolverState.of(solver, result.state_if_accepted, span.end, y1, heading),
+        SolverState.of(solver.history, result.state_if_accepted, span.end, y1, heading),
         result_of(jnp.where(cause == causes.NONE, failure, cause)),
     )
 
 
-def func(solver: AbstractSolver, terms: Any, t: Any, y: PyTree, args: Any) -> PyTree:
+def func(solver: Stepper, terms: Any, t: Any, y: PyTree, args: Any) -> PyTree:
     entries = Layout.of(jax.tree.map(jnp.asarray, y)).entries
-    return summed(as_term(terms, solver), entries).vf(t, y, args)
+    return summed(solver.term_structure.checked(terms), entries).vf(t, y, args)

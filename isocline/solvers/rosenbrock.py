@@ -13,21 +13,12 @@ from jax.typing import ArrayLike
 from ..errors import causes
 from ..linalg.systems.stepping import Factorisation, factorise
 from ..system.jacobian import Linearisation, linearise
-from ..system.mass import floor_of
 from ..system.system import System
-from .base import (
-    AbstractAdaptiveSolver,
-    AbstractTableauSolver,
-    DenseCoefficients,
-    Stats,
-    StepResult,
-    StepSpan,
-    direct_only,
-    unless_outside,
-)
+from .base import AbstractAdaptiveSolver, AbstractTableauSolver, direct_only
 from .stages import Index, Stages, entry, extend
 from .stale_jacobian import LastStage, stale_jacobian_error
-from .tableaux.explicit import RosenbrockTableau, rosenbrock_tableau
+from .stepper import Stats, StepResult, StepSpan, Traits, unless_outside
+from .tableaux.rosenbrock import RosenbrockTableau, rosenbrock_tableau
 
 _SINGULAR_ULPS = 8
 
@@ -52,14 +43,14 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
 
     linear_solver: None = eqx.field(default=None, converter=direct_only, kw_only=True)
     _method: ClassVar[str]
-    takes_mass_matrix = True
+    traits = Traits(takes_mass_matrix=True)
 
     @property
     def tableau(self) -> RosenbrockTableau:
         return rosenbrock_tableau(self._method)
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
-        return slope if system.mass is None else system.field(t, y)
+        return system.field_at(t, y, slope)
 
     def attempt(self, system: System, span: StepSpan, y: Array, state: Array) -> StepResult:
         return self.linearised_attempt(
@@ -90,7 +81,7 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
                 slope = system.field(t, y + u.combine(tableau.a, i))
             if isinstance(i, int):
                 slopes[i] = slope
-            right = h_gamma * slope + system.mass_matvec(
+            right = h_gamma * slope + system.mass.matvec(
                 u.combine(tableau.gamma * tableau.coupling, i)
             )
             seen = _Seen(evaluations, (*seen.slopes[1:], slope), (*seen.rights[1:], right))
@@ -103,8 +94,8 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         end_slope = seen.slopes[-1]
 
         *_, last_correction, interior_error, _ = u.vectors
-        if system.mass is not None:  # no shorter step would undo what the last one left
-            residual = lax.stop_gradient(h_gamma * (state - system.differential_rows(state)))
+        if system.has_mass:  # no shorter step would undo what the last one left
+            residual = lax.stop_gradient(h_gamma * (state - system.mass.differential_rows(state)))
             interior_error -= tableau.echo * matrix.linear_solver.solve(residual)
         error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(interior_error))
         last_stage = LastStage(
@@ -119,19 +110,17 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         failure = _failure(matrix, system)
         # The barrier keeps XLA from compiling all of that again into each use of the error.
         error = lax.optimization_barrier(unless_outside(error, end_slope))
-        floor = floor_of(system.constraints(h_gamma, jacobian, matrix.linear_solver, y))
-        return StepResult(increment, error, u, end_slope, state, stats, failure, floor=floor)
+        roundoff = system.mass.roundoff(h_gamma, jacobian, matrix.linear_solver, y)
+        return StepResult(increment, error, u, end_slope, state, stats, failure, roundoff=roundoff)
 
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult
-    ) -> DenseCoefficients:
-        return DenseCoefficients(
-            result.stages.combine_each(self.tableau.dense_weights), evaluations=0
-        )
+    ) -> tuple[Array, ArrayLike]:
+        return result.stages.combine_each(self.tableau.dense_weights), 0
 
 
 def _failure(matrix: Factorisation, system: System) -> Array:
-    if matrix.pivots is not None and system.mass is None:
+    if matrix.pivots is not None and not system.has_mass:
         return jnp.where(_is_singular(matrix.pivots), causes.SINGULAR, causes.NONE)
     failure = matrix.linear_solver.failure  # a sparse one knows before it is used
     return jnp.where(failure == causes.NONFINITE_STEP, causes.NONE, failure)

@@ -1,65 +1,90 @@
 """From terms and a solver to the system and the stepper that serve them."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import equinox as eqx
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jaxtyping import PyTree
 
 from ..linalg.sparse.structure import Constant
+from ..nonlinear.newton import DampedNewton, SimplifiedNewton
+from ..system.dtypes import spread_over_state
 from ..system.flatten import flatten_system, trace_term
 from ..system.layout import Layout
 from ..system.structure import require_room, structured
-from ..system.system import BlockTriangularForm, ImexSplit, System
+from ..system.system import BlockTriangularForm, System
 from ..terms.base import ODETerm
-from ..terms.multi import MultiTerm, require_terms, summed
-from .base import AbstractSolver
-from .implicit.imex import AbstractIMEX
-from .symplectic import joined
+from ..terms.multi import MultiTerm, summed
+from .stepper import NewtonOptions, Stepper
 
-
-def as_term(terms: Any, solver: AbstractSolver) -> ODETerm | MultiTerm:
-    """The argument `terms`, checked. A pair becomes one term."""
-    if solver.innermost.takes_pair_of_terms:
-        return joined(terms)
-    require_terms(terms)
-    return terms
+_ADAPTIVE_ITERATIONS, _FIXED_ITERATIONS = 7, 50
 
 
 def assemble(
-    terms: ODETerm | MultiTerm,
-    solver: AbstractSolver,
+    term: ODETerm | MultiTerm,
+    solver: Stepper,
     t0: Array,
     state: PyTree,
     args: Any,
     is_adaptive: bool,
     block_form: BlockTriangularForm | None = None,
     mass_pattern: Constant | None = None,
-) -> tuple[System, AbstractSolver, Array]:
-    """The system, the solver fitted to it, and the flat state."""
-    entries, gmres = Layout.of(state).entries, getattr(solver.innermost, "linear_solver", None)
-    term = summed(terms, entries)
-    system, y0 = flatten_system(term, t0, state, args)
+) -> tuple[System, Stepper, Array]:
+    """The system of a `checked` term, the solver fitted to it, and the flat state."""
+    entries, gmres = Layout.of(state).entries, (solver.newton_options or NewtonOptions()).gmres
+    whole = summed(term, entries)
+    system, y0 = flatten_system(whole, t0, state, args)
     if block_form is None:
-        system = structured(system, term, gmres, t0, y0, args, mass_pattern)
+        system = structured(system, whole, gmres, t0, y0, args, mass_pattern)
     else:
         system = dataclasses.replace(system, jacobian_form=block_form)
+    name = _name_of(solver)
+    if system.has_mass and not solver.traits.takes_mass_matrix:
+        raise ValueError(
+            f"`solver={name}()` cannot take a `mass_matrix`. Use `Rodas5P()`, `Rodas4P()`, "
+            "`Rodas3P()`, `Radau5()`, `BDF()` or `Auto()`."
+        )
     solver = solver.fitted(system, is_adaptive)
 
-    if isinstance(solver.innermost, AbstractIMEX) and isinstance(terms, MultiTerm):
-        if len(terms.terms) != 2:
-            raise ValueError(
-                f"`solver={type(solver.innermost).__name__}()` takes `MultiTerm(explicit, "
-                f"implicit)`, but `terms` has {len(terms.terms)}. Group them in two, with an inner "
-                "`MultiTerm`."
-            )
-        parts = [summed(part, entries) for part in terms.terms]
-        explicit, implicit = (trace_term(part, system.layout, t0, y0, args) for part in parts)
-        implicit = structured(implicit, parts[1], gmres, t0, y0, args)
-        system = dataclasses.replace(system, parts=ImexSplit(explicit.field, implicit))
-    if gmres is not None:  # the system has it now, traced
-        solver = eqx.tree_at(lambda own: own.innermost.linear_solver, solver, None)
-    if solver.innermost.uses_jacobian:
+    if parts := [summed(part, entries) for part in solver.term_structure.split(term, name)]:
+        *explicit, last = (trace_term(part, system.layout, t0, y0, args) for part in parts)
+        last = structured(last, parts[-1], gmres, t0, y0, args)
+        system = dataclasses.replace(system, terms=(*explicit, last))
+    if solver.traits.uses_jacobian:
         require_room(system.implicit)
+    # The system has any preconditioner now, traced.
+    solver = eqx.filter(solver, lambda node: node is not gmres, is_leaf=lambda node: node is gmres)
     return system, solver, y0
+
+
+def _name_of(solver: Stepper) -> str:
+    """That of the method inside any wrappers."""
+    inner = getattr(solver, "solver", None)
+    return type(solver).__name__ if inner is None else _name_of(inner)
+
+
+def with_newton(system: System, solver: Stepper, controller: Any, y0: Array) -> System:
+    """Each tolerance is the tighter of the root finder's and the controller's, or near rounding.
+
+    With fixed steps, `controller` is None.
+    """
+    if (options := solver.newton_options) is None:
+        return system
+
+    def tolerance(name: str) -> Array | None:
+        given = (getattr(source, name, None) for source in (options.root_finder, controller))
+        flat = [spread_over_state(x, name, system.layout, y0) for x in given if x is not None]
+        return functools.reduce(jnp.minimum, flat) if flat else None
+
+    rtol, atol, most = tolerance("rtol"), tolerance("atol"), options.most_iterations
+    rtol = jnp.asarray(jnp.finfo(y0.dtype).eps ** 0.6, y0.dtype) if rtol is None else rtol
+    if controller is None:
+        newton = DampedNewton(rtol, atol, most or _FIXED_ITERATIONS, jnp.max(jnp.abs(y0)))
+    else:
+        newton = SimplifiedNewton(rtol, atol, most or _ADAPTIVE_ITERATIONS)
+    newton = lax.stop_gradient(newton)
+    terms = tuple(dataclasses.replace(term, newton=newton) for term in system.terms)
+    return dataclasses.replace(system, newton=newton, terms=terms)

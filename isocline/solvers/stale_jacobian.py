@@ -1,6 +1,6 @@
 """The error of a Rosenbrock step in components that have stopped being stiff.
 
-If a rate saturates or switches off during a step, the Jacobian from the start still holds the
+If a rate saturates or switches off during a step, the Jacobian from the start still pins the
 component in place, and damps both error estimates too. The method's last stage is a Newton
 correction at the end of the step, and shows this by failing to remove its residual.
 """
@@ -39,7 +39,7 @@ def stale_jacobian_error(
     eps, size = jnp.finfo(y.dtype).eps, jnp.abs(stage.residual)
     terms = jnp.abs(h_gamma) * abs_matvec(jacobian, jnp.abs(y))
     rounding = eps * (jnp.abs(y) + terms)
-    response = system.mass_matvec(stage.correction) - stage.field_change
+    response = system.mass.matvec(stage.correction) - stage.field_change
     removed, (least, most) = jnp.sign(stage.residual) * response, _RESPONSES_TOO_WEAK
     is_stalled = (removed > least * size) & (removed < most * size)
     is_real = size > _RESIDUAL_ULPS * rounding
@@ -51,8 +51,8 @@ def stale_jacobian_error(
         predicted = jnp.abs(h_gamma * matvec(jacobian, nudge))
         answer = jnp.abs(h_gamma * (system.field(t, y + nudge) - slope))
         is_real |= (predicted > _NUDGE_ULPS / 8 * rounding) & (answer < _SWITCHED_OFF * predicted)
-    error = system.differential_rows(jnp.where(is_stalled & is_real, size - removed, 0))
-    if system.mass is None:
+    error = system.mass.differential_rows(jnp.where(is_stalled & is_real, size - removed, 0))
+    if system.mass.is_algebraic is None:
         return error, int(is_probed)
 
     # An algebraic residual is not in the units of the state, so it scales up the correction.

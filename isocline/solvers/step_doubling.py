@@ -5,7 +5,6 @@ Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, section II
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,8 +13,10 @@ from .._plumbing import require_instance
 from ..errors import causes
 from ..system.projection import Projection
 from ..system.system import System
+from ..terms.structure import TermStructure
 from .auto import Auto
-from .base import AbstractAdaptiveSolver, AbstractSolver, DenseCoefficients, StepResult, StepSpan
+from .base import AbstractAdaptiveSolver, AbstractSolver
+from .stepper import NewtonOptions, StepResult, StepSpan, Traits
 
 
 class HalfSolver(AbstractAdaptiveSolver):
@@ -28,18 +29,23 @@ class HalfSolver(AbstractAdaptiveSolver):
 
     def __check_init__(self) -> None:
         require_instance(self.solver, "solver", AbstractSolver, "Euler()")
-        if self.solver.is_multistep or isinstance(self.solver, Auto):
+        if self.solver.history.is_multistep or isinstance(self.solver, Auto):
             raise ValueError(
                 f"`HalfSolver` needs one method of one step, which `{type(self.solver).__name__}` "
                 "is not. That has an error estimate of its own, so use it as it is."
             )
 
     @property
-    def innermost(self) -> AbstractSolver:
-        return self.solver.innermost
+    def term_structure(self) -> TermStructure:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.solver.term_structure
 
-    def fitted(self, system: System, is_adaptive: bool) -> AbstractSolver:
-        return HalfSolver(self.solver.fitted(system, is_adaptive))
+    @property
+    def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.solver.traits
+
+    @property
+    def newton_options(self) -> NewtonOptions | None:
+        return self.solver.newton_options
 
     def order(self, terms: Any) -> int:
         return self.solver.order(terms)
@@ -58,7 +64,7 @@ class HalfSolver(AbstractAdaptiveSolver):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
         return self.solver.start(system, t, y, slope)
 
-    def after_projection(self, projection: Projection, state: Any) -> Any:
+    def after_projection(self, projection: Projection, state: Any) -> tuple[Any, ArrayLike]:
         return self.solver.after_projection(projection, state)
 
     def cause_at_step_limit(self, state: Any) -> ArrayLike:
@@ -74,7 +80,7 @@ class HalfSolver(AbstractAdaptiveSolver):
 
         increment = first.increment + second.increment
         error = jnp.abs(increment - whole.increment)
-        if self.innermost.uses_jacobian and whole.error is not None:
+        if self.traits.uses_jacobian and whole.error is not None:
             # Stiff components agree at the ends of any steps. This also covers the interpolant.
             error = jnp.maximum(error, jnp.abs(whole.error))
         failure = whole.failure
@@ -85,11 +91,11 @@ class HalfSolver(AbstractAdaptiveSolver):
             error=error,
             stages=whole,
             state_if_accepted=second.state_if_accepted,
-            stats=jax.tree.map(lambda *counts: sum(counts), whole.stats, first.stats, second.stats),
+            stats=whole.stats.plus(first.stats).plus(second.stats),
             failure=failure,
         )
 
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult
-    ) -> DenseCoefficients:
+    ) -> tuple[Array, ArrayLike]:
         return self.solver.dense_output(system, span, y, result.stages)

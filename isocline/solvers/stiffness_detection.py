@@ -4,6 +4,7 @@ It compares ρ, the rate of the fastest mode, with the step and with the rate at
 itself turns. Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.2.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._plumbing import cond_any, pseudo_random_like, reduce_last, repeat
+from ..linalg.sparse.iterations import power_iteration
 from ..system.jacobian import along_state
 from ..system.system import System
 
@@ -19,8 +21,8 @@ from ..system.system import System
 _LIMIT_SHARES, _SCALES_APART = (0.05, 0.7), 20
 # It looks clearly otherwise if it misses that by this factor.
 _MARGIN = 1.5
-# A switch takes a lead of this many steps, plus the explicit steps that a stiff one costs. The
-# lead to become stiff doubles with each return, so that the solve cannot dither.
+# A switch takes a majority of this many steps, plus the explicit steps that a stiff one costs. The
+# threshold to become stiff doubles after each short stiff stretch, so that the solve cannot dither.
 _LEAST_THRESHOLD, _MOST_THRESHOLD = 3, 256
 _ENTRIES_PER_EXPLICIT_STEP = 1000  # of the Jacobian
 _SHORT_STRETCH = 12  # stiff steps
@@ -37,12 +39,9 @@ class DominantEigenpair(NamedTuple):
         """After two more turns, so that an oscillating mode comes back to where it started."""
         size = jnp.max(jnp.abs(self.mode) / scale)
         mode = jnp.where(size > 0, self.mode / size, 0) + 1e-3 * pseudo_random_like(scale) * scale
-        mode, rate = jnp.where(jnp.isfinite(mode), mode, scale), jnp.ones_like(self.rate)
-        for _ in range(2):
-            image = along(mode)
-            growth = ratio(image, mode, scale)
-            mode, rate = image / jnp.where(growth > 0, growth, 1), rate * jnp.sqrt(growth)
-        return DominantEigenpair(mode, rate)
+        mode = jnp.where(jnp.isfinite(mode), mode, scale)
+        growth = functools.partial(ratio, scale=scale)
+        return DominantEigenpair(*power_iteration(along, growth, mode, turns=2))
 
 
 class StiffnessState(NamedTuple):
@@ -50,8 +49,8 @@ class StiffnessState(NamedTuple):
 
     is_stiff: Array
     switch_count: Array  # of the steps that speak for a switch, over those that speak against
-    switch_threshold: Array  # the lead that makes the solve stiff
-    steps_since_switch: Array  # attempts since the last switch
+    switch_threshold: Array  # the count that makes the solve stiff
+    steps_since_switch: Array  # rejected ones too
     dominant: DominantEigenpair
     trusted: Array  # the longest explicit step that may go by its rate
 
@@ -72,9 +71,8 @@ class StiffnessState(NamedTuple):
         def measured() -> tuple[DominantEigenpair, Array]:
             along = along_state(system, t, y)
             mode, rate = repeat(0, 2, lambda _, own: own.iterated(along, scale), self.dominant, y)
-            return DominantEigenpair(
-                mode, jnp.where(jnp.isfinite(rate), rate, 0)
-            ), _TRUSTED_GROWTH * h_abs
+            rate = jnp.where(jnp.isfinite(rate), rate, 0)
+            return DominantEigenpair(mode, rate), _TRUSTED_GROWTH * h_abs
 
         is_due = ~self.is_stiff & (h_abs > self.trusted)
         dominant, trusted = cond_any(is_due, measured, (self.dominant, self.trusted), y)

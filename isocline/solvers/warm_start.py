@@ -1,6 +1,6 @@
 """What one solve, or one step taken by hand, hands to the next."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,8 +8,30 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-if TYPE_CHECKING:
-    from .base import AbstractSolver
+
+class History:
+    """The part of a stepper's state that outlives a reinitialisation. By default there is none."""
+
+    is_multistep: bool = False
+
+    def of(self, state: Any) -> Any:
+        return None
+
+    def restored(self, state: Any, history: Any, is_smooth: ArrayLike) -> Any:
+        """A starting `state` that uses `history`. Only a smooth solution may build on its past."""
+        return state
+
+    def is_usable(self, state: Any) -> ArrayLike:
+        """Whether the stepper can go on with a step as long as those before."""
+        return True
+
+    def grid(self, state: Any) -> Any:
+        """The past times that the state refers to."""
+        return None
+
+    def reinterpolated(self, state: Any, grid: Any) -> Any:
+        """The same past on another `grid`, for a replay that came by other steps."""
+        return state
 
 
 class SolverState(eqx.Module):
@@ -24,14 +46,12 @@ class SolverState(eqx.Module):
     _memory: Any
 
     @classmethod
-    def of(
-        cls, solver: "AbstractSolver", state: Any, t: Array, y: Array, heading: Array
-    ) -> "SolverState":
-        return cls(*lax.stop_gradient((t, y, heading)), solver.history(state))
+    def of(cls, history: History, state: Any, t: Array, y: Array, heading: Array) -> "SolverState":
+        return cls(*lax.stop_gradient((t, y, heading)), history.of(state))
 
 
 def resumed(
-    solver: "AbstractSolver",
+    history: History,
     fresh: Any,
     given: SolverState,
     t: Array,
@@ -40,7 +60,7 @@ def resumed(
     made_jump: ArrayLike,
 ) -> Any:
     """The stepper's `fresh` state at `(t, y)`, with what it can use of the `given` one."""
-    own = solver.history(fresh)
+    own = history.of(fresh)
     if own is None or given._memory is None:
         return fresh
     if not has_form_of(given._memory, own):
@@ -50,7 +70,7 @@ def resumed(
         )
     goes_on = (given._t.astype(t.dtype) == t) & jnp.all(given._y == y)
     goes_on &= (given._heading.astype(heading.dtype) == heading) & ~jnp.asarray(made_jump)
-    return solver.with_history(fresh, given._memory, goes_on)
+    return history.restored(fresh, given._memory, goes_on)
 
 
 def has_form_of(tree: Any, model: Any) -> bool:

@@ -3,17 +3,19 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
 
+from .._plumbing import Traced
 from ..linalg.sparse.entries import Entries
 from ..linalg.sparse.matrix import Sparse
 from ..linalg.sparse.ordering import Pattern
 from ..native import Unsupported
 from .mass import Mass
-from .system import EntryForm, ImexSplit, SparseForm, System
+from .system import EntryForm, SparseForm, System
 
 # A matrix that pivots takes room for all its entries.
 MOST_STATES = 4096
@@ -28,19 +30,21 @@ _MOST_DIFFERENTIATED, _MOST_GROWTH = 600, 20
 
 def for_compiled_route(system: System, uses_jacobian: bool, with_derivatives: bool) -> System:
     """The same equation, or `Unsupported`."""
-    parts, explicit = system.parts, system.for_explicit_steps
-    if parts is not None:
-        implicit = for_compiled_route(parts.implicit, uses_jacobian, with_derivatives)
-        parts = ImexSplit(parts.explicit.compiled(with_derivatives), implicit)
-    elif uses_jacobian:
+    terms = tuple(
+        for_compiled_route(term, uses_jacobian and term is system.implicit, with_derivatives)
+        for term in system.terms
+    )
+    if uses_jacobian and not terms:
         system = _with_entries(system)
         with_derivatives &= system.jacobian_form is not None  # or else JAX differentiates the field
-    return dataclasses.replace(
-        system,
-        field=system.field.compiled(with_derivatives),
-        parts=parts,
-        for_explicit_steps=explicit and explicit.compiled(with_derivatives),
+
+    def compiled(node: Any) -> Any:
+        return node.compiled(with_derivatives) if isinstance(node, Traced) else node
+
+    field, domain = jax.tree.map(
+        compiled, (system.field, system.domain), is_leaf=lambda node: isinstance(node, Traced)
     )
+    return dataclasses.replace(system, field=field, terms=terms, domain=domain)
 
 
 def _with_entries(system: System) -> System:
@@ -66,7 +70,7 @@ def _with_entries(system: System) -> System:
         raise Unsupported("the field's program reads entries that `jac_sparsity` leaves out")
 
     mass, fillers = system.mass, None
-    if mass is not None:
+    if isinstance(mass, Mass):
         of_mass = _pattern_of_mass(system)
         found = scipy.sparse.csr_array(found + of_mass)
         fillers = _without(scipy.sparse.eye_array(n, dtype=bool), found)
@@ -78,7 +82,9 @@ def _with_entries(system: System) -> System:
         rows, columns = np.append(rows, np.arange(n)), np.append(columns, np.full(n, n))
     jacobian_form = EntryForm(pattern, jacobian.function(rows, columns))
     return dataclasses.replace(
-        system, jacobian_form=jacobian_form, mass=mass and _by_entry(mass, pattern)
+        system,
+        jacobian_form=jacobian_form,
+        mass=_by_entry(mass, pattern) if isinstance(mass, Mass) else mass,
     )
 
 
@@ -106,12 +112,12 @@ def _pattern_of_mass(system: System) -> scipy.sparse.csr_array:
 
 
 def _by_entry(mass: Mass, pattern: Pattern) -> Mass:
-    reduced_mass = mass.reduced_mass
-    if isinstance(reduced_mass, Sparse):
-        colours = reduced_mass.structure.colours[pattern.columns]
-        is_there = reduced_mass.structure.columns[colours, pattern.rows] == pattern.columns
-        values = jnp.where(is_there, reduced_mass.values[colours, pattern.rows], 0)
+    matrix = mass.matrix
+    if isinstance(matrix, Sparse):
+        colours = matrix.structure.colours[pattern.columns]
+        is_there = matrix.structure.columns[colours, pattern.rows] == pattern.columns
+        values = jnp.where(is_there, matrix.values[colours, pattern.rows], 0)
     else:
-        assert isinstance(reduced_mass, Array)
-        values = reduced_mass[pattern.rows, pattern.columns]
-    return mass._replace(reduced_mass=Entries(values, pattern))
+        assert isinstance(matrix, Array)
+        values = matrix[pattern.rows, pattern.columns]
+    return mass._replace(matrix=Entries(values, pattern))

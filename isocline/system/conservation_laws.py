@@ -10,7 +10,8 @@ from .._plumbing import cond_any, implicit_in, pseudo_random_like, stop_gradient
 from ..linalg.core.matrices import product, unit_of
 from ..linalg.systems.stepping import RowEquilibrated, factorise
 from .jacobian import dense_jacobian
-from .mass import reduce_rows
+from .mass import Mass
+from .row_reduction import reduce_rows
 from .system import System
 
 # The entries of a Jacobian carry the rounding of their own sums.
@@ -82,7 +83,7 @@ class ConservationLaws(NamedTuple):
 
 def _eliminated(system: System, span: Array) -> ConservationLaws:
     rank = jnp.max(jnp.abs(span), axis=1)
-    if system.mass is not None:  # the equation that a law replaces must be a differential one
+    if isinstance(system.mass, Mass):  # a law must replace a differential equation
         rank *= jnp.where(system.mass.is_algebraic, _FAVOUR, 1)
     combinations, reduced = reduce_rows(span, rank, _LAW_ULPS * float(jnp.finfo(span.dtype).eps))
     is_law = reduced.is_algebraic

@@ -14,9 +14,10 @@ from .._plumbing import implicit_in
 from ..errors import causes
 from ..linalg.sparse.entries import Entries
 from ..linalg.systems.stepping import Matrix, RowEquilibrated, factorise, linear_solver_of
-from ..nonlinear.newton import Correction, Newton
+from ..nonlinear.newton import Correction, DampedNewton
 from .jacobian import linearise
-from .mass import reduce_rows
+from .mass import Mass
+from .row_reduction import reduce_rows
 from .system import System
 
 # A diode's exponential comes down by one e-fold in each iteration.
@@ -35,7 +36,7 @@ class ConsistencyEquations(NamedTuple):
 
     @property
     def _is_algebraic(self) -> Array:
-        assert self.system.mass is not None
+        assert isinstance(self.system.mass, Mass)
         return self.system.mass.is_algebraic
 
     def solve(self, guess: Array) -> tuple[Array, Array]:
@@ -51,7 +52,7 @@ class ConsistencyEquations(NamedTuple):
             )
 
         rtol = jnp.asarray(jnp.finfo(start.dtype).eps ** 0.6, start.dtype)
-        newton = Newton(rtol, 0 * rtol, jnp.max(jnp.abs(start)), _MOST_ITERATIONS, full_newton=True)
+        newton = DampedNewton(rtol, 0 * rtol, _MOST_ITERATIONS, jnp.max(jnp.abs(start)))
         y, outcome = newton.solve(correct, start, start, jnp.array(True))
         y = jnp.where(outcome.converged, y, start)
 
@@ -83,7 +84,7 @@ class ConsistencyEquations(NamedTuple):
         return factorise(matrix).solve(jnp.where(self._is_algebraic, drift, value))
 
     def _residual(self, y: Array) -> tuple[Array, Array]:
-        value, moved = self.system.field(self.t, y), self.system.mass_matvec(y) - self.differential
+        value, moved = self.system.field(self.t, y), self.system.mass.matvec(y) - self.differential
         return jnp.where(self._is_algebraic, value, moved), value
 
     def _matrix(self, y: Array, value: Array) -> tuple[Matrix, Array | None]:
@@ -99,13 +100,13 @@ class ConsistencyEquations(NamedTuple):
 
 def consistent(system: System, t: Array, h: Array, y: Array) -> tuple[Array, Array]:
     """`y` moved onto any constraints, and the cause of a failure. `h` is any short step."""
-    if system.mass is None:
+    if not system.has_mass:
         return y, jnp.asarray(causes.NONE)
-    return ConsistencyEquations(system, t, h, system.mass_matvec(y)).solve(y)
+    return ConsistencyEquations(system, t, h, system.mass.matvec(y)).solve(y)
 
 
 def slope_at(system: System, t: Array, h: Array, y: Array) -> Array:
     """y' at a consistent state."""
-    if system.mass is None:
+    if not system.has_mass:
         return system.field(t, y)
-    return ConsistencyEquations(system, t, h, system.mass_matvec(y)).slope(y)
+    return ConsistencyEquations(system, t, h, system.mass.matvec(y)).slope(y)

@@ -12,6 +12,8 @@ from jaxtyping import PyTree
 from .._plumbing import as_any_array
 from .layout import Layout
 
+_SAME_TIME_ULPS = 2
+
 
 def _chosen_dtype(value: Any) -> np.dtype | None:
     """The floating type that the user chose. Python numbers and integers express no choice."""
@@ -83,3 +85,8 @@ def spread_over_state(given: PyTree, name: str, layout: Layout, y: Array) -> Arr
             f"{jax.tree.map(lambda leaf: str(leaf.shape), state)}. Give a scalar, an array that "
             "broadcasts to each leaf, or a pytree of those with the structure of `y0`."
         ) from None
+
+
+def time_rounding(t: Array, eps: float | None = None) -> Array:
+    """How far two times near `t` may lie apart and be the same one. `eps` is by default its own."""
+    return _SAME_TIME_ULPS * (eps or float(jnp.finfo(t.dtype).eps)) * jnp.abs(t)

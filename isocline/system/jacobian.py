@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import all_finite, batch_any, cond_any, row, set_row, vary_like
+from .._plumbing import all_finite, cond_any, masked_loop, row, set_row, while_loop
 from ..linalg.sparse.entries import Entries
 from ..linalg.sparse.matrix import Sparse, constant
 from ..linalg.systems.stepping import Matrix
 from .autodiff import all_derivatives, if_possible, linear_map, sizes_of
+from .dtypes import time_rounding
 from .matrix_free import BlockTriangularJacobian, KrylovJacobian
 from .sparsity_check import missed_row
 from .system import BlockTriangularForm, EntryForm, MatrixFreeForm, SparseForm, System
@@ -92,8 +93,8 @@ def _repair_entries(
 
     def repaired() -> tuple[Array, Array]:
         first = jnp.where(all_finite(slope) & (h != 0), next_broken(values, -1), n + 1)
-        start = vary_like((values, first, jnp.int32(0)), values)
-        return lax.while_loop(lambda carry: carry[1] <= n, mend, start)[::2]  # pyright: ignore[reportReturnType]
+        start = values, first, jnp.int32(0)
+        return while_loop(lambda carry: carry[1] <= n, mend, start, values)[::2]  # pyright: ignore[reportReturnType]
 
     return cond_any(~all_finite(values), repaired, (values, jnp.int32(0)), values)
 
@@ -109,7 +110,7 @@ def _unformed(
     in_time = None if system.is_autonomous else _time_derivative(system, t, y)[0]
     if isinstance(jacobian_form, MatrixFreeForm):
         assert system.newton is not None
-        is_algebraic = system.mass and system.mass.is_algebraic
+        is_algebraic = system.mass.is_algebraic
         jacobian = KrylovJacobian(system.field, t, y, jacobian_form, system.newton, is_algebraic, h)
         return Linearisation(jacobian, in_time, jnp.int32(0))
     outer = jacobian_form.outer
@@ -220,7 +221,7 @@ def _repair(
 ) -> Array:
     """Replaces the non-finite entries of `rows` by one-sided difference quotients."""
 
-    def mend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def mend(carry: tuple[Array, Array], _: Array) -> tuple[Array, Array]:
         i, rows = carry
         t_probe, y_probe = _probe(t, h, y, slope, _colours(system) == i, i == _directions(system))
         moved = jnp.sum(y_probe - y)
@@ -233,9 +234,9 @@ def _repair(
             rows, i, jnp.where(jnp.isfinite(row(rows, i)), row(rows, i), quotient)
         )
 
-    needed = batch_any(broken)
-    start = vary_like((jnp.int32(0), rows), y)
-    return lax.while_loop(lambda carry: needed & (carry[0] < len(rows)), mend, start)[1]
+    # Finite entries stay as they are, so the other members of a batch need no mask.
+    start = jnp.int32(0), rows
+    return masked_loop(lambda carry: broken & (carry[0] < len(rows)), mend, start, y)[1]
 
 
 def _probe(
@@ -246,7 +247,7 @@ def _probe(
     size = sizes_of(y, motion)
     # Probe the side that the solution is heading for: the other may be outside the domain.
     nudge = root_eps * jnp.where(motion < 0, -size, size)
-    t_nudge = jnp.maximum(root_eps * jnp.abs(h), 2 * jnp.finfo(t.dtype).eps * jnp.abs(t))
+    t_nudge = jnp.maximum(root_eps * jnp.abs(h), time_rounding(t))
     t_probe = jnp.where(is_time_nudged, t + jnp.sign(h) * t_nudge, t)
     return t_probe, jnp.where(is_nudged, y + nudge, y)
 

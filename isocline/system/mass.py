@@ -1,144 +1,118 @@
-"""A constant mass matrix, in the form that says which equations are algebraic.
+"""The mass matrix of a system: the identity, or a constant one that may be singular.
 
 Row operations L turn M y' = f into P y' = L f, where row i of P is either zero or has its only
 pivot, a 1, in column i. So the steppers meet exact zero rows whether or not M had any, and each
 other row has the units of its own component.
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import repeat, row
-from ..linalg.core.matrices import product
-from ..linalg.systems.inversion import exchange_rows
 from ..linalg.systems.stepping import LinearSolver, Matrix, abs_matvec, matvec
+from ..nonlinear.newton import Bounds, Correction, Iterate, Roundoff, rms
+from .dtypes import time_rounding
 
-# An entry is zero if it is within this many roundings, for each row, of what cancelled to form it.
-CANCELLED_ULPS = 4
 _ROUNDOFF_ULPS = 2
-_RATE_RANGE = 1e-18
+_CONSTRAINT_ROUNDINGS = 8
+# The field sees the time blurred by its rounding, and at least by this share, to span a step.
+_LEAST_BLUR = 2.0**-42
 
 
-class ConstraintRoundoff(NamedTuple):
-    """What rounding does to the algebraic equations in one step."""
+class IdentityMass(eqx.Module):
+    """That of an ODE. It has the members of `Mass`, and adds nothing to the program."""
 
-    mass: "Mass"
-    h_gamma: Array
-    jacobian: Matrix
-    roundoff: Array  # how far it can move each component
-    differential_roundoff: Array  # and P y
+    matrix = None
+    is_algebraic = None
 
-    def response(self, sizes: Array) -> Array:
-        """How much changes of these sizes can move them, times hγ."""
-        moved, mixing = abs_matvec(self.jacobian, sizes), self.mass.mixing
-        moved = moved if mixing is None else moved + matvec(mixing, moved)
-        return jnp.where(self.mass.is_algebraic, jnp.abs(self.h_gamma) * moved, 0)
+    def matvec(self, vector: Array) -> Array:
+        return vector
+
+    def differential_rows(self, vector: Array) -> Array:
+        return vector
+
+    def roundoff(
+        self, h_gamma: Array, jacobian: Matrix, solver: LinearSolver, y: Array
+    ) -> Roundoff:
+        return Roundoff()
 
 
 class Mass(NamedTuple):
-    reduced_mass: Matrix  # P
+    matrix: Matrix  # P
     is_algebraic: Array  # by row
     is_algebraic_variable: Array  # the components that can change while P y does not
     mixing: Array | None = None  # how much of each differential row cancelled in each row
 
-    def constraints(
-        self, h_gamma: Array, jacobian: Matrix, linear_solver: LinearSolver, y: Array
-    ) -> ConstraintRoundoff:
-        """`linear_solver` is P − hγJ."""
-        own, y, linear_solver = lax.stop_gradient(
-            (ConstraintRoundoff(self, h_gamma, jacobian, y, y), y, linear_solver)
-        )
-        reduced_mass = own.mass.reduced_mass
-        rounding = _ROUNDOFF_ULPS * jnp.finfo(y.dtype).eps * own.response(jnp.abs(y))
+    def matvec(self, vector: Array) -> Array:
+        return matvec(self.matrix, vector)
+
+    def differential_rows(self, vector: Array) -> Array:
+        """A value of the field, with zero for the algebraic equations."""
+        return jnp.where(self.is_algebraic, 0, vector)
+
+    def roundoff(
+        self, h_gamma: Array, jacobian: Matrix, solver: LinearSolver, y: Array
+    ) -> Roundoff:
+        """That of a step from `y`, where `solver` solves with P − hγJ."""
+        mass, h_gamma, jacobian, solver, y = lax.stop_gradient((self, h_gamma, jacobian, solver, y))
+        rounding = mass.response(h_gamma, jacobian, jnp.abs(y))
+        rounding = _ROUNDOFF_ULPS * jnp.finfo(y.dtype).eps * rounding
         # With one choice of signs, the roundings of two equations could cancel.
-        alternating = jnp.where(jnp.cumsum(self.is_algebraic) % 2 == 0, rounding, -rounding)
-        moves = [linear_solver.solve_inexact(x)[0] for x in (rounding, alternating)]
-        differential_roundoff = jnp.maximum(
-            *(jnp.abs(matvec(reduced_mass, move)) for move in moves)
-        )
-        return own._replace(
-            roundoff=jnp.maximum(*map(jnp.abs, moves)), differential_roundoff=differential_roundoff
-        )
+        alternating = jnp.where(jnp.cumsum(mass.is_algebraic) % 2 == 0, rounding, -rounding)
+        moves = [solver.solve_inexact(x)[0] for x in (rounding, alternating)]
+        differential = jnp.maximum(*(jnp.abs(mass.matvec(move)) for move in moves))
+        size = jnp.maximum(*map(jnp.abs, moves))
+        return ConstraintRoundoff(mass, h_gamma, jacobian, size, differential)
+
+    def response(self, h_gamma: Array, jacobian: Matrix, sizes: Array) -> Array:
+        """How much changes of these sizes can move the algebraic equations, times hγ."""
+        moved = abs_matvec(jacobian, sizes)
+        moved = moved if self.mixing is None else moved + matvec(self.mixing, moved)
+        return jnp.where(self.is_algebraic, jnp.abs(h_gamma) * moved, 0)
 
 
-class RoundoffFloor(NamedTuple):
-    """The errors of a DAE that rounding causes, and no shorter step removes."""
+class ConstraintRoundoff(Roundoff):
+    """What the rounding of the algebraic equations does to the state in one step."""
 
-    size: Array
-    differential_roundoff: Array  # the part of it in P y
-    reduced_mass: Matrix
+    mass: Mass
+    h_gamma: Array
+    jacobian: Matrix
+    size: Array  # how far it can move each component
+    differential: Array  # and P y
     of_time: ArrayLike = 0
 
     def added_to(self, scale: Array) -> Array:
-        """A shorter step does remove the leak, so that is excused only up to the tolerance."""
-        excess = jnp.where(
-            self.differential_roundoff > 0,
-            self.differential_roundoff / abs_matvec(self.reduced_mass, scale),
-            0,
-        )
+        # A shorter step does remove the part in P y, so that is excused only up to the tolerance.
+        excess = self.differential / abs_matvec(self.mass.matrix, scale)
+        excess = jnp.where(self.differential > 0, excess, 0)
         return scale + self.size / jnp.maximum(jnp.max(excess), 1) + self.of_time
 
+    def with_time_rounding(self, t: Array, h: Array, increment: Array, error: Any) -> Roundoff:
+        """Algebraic variables follow the time at once, so they take on its rounding too.
 
-def floor_of(constraints: ConstraintRoundoff | None) -> RoundoffFloor | None:
-    return constraints and RoundoffFloor(
-        constraints.roundoff, constraints.differential_roundoff, constraints.mass.reduced_mass
-    )
-
-
-def reduce_rows(
-    matrix: Array, stiffness: Array | None = None, eps: float = 0
-) -> tuple[Array, Mass]:
-    """L and P, by Gauss-Jordan elimination with complete pivoting. Derivatives keep the rank.
-
-    The rank does not depend on units: a picofarad beside a henry is not taken for zero. Of
-    equivalent rows the one whose field has the least `stiffness` stays differential, since adding
-    P to a stiff row would round it away. `eps` is that of the matrix, if it was given coarser.
-    """
-    n = len(matrix)
-    places = jnp.arange(n, dtype=jnp.int32)
-    negligible = CANCELLED_ULPS * n * max(eps, float(jnp.finfo(matrix.dtype).eps))
-
-    def eliminate(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        tableau, cancelled, is_free = carry
-        is_rounding = is_free[:, None] & (jnp.abs(tableau[:, :n]) <= negligible * cancelled)
-        tableau -= lax.stop_gradient(jnp.where(jnp.pad(is_rounding, ((0, 0), (0, n))), tableau, 0))
-        sizes = jnp.where(is_free[:, None] & is_free[None], jnp.abs(tableau[:, :n]), 0)
-        p, q = jnp.divmod(jnp.argmax(sizes).astype(jnp.int32), jnp.int32(n))
-        found = jnp.max(sizes) > 0
-        tableau, cancelled = exchange_rows(tableau, p, q), exchange_rows(cancelled, p, q)
-        is_pivot, column = (places == q)[:, None], row(tableau.T, q)[:, None]
-        pivot = jnp.where(found, row(column, q), 1)[None]
-        unit_row = row(tableau, q)[None] / pivot
-        tableau = jnp.where(is_pivot, unit_row, tableau - column * unit_row)
-
-        inherited = jnp.maximum(
-            jnp.abs(column / pivot) * row(cancelled, q)[None],
-            row(cancelled.T, q)[:, None] * jnp.abs(unit_row[:, :n]),
+        That also lets a step as short as that rounding carry them over a jump.
+        """
+        blur = jnp.maximum(time_rounding(t / h), _LEAST_BLUR * jnp.abs(t / h))
+        moved = blur.astype(increment.dtype) * jnp.maximum(jnp.abs(increment), jnp.abs(error))
+        return dataclasses.replace(
+            self, of_time=jnp.where(self.mass.is_algebraic_variable, moved, 0)
         )
-        cancelled = lax.stop_gradient(jnp.maximum(cancelled, inherited))
-        after = tableau, cancelled, is_free & (places != q)
-        return tuple(jnp.where(found, new, old) for new, old in zip(after, carry))  # type: ignore
 
-    largest = lax.stop_gradient(jnp.max(jnp.abs(matrix), axis=1, keepdims=True))
-    if stiffness is not None:
-        # As rates, within a range that leaves room for the entries.
-        rates = jnp.nan_to_num(lax.stop_gradient(stiffness)[:, None] / largest, nan=0, posinf=0)
-        largest *= jnp.nan_to_num(jnp.maximum(rates / jnp.max(rates), _RATE_RANGE), nan=1)
-    tableau = jnp.hstack([matrix, jnp.eye(n, dtype=matrix.dtype)])
-    tableau /= jnp.where(largest > 0, largest, 1)
-    start = tableau, lax.stop_gradient(jnp.abs(tableau[:, :n])), jnp.ones(n, bool)
-    tableau, _, is_algebraic = repeat(0, n, eliminate, start, matrix)
-    # A matrix that is not finite must stay so, to be reported.
-    reduced_mass = jnp.where(is_algebraic[:, None], 0, tableau[:, :n]) + 0 * matrix
-    is_algebraic_variable = jnp.any(is_algebraic[None] & (reduced_mass != 0), axis=1) | is_algebraic
-    # An algebraic row keeps the scale of its own equation, whatever its rate was.
-    rows = tableau[:, n:]
-    peaks = lax.stop_gradient(jnp.max(jnp.abs(rows), axis=1, keepdims=True))
-    rows /= jnp.where(is_algebraic[:, None], peaks, 1)
-    mixing = lax.stop_gradient(product(jnp.abs(rows), jnp.abs(matrix)))
-    return rows, Mass(
-        reduced_mass, is_algebraic, is_algebraic_variable, jnp.where(is_algebraic[None], 0, mixing)
-    )
+    def widened(self, bounds: Bounds, tol: Array, last: Iterate, step: Correction) -> Bounds:
+        """An algebraic residual has no tolerance of its own.
+
+        If a correction removed a small share of one, the rest takes that many more corrections. It
+        is acceptable if those stay within `tol`, or if it is rounding.
+        """
+        scale, rounding = bounds.scale + self.size, bounds.rounding + self.size / 4
+        limits, is_algebraic = jnp.finfo(scale.dtype), self.mass.is_algebraic
+        removed = jnp.maximum(jnp.abs(1 - step.residual / last.residual), limits.eps)
+        is_near = (last.outcome.iterations > 1) & (rms(step.move / (tol * scale)) < removed)
+        own = self.mass.response(self.h_gamma, self.jacobian, jnp.atleast_2d(rounding).max(axis=0))
+        own = jnp.where(is_near, jnp.inf, _CONSTRAINT_ROUNDINGS * own + limits.tiny)
+        residual_tol = jnp.where(is_algebraic, own, bounds.residual_tol)
+        return Bounds(bounds.magnitude, scale, rounding, residual_tol, is_algebraic)

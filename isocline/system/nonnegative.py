@@ -1,7 +1,7 @@
 """Components that must not become negative.
 
 After Shampine, Thompson, Kierzenka & Byrne (2005), Non-negative solutions of ODEs, Appl. Math.
-Comput. 170, 556-569: what a step takes below zero counts as its error, and is then cut off.
+Comput. 170, 556-569: what a step takes below zero counts as its error, and is projected away.
 """
 
 import dataclasses
@@ -14,16 +14,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import Traced, all_finite, implicit_in, vary_like
-from ..integrate.common.time import Interval
+from .._plumbing import Traced, all_finite, implicit_in
 from .autodiff import linear_map
-from .projection import Projection, resting_rate
-from .system import ImexSplit, System
-
-# To repay one component can empty the next along a chain.
-_MOST_REPAYMENTS = 8
-# In steps. Weights of both signs let a step drain more than its length times the rate.
-_LONGEST_OUTFLOW = 16
+from .domain import Domain
+from .projection import resting_rate
+from .system import System
 
 
 def as_mask(nonnegative: Any) -> PyTree | None:
@@ -37,7 +32,7 @@ def as_mask(nonnegative: Any) -> PyTree | None:
 
 
 def kept_nonnegative(
-    system: System, mask: Array, interval: Interval, y0: Array, is_stiff: bool
+    system: System, mask: Array, t0: Array, direction: Array, y0: Array, is_stiff: bool
 ) -> System:
     """The system, continued below zero so that no stage sees what its field would do there.
 
@@ -46,9 +41,9 @@ def kept_nonnegative(
     """
     if system.layout.complex_entries.size:
         raise ValueError("`nonnegative` needs a real state. Split complex leaves into their parts.")
-    if system.mass is not None:
-        return dataclasses.replace(system, nonnegative=mask)
-    t0, direction = interval.start.value, interval.direction.astype(y0.dtype)
+    if system.has_mass:
+        return dataclasses.replace(system, domain=Domain(mask))
+    direction = direction.astype(y0.dtype)
 
     def clipped(field: Traced) -> Callable[[Array, Array], Array]:
         return lambda t, y: _at_the_edge(field, t, jnp.where(mask & (y < 0), 0, y))
@@ -64,26 +59,28 @@ def kept_nonnegative(
     def resting(field: Callable[[Array, Array], Array]) -> Traced:
         def evaluate(t: Array, y: Array) -> Array:
             slope = field(t, y)
-            # Whatever sinks is held, or Newton could reach the negative root of a growing one.
+            # Whatever sinks rests, or Newton could reach the negative root of a growing one.
             is_resting = mask & (y <= 0) & (direction * slope < 0) & jnp.isfinite(slope)
-            # It sinks by next to nothing, so that it is lifted, and its derivative with it.
+            # It sinks by next to nothing, so that it is projected, and its derivative with it.
             return jnp.where(is_resting, -direction * resting_rate(y), slope)
 
         return Traced(evaluate, t0, y0)
 
     def with_field(system: System, field: Traced) -> System:
         given = system.jacobian
-        jacobian = given and Traced(lambda t, y: given(t, at_least_zero(y, mask)), t0, y0)
+        jacobian = given and Traced(lambda t, y: given(t, Domain(mask).clip(y)), t0, y0)
         return dataclasses.replace(system, field=field, jacobian=jacobian)
 
     explicit = resting(clipped(system.field))
-    field, parts = resting(odd(system.field)) if is_stiff else explicit, system.parts
-    if parts is not None:
-        stiff = Traced(odd(parts.implicit.field), t0, y0)
-        rest = Traced(lambda t, y: field(t, y) - stiff(t, y), t0, y0)
-        parts = ImexSplit(rest, with_field(parts.implicit, stiff))
+    field = resting(odd(system.field)) if is_stiff else explicit
+    if is_stiff and system.terms:  # the explicit term takes up what stops a component at zero
+        stiff = Traced(odd(system.implicit.field), t0, y0)
+        fields = [Traced(lambda t, y: field(t, y) - stiff(t, y), t0, y0), stiff]
+    else:
+        fields = [resting(clipped(term.field)) for term in system.terms]
+    terms = tuple(map(with_field, system.terms, fields))
     return dataclasses.replace(
-        with_field(system, field), parts=parts, nonnegative=mask, for_explicit_steps=explicit
+        with_field(system, field), terms=terms, domain=Domain(mask, explicit)
     )
 
 
@@ -100,53 +97,3 @@ def _at_the_edge(field: Traced, t: Array, y: Array) -> Array:
         return jax.jvp(lambda field, t, y: field(t, y), (field, t, beside), changes)[1]
 
     return implicit_in(tangent, (field, t, y), field(t, y))
-
-
-def projected(projection: Projection, y: Array) -> Array:
-    """The end of a step after its `projection`, with a derivative from the end `y` before it.
-
-    A change that would have left more of a component means that it runs out later. So its
-    derivative is not dropped, but goes where the component was draining to.
-    """
-
-    def tangent(
-        point: tuple[Projection, Array], _: Array, change: tuple[Projection, Array]
-    ) -> Array:
-        return point[0].project_tangent(change[1])
-
-    return implicit_in(tangent, (projection, y), projection.y)
-
-
-def conservative_projection(projection: Projection) -> tuple[Projection, Array]:
-    """A cut that takes what it adds from where it had drained to, and the evaluations spent.
-
-    With fixed steps nothing keeps the lift small, and it would add to the sums that are conserved.
-    It stops if too many have run out, as on a fine grid, since each costs an evaluation a turn.
-    """
-    projection = projection._replace(longest=_LONGEST_OUTFLOW * projection.h)
-    frozen = lax.stop_gradient(projection)
-
-    def turn(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        y, correction, debt, turns, evaluations = carry
-        last = frozen._replace(y=y, correction=correction)
-        owing = y - last.project_tangent(debt)
-        y = at_least_zero(owing, projection.system.nonnegative)
-        evaluations += 1 + last.is_depleted.sum(dtype=jnp.int32)
-        return y, correction + (y - owing), y - owing, turns + 1, evaluations
-
-    def is_owed(carry: tuple[Array, ...]) -> Array:
-        y, correction, debt, turns, _ = carry
-        is_depleted = frozen._replace(y=y, correction=correction).is_depleted
-        is_affordable = (is_depleted.sum() <= projection.most_linked) & (turns < _MOST_REPAYMENTS)
-        return jnp.any(is_depleted & (debt > 0)) & is_affordable
-
-    start = vary_like(
-        (frozen.y, frozen.correction, frozen.correction, jnp.int32(0), jnp.int32(0)), frozen
-    )
-    y, correction, _, _, evaluations = lax.while_loop(is_owed, turn, start)
-    return projection._replace(y=y, correction=correction), evaluations
-
-
-def at_least_zero(y: Array, mask: Array | None) -> Array:
-    """Overflow is left as it is, to be reported."""
-    return y if mask is None else jnp.where(mask & (y < 0) & jnp.isfinite(y), 0, y)

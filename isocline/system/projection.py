@@ -1,4 +1,9 @@
-"""The end of a step at which components ran out, and were lifted back to zero."""
+"""The projection of a step's end onto y ≥ 0, and of its derivative.
+
+A component is *depleted* if the step took it to zero. Its *outflow* is where the field sends it,
+found by a difference quotient. What is taken from a depleted component goes along its outflow, so
+that sums which the field conserves stay conserved.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,26 +11,30 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import all_finite, linear_solve, set_row, vary_like
+from .._plumbing import all_finite, implicit_in, linear_solve, set_row, vary_like, while_loop
 from .system import System
 
 # Of a rate, at half the amount. One that is proportional to it keeps 0.5, and its root 0.71.
 _UNSLOWED = 0.75
-# Of the drains that are eliminated together. Each further one passes over them all.
+# Of the outflows that are eliminated together. Each further one passes over them all.
 _MOST_ENTRIES = 64**2
 # A component at rest sinks by less than this many times the step and the resting rate.
 _RESTING_MARGIN = 1024
 # Below this share, what leaves a ring of components is lost in the rounding of what goes round.
 _LEAST_LEAK_ULPS = 64
+# To refill one component can empty the next along a chain.
+_MOST_REFILLS = 8
+# In steps. Weights of both signs let a step remove more than its size times the rate.
+_LONGEST_OUTFLOW = 16
 
 
 def resting_rate(y: Array) -> float:
-    """How fast a component sinks while it is held at zero."""
+    """How fast a component sinks while it rests at zero."""
     return float(jnp.finfo(y.dtype).tiny) ** 0.5
 
 
 class _Outflows(NamedTuple):
-    """A row for each of some components that ran out. None drains into another of them."""
+    """A row for each of some depleted components. None flows into another of them."""
 
     sources: Array  # masks of one entry, or of none in a spare row
     shares: Array  # what the state loses with one unit of the source
@@ -55,9 +64,9 @@ class Projection(NamedTuple):
     t: Array
     h: Array
     before: Array  # the start of the step
-    y: Array  # its end, after the lift
+    y: Array  # its end, after the correction
     correction: Array
-    # A drain that would take longer than this signed time to make the lift is not what made it.
+    # An outflow too slow to cause the correction within this signed time did not cause it.
     longest: Array | None = None
 
     @property
@@ -66,28 +75,70 @@ class Projection(NamedTuple):
 
     @property
     def is_depleted(self) -> Array:
-        """The lifted components, but for those at rest and those lost in the others' rounding."""
+        """The corrected components, but for those at rest or lost in the others' rounding."""
         sunk = _RESTING_MARGIN * resting_rate(self.y) * jnp.abs(self.h)
         least = float(jnp.finfo(self.correction.dtype).eps) * jnp.max(self.correction)
         return (self.correction > least) & ((self.before > 0) | (self.correction > sunk))
 
     @property
     def most_linked(self) -> int:
-        """How many may run out together and drain into one another."""
+        """How many may be depleted together and flow into one another."""
         return min(len(self.y), max(_MOST_ENTRIES // len(self.y), 1))
 
     @property
     def is_abrupt(self) -> Array:
-        """Whether a component ran out at a rate that did not slow, which leaves a kink."""
+        """Whether a component was depleted at a rate that did not slow, which leaves a kink."""
         own = lax.stop_gradient(self)
         whole, half = (jnp.abs(own._outflow(share)) for share in (1, 0.5))
         return jnp.any((own.correction > 0) & (half > _UNSLOWED * whole))
 
-    def project_tangent(self, change: Array) -> Array:
-        """A change of the state, or rows of them, with nothing left in what ran out.
+    @property
+    def tangent_cost(self) -> Array:
+        """The evaluations that one `project_tangent` takes."""
+        return self.is_depleted.sum(dtype=jnp.int32)
 
-        That part is not dropped but goes where the component was draining to, so sums that the
-        field conserves stay conserved. Each component that ran out costs an evaluation.
+    def differentiated_from(self, y: Array) -> "Projection":
+        """The same, with its end's derivative from the end `y` before the correction.
+
+        A change that would have left more of a component means that it is depleted later.
+        """
+
+        def tangent(point: tuple, _: Array, change: tuple) -> Array:
+            return point[0].project_tangent(change[1])
+
+        return self._replace(y=implicit_in(tangent, (self, y), self.y))
+
+    def conservative(self) -> tuple["Projection", Array]:
+        """One that takes its correction back from the outflows, and the evaluations spent.
+
+        With fixed steps nothing keeps the correction small, and it would add to conserved sums. It
+        stops if too many are depleted, as on a fine grid, since each costs an evaluation a turn.
+        """
+        own = self._replace(longest=_LONGEST_OUTFLOW * self.h)
+        frozen = lax.stop_gradient(own)
+
+        def turn(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            y, correction, latest, turns, evaluations = carry
+            last = frozen._replace(y=y, correction=correction)
+            below = y - last.project_tangent(latest)
+            y = self.system.domain.clip(below)
+            evaluations += 1 + last.tangent_cost
+            return y, correction + (y - below), y - below, turns + 1, evaluations
+
+        def is_going(carry: tuple[Array, ...]) -> Array:
+            y, correction, latest, turns, _ = carry
+            is_depleted = frozen._replace(y=y, correction=correction).is_depleted
+            is_affordable = (is_depleted.sum() <= self.most_linked) & (turns < _MOST_REFILLS)
+            return jnp.any(is_depleted & (latest > 0)) & is_affordable
+
+        start = frozen.y, frozen.correction, frozen.correction, jnp.int32(0), jnp.int32(0)
+        y, correction, _, _, evaluations = while_loop(is_going, turn, start, frozen)
+        return own._replace(y=y, correction=correction), evaluations
+
+    def project_tangent(self, change: Array) -> Array:
+        """A change of the state, or rows of them, with its depleted parts sent along outflows.
+
+        Each depleted component costs an evaluation.
         """
         own = lax.stop_gradient(self)
 
@@ -104,7 +155,7 @@ class Projection(NamedTuple):
         return linear_solve(lambda x: x, vary_like(change, own), forward, transposed)
 
     def _less(self, x: Array, term: Callable[[_Outflows], Array]) -> Array:
-        """`x` less a `term` for each group of the components that ran out."""
+        """`x` less a `term` for each group of the depleted components."""
         places, slope = jnp.arange(len(self.y), dtype=jnp.int32), self.slope
         most, amounts = self.most_linked, jnp.maximum(self.before, self.correction)
         zeros = jnp.zeros((most, len(self.y)), self.y.dtype)
@@ -121,16 +172,15 @@ class Projection(NamedTuple):
 
         def turn(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             waiting, x = carry
-            start = vary_like((waiting, jnp.int32(0), _Outflows(zeros > 0, zeros)), (self, x))
-            waiting, _, outflows = lax.while_loop(
-                lambda carry: jnp.any(carry[0]) & (carry[1] < most), join, start
+            start = waiting, jnp.int32(0), _Outflows(zeros > 0, zeros)
+            waiting, _, outflows = while_loop(
+                lambda carry: jnp.any(carry[0]) & (carry[1] < most), join, start, (self, x)
             )
             return waiting, x - term(outflows)
 
-        start = vary_like((self.is_depleted, x), (self, x))
-        return lax.while_loop(lambda carry: jnp.any(carry[0]), turn, start)[1]
+        return while_loop(lambda carry: jnp.any(carry[0]), turn, (self.is_depleted, x), self)[1]
 
     def _outflow(self, share: float) -> Array:
-        """What the slope would gain if that share of all that ran out were still there."""
+        """What the slope would gain if that share of all that was depleted were still there."""
         y = jnp.where(self.correction > 0, share * self.before, self.y)
         return self.system.field(self.t, y) - self.slope

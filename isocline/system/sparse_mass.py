@@ -14,7 +14,8 @@ from ..linalg.sparse.matrix import Sparse
 from ..linalg.sparse.structure import Banded, Constant, Structure, structure_of
 from .flatten import real_form
 from .layout import Layout
-from .mass import CANCELLED_ULPS, Mass
+from .mass import Mass
+from .row_reduction import CANCELLED_ULPS
 
 # Dependent rows are looked for in connected blocks up to this size. They would fill a larger one.
 _LARGEST_BLOCK = 64

@@ -30,7 +30,7 @@ def missed_row(
         jacobian.abs_matvec(sizes),
     )
     # An algebraic equation is not in the units of the state, and always matters.
-    negligible = system.differential_rows(limits.eps**0.5 * sizes / jnp.abs(h))
+    negligible = system.mass.differential_rows(limits.eps**0.5 * sizes / jnp.abs(h))
     negligible = jnp.maximum(negligible, _ROUNDING_ULPS * limits.eps * terms)
     is_suspect = gap > negligible
 

@@ -18,6 +18,7 @@ from ..linalg.sparse.matrix import Sparse
 from ..linalg.systems.stepping import RowEquilibrated, abs_matvec, factorise, matvec
 from .conservation_laws import ConservationLaws
 from .jacobian import dense_jacobian
+from .mass import Mass
 from .structure import require_room
 from .system import System
 
@@ -30,10 +31,10 @@ _MOST_CHANGE = 0.1
 def dense(system: System) -> System:
     """The same equation, with a dense Jacobian and mass matrix."""
     mass = system.mass
-    if mass is not None and isinstance(mass.reduced_mass, Sparse):
+    if isinstance(mass, Mass) and isinstance(mass.matrix, Sparse):
         columns = jnp.eye(system.layout.size, dtype=system.layout.dtype)
-        mass = mass._replace(reduced_mass=jax.vmap(mass.reduced_mass.matvec, out_axes=1)(columns))
-    system = dataclasses.replace(system, jacobian_form=None, mass=mass, parts=None, newton=None)
+        mass = mass._replace(matrix=jax.vmap(mass.matrix.matvec, out_axes=1)(columns))
+    system = dataclasses.replace(system, jacobian_form=None, mass=mass, terms=(), newton=None)
     require_room(system)
     return system
 
@@ -49,12 +50,8 @@ class SteadyStateEquations(NamedTuple):
     @property
     def sums(self) -> Array:
         """The rows ℓ·P."""
-        reduced_mass = self.system.reduced_mass
-        return (
-            product(self.laws.rows, reduced_mass)
-            if isinstance(reduced_mass, Array)
-            else self.laws.rows
-        )
+        matrix = self.system.mass.matrix
+        return product(self.laws.rows, matrix) if isinstance(matrix, Array) else self.laws.rows
 
     def bordered(self, matrix: Array) -> Array:
         """`matrix` with the laws in place of its redundant rows."""

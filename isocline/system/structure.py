@@ -20,7 +20,8 @@ from ..terms.base import ODETerm
 from .autodiff import linear_map
 from .flatten import real_form
 from .layout import Layout
-from .mass import Mass, reduce_rows
+from .mass import Mass
+from .row_reduction import reduce_rows
 from .sparse_mass import on_flat_state, reduce_sparse_rows, scaled_mass
 from .system import MatrixFreeForm, SparseForm, System
 
@@ -91,8 +92,8 @@ def _with_diagonal_mass(
 ) -> System:
     matrix = given.matrix if isinstance(given, Constant) else given
     scales, mass = scaled_mass(matrix.diagonal() if matrix.ndim == 2 else matrix, system.layout, y)
-    assert isinstance(mass.reduced_mass, Sparse)
-    mass = mass._replace(reduced_mass=jnp.diag(mass.reduced_mass.values[0]))
+    assert isinstance(mass.matrix, Sparse)
+    mass = mass._replace(matrix=jnp.diag(mass.matrix.values[0]))
     system = _with_mass(system, lambda x: scales * x, mass, t0, y)
     system = dataclasses.replace(system, mass_pattern=_diagonal_pattern(pattern, system.layout))
     return _with_given_jacobian(system, lambda jacobian: scales[:, None] * jacobian, t0, y)
@@ -163,10 +164,8 @@ def _coloured(
         structure = structure_of(pattern)
         if given is not None:
             scales, mass = scaled_mass(given, system.layout, y)
-            assert isinstance(mass.reduced_mass, Sparse)
-            mass = mass._replace(
-                reduced_mass=Sparse.diagonal(mass.reduced_mass.values[0], structure)
-            )
+            assert isinstance(mass.matrix, Sparse)
+            mass = mass._replace(matrix=Sparse.diagonal(mass.matrix.values[0], structure))
             system = _with_mass(system, lambda x: scales * x, mass, t0, y)
             mass_pattern = _diagonal_pattern(mass_pattern, system.layout)
     return dataclasses.replace(

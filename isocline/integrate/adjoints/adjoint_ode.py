@@ -7,7 +7,6 @@ A DAE is taken as the ODE for its differential part P y, on which the rest depen
 """
 
 import abc
-import dataclasses
 import functools
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import Traced, select, vary_like
+from ..._plumbing import Traced, scan, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
 from ...errors import causes
 from ...system.consistent_init import ConsistencyEquations
@@ -86,7 +85,7 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         """The state at any time. `retraced` is empty unless the adjoint `_retraces`."""
 
     def _throws(self, integrator: Integrator) -> bool:
-        return integrator.throw
+        return integrator.options.throw
 
     def _method(self, integrator: Integrator) -> Method:
         return Method.like(integrator)
@@ -101,11 +100,9 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
 
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Tape]:
         users = integrator.problem.recorders
-        problem = dataclasses.replace(
-            integrator.problem, recorders=[*users, *self._recorders(integrator), HintRecorder()]
-        )
-        initial = integrator.initial()
-        end, recordings = dataclasses.replace(integrator, problem=problem).run(initial)
+        recorders = [*users, *self._recorders(integrator), HintRecorder("hints")]
+        initial = integrator.initial_state()
+        end, recordings = integrator.with_problem(recorders=recorders).run(initial)
         outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
         counts = [recording.filled for recording in recordings[: len(users)]]
         return outputs, end, _Tape(counts, recordings[len(users) : -1], recordings[-1].entries)
@@ -124,24 +121,24 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         direct, save_points = self._save_points(integrator_of, parameters, end, tape, cotangents)
         # A member whose gradient is not needed has nowhere to go.
         save_points = save_points._replace(t=select(needed, save_points.t, end.step_state.t))
-        system = integrator.setting.system
+        system = integrator.system
         constants = [*system.field.constants, *jax.tree.leaves(system.mass)]
         in_field = tuple(i for i, p in enumerate(parameters) if any(p is c for c in constants))
 
         def field_of(chosen: Leaves, t: Array, y: Array, differential: Array) -> Array:
             moved = as_function_of(integrator_of, parameters, in_field)(chosen)
-            value = moved.setting.system.field(t, _state(moved, t, y, differential))
-            return system.differential_rows(value)
+            value = moved.system.field(t, _state(moved, t, y, differential))
+            return system.mass.differential_rows(value)
 
         def start(parameters: Leaves) -> tuple[Array, Array]:
             moved = integrator_of(parameters)
             y0, t0 = start_of(moved)
-            return moved.setting.system.mass_matvec(y0), t0
+            return moved.system.mass.matvec(y0), t0
 
         chosen = [parameters[i] for i in in_field]
         costate, gradients, status = self._sweep(integrator, tape, field_of, chosen, save_points)
         _, through_start = jax.vjp(start, parameters)
-        by_t0 = -jnp.sum(costate * system.mass_matvec(integrator.initial().slope))
+        by_t0 = -jnp.sum(costate * system.mass.matvec(integrator.initial_state().slope))
         results = list(map(jnp.add, direct, *through_start((costate, by_t0))))
         for i, gradient in zip(in_field, gradients):
             results[i] += gradient
@@ -157,9 +154,9 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         tape: _Tape,
         cotangents: Outputs,
     ) -> tuple[Leaves, _SavePoints]:
-        """The cotangents that bypass the state, and the stops from the last to the first."""
+        """The cotangents that bypass the state, and the save points from the last to the first."""
         integrator = integrator_of(parameters)
-        interval, reached, y0 = integrator.setting.interval, end.step_state, integrator.setting.y0
+        interval, reached, y0 = integrator.interval, end.step_state, integrator.y0
 
         def times_of(integrator: Integrator) -> list[Time]:
             return [
@@ -186,7 +183,7 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
             )
             return outputs_from(moved, end, tape.counts, ys, last[0])
 
-        differentials = list(map(jax.vmap(integrator.setting.system.mass_matvec), states))
+        differentials = list(map(jax.vmap(integrator.system.mass.matvec), states))
         direct, jumps = jax.vjp(outputs, parameters, differentials)[1](cotangents)
         counts = [*tape.counts, 1]
         jumps = [jnp.where((jnp.arange(len(j)) < n)[:, None], j, 0) for j, n in zip(jumps, counts)]
@@ -208,7 +205,7 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         """λ and μ at the start, and the status."""
         method, interval, hints = (
             self._method(integrator),
-            integrator.setting.interval,
+            integrator.interval,
             lax.stop_gradient(tape.hints),
         )
         retraced = slice(None if self._retraces else 0)
@@ -240,7 +237,7 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
             slope, pullback = jax.vjp(
                 lambda p, x: field_of(p, t, state, x),
                 parameters,
-                integrator.setting.system.mass_matvec(state),
+                integrator.system.mass.matvec(state),
             )
             by_parameters, by_state = pullback(vary_like(-costate, slope))
             return slope[: y.size], by_state, list(map(jnp.multiply, by_parameters, units))
@@ -275,16 +272,16 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
             jnp.zeros_like(y),
             list(map(jnp.zeros_like, parameters)),
         )
-        start = vary_like((save_points.t.at(0), state, jnp.asarray(causes.NONE)), y)
-        (_, (_, costate, gradients), status), _ = lax.scan(to_save_point, start, save_points)
+        start = save_points.t.at(0), state, jnp.asarray(causes.NONE)
+        (_, (_, costate, gradients), status), _ = scan(to_save_point, start, save_points, y)
         gradients = [g * (size / unit).astype(g.dtype) for g, unit in zip(gradients, units)]
         return costate * size, gradients, status
 
 
 def _state(integrator: Integrator, t: Array, y: Array, differential: Array) -> Array:
     """The state `y`, as a function of the plan and of its `differential` part."""
-    system, interval = integrator.setting.system, integrator.setting.interval
-    if system.mass is None:
+    system, interval = integrator.system, integrator.interval
+    if not system.has_mass:
         return differential
     return ConsistencyEquations(system, t, interval.probe, differential).with_implicit_derivative(y)
 

@@ -1,5 +1,6 @@
 """The adjoint equation beside a second, backward solve for the state."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from ..common.tstops import GivenTStops
 from ..controllers import AbstractStepSizeController, ConstantStepSize
 from ..controllers.clip import split_times, unclipped
 from ..controllers.tolerance import rms_norm
-from ..output.recorders import AtTimes, Recorder, Recording
+from ..output.recorders import Recorder, Recording
 from ..setup.arguments import step_limit
 from ..setup.integrator import Integrator
 from .adjoint_ode import AbstractBackwardAdjoint
@@ -52,15 +53,15 @@ class BacksolveAdjoint(AbstractBackwardAdjoint):
 
     def check(self, integrator: Integrator) -> None:
         super().check(integrator)
-        if integrator.setting.system.mass is not None:
+        if integrator.system.has_mass:
             raise ValueError(
                 "`BacksolveAdjoint` cannot take a `mass_matrix`. Use the default adjoint, "
                 "`InterpolatingAdjoint` or `ForwardSensitivity`."
             )
 
     def _method(self, integrator: Integrator) -> Method:
-        same, dt0 = super()._method(integrator), self.kwargs.get("dt0", integrator.setting.dt0)
-        dtype = integrator.setting.interval.direction.dtype
+        same, dt0 = super()._method(integrator), self.kwargs.get("dt0", integrator.dt0)
+        dtype = integrator.interval.direction.dtype
         controller, *own = unclipped(self.kwargs.get("stepsize_controller", same.controller))
         steps, jumps = lax.stop_gradient(split_times(own[0], own[1], dtype))
         return Method(
@@ -72,24 +73,22 @@ class BacksolveAdjoint(AbstractBackwardAdjoint):
         )
 
     def _throws(self, integrator: Integrator) -> bool:
-        return self.kwargs.get("throw", integrator.throw)
+        return self.kwargs.get("throw", integrator.options.throw)
 
     def _recorders(self, integrator: Integrator) -> list[Recorder]:
-        state = Traced(
-            lambda t, y: y, integrator.setting.interval.start.value, integrator.setting.y0
-        )
-        return [AtTimes(user.times, state, user.interval) for user in save_times(integrator)]
+        state = Traced(lambda t, y: y, integrator.interval.start.value, integrator.y0)
+        return [dataclasses.replace(user, fn=state) for user in save_times(integrator)]
 
     def _saved(
         self, integrator: Integrator, own: list[Recording], which: int, times: Time
     ) -> tuple[Array, Array]:
         ys = own[which].entries[:-1]
-        return ys, jax.vmap(integrator.setting.system.field)(times.value, ys)
+        return ys, jax.vmap(integrator.system.field)(times.value, ys)
 
     def _at_end(
         self, integrator: Integrator, own: list[Recording], t: Time, y: Array
     ) -> tuple[Array, Array]:
-        return y[None], integrator.setting.system.field(t.value, y)[None]
+        return y[None], integrator.system.field(t.value, y)[None]
 
     def _recall(
         self, integrator: Integrator, own: list[Recording], t: Array, retraced: Array

@@ -113,7 +113,9 @@ class _IntegratorSweeps(Sweeps):
 
     def _integrator(self, x: Leaves) -> Integrator:
         """For the sweeps, which show no progress."""
-        return dataclasses.replace(self.rebuild(x)[1], meter=None)
+        integrator = self.rebuild(x)[1]
+        options = dataclasses.replace(integrator.options, meter=None)
+        return dataclasses.replace(integrator, options=options)
 
     def run(self, x: Leaves) -> tuple[Leaves, Any]:
         return self._flatten(*self.rebuild(x)[1].execute())
@@ -153,4 +155,8 @@ class _IntegratorSweeps(Sweeps):
         )
         results = [jnp.where(needed, result, 0) for result in results]
         # Where `throw` cannot raise, it promises NaN.
-        return [jnp.where(failed, jnp.nan, r) for r in results] if integrator.throw else results
+        return (
+            [jnp.where(failed, jnp.nan, r) for r in results]
+            if integrator.options.throw
+            else results
+        )

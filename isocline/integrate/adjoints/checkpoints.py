@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..._plumbing import row
-from ...solvers.base import Stats
+from ...solvers.stepper import Stats
 from ..loop.state import RUNNING, LoopState, StepState
 from ..output.buffers import read, write
 
@@ -27,16 +27,18 @@ class Checkpoint(NamedTuple):
     h_abs: Array  # of that step
     controller_state: Any
     number: Array  # how many were accepted before it
+    attempts: Array | None  # and attempted, if a replay follows the log of those
 
     @classmethod
-    def of(cls, loop_state: LoopState, h_abs: Array) -> "Checkpoint":
-        return cls(loop_state.step_state, h_abs, loop_state.controller_state, loop_state.accepted)
+    def of(cls, loop_state: LoopState, h_abs: Array, is_logged: bool) -> "Checkpoint":
+        state, _, controller_state, _, attempts, accepted, _ = loop_state
+        return cls(state, h_abs, controller_state, accepted, attempts if is_logged else None)
 
     def resumed(self) -> LoopState:
         zero, status = jnp.zeros_like(self.number), jnp.full_like(self.number, RUNNING)
-        stats = Stats.none_like(zero)
+        attempts, stats = zero if self.attempts is None else self.attempts, Stats.none_like(zero)
         return LoopState(
-            self.step_state, self.h_abs, self.controller_state, status, zero, self.number, stats
+            self.step_state, self.h_abs, self.controller_state, status, attempts, self.number, stats
         )
 
     def slots(self, count: int) -> "Checkpoint":

@@ -12,17 +12,17 @@ from jax import Array, lax
 from ..._plumbing import Traced, select, vary_like
 from ...errors import causes
 from ...errors.raising import guard
-from ...solvers.base import AbstractSolver
+from ...solvers.stepper import Stepper
 from ...system.system import BlockTriangularForm
 from ...terms.base import ODETerm
 from ..common.time import Time
 from ..common.tstops import GivenTStops
 from ..controllers import AbstractStepSizeController, PIDController
-from ..controllers.tolerance import rms_norm
+from ..controllers.tolerance import Tolerance, rms_norm
 from ..loop.state import LoopState
 from ..output.recorders import AtTimes, Recording
 from ..output.saveat import SubSaveAt
-from ..setup.arguments import SolveArguments
+from ..setup.arguments import Options, SolveArguments
 from ..setup.build import build_integrator
 from ..setup.integrator import Integrator, Outputs
 from .base import floating
@@ -45,7 +45,7 @@ _MESSAGES = [
 class Method(NamedTuple):
     """How the equation for the derivative is solved."""
 
-    solver: AbstractSolver
+    solver: Stepper
     controller: AbstractStepSizeController
     h_abs: Array | None  # of the first step
     max_steps: int | None
@@ -54,25 +54,25 @@ class Method(NamedTuple):
     @classmethod
     def like(cls, integrator: Integrator) -> "Method":
         """That of the solve itself. An adaptive one finds its own first step and norm."""
-        controller, dt0 = integrator.given_controller, integrator.setting.dt0
+        controller, dt0 = integrator.options.controller, integrator.dt0
         if isinstance(controller, PIDController):
             controller, dt0 = dataclasses.replace(controller, norm=rms_norm), None
         h_abs = None if dt0 is None else jnp.abs(dt0)
         return cls(
-            integrator.setting.solver,
+            integrator.problem.solver,
             controller,
             h_abs,
             integrator.problem.max_steps,
-            lax.stop_gradient(integrator.given_tstops),
+            lax.stop_gradient(integrator.options.given_tstops),
         )
 
     def tolerances(self, integrator: Integrator) -> tuple[Array, Array] | None:
         """`rtol` and `atol` for each component of the plan's flat state; None for fixed steps."""
         if not isinstance(self.controller, PIDController):
             return None
-        own = dataclasses.replace(self.controller, norm=rms_norm).tolerance(integrator.setting)
-        shape = integrator.setting.y0.shape
-        return jnp.broadcast_to(own.rtol, shape), jnp.broadcast_to(own.atol, shape)
+        layout, y0 = integrator.system.layout, integrator.y0
+        own = Tolerance(self.controller.rtol, self.controller.atol, rms_norm, layout, y0)
+        return jnp.broadcast_to(own.rtol, y0.shape), jnp.broadcast_to(own.atol, y0.shape)
 
     def with_tolerances(self, rtol: tuple, atol: tuple) -> "Method":
         """The same, for a state in several parts."""
@@ -107,21 +107,15 @@ class Method(NamedTuple):
             y0=state,
             args=None,
             subs=[*subs, SubSaveAt(t1=True)],
-            controller=self.controller,
-            given_tstops=self.given_tstops,
-            nonnegative=None,
-            dense=False,
+            options=Options(self.controller, self.given_tstops),
             max_steps=self.max_steps,
             time_eps=eps,
-            throw=False,
             block_form=block_form,
         )
         integrator = build_integrator(arguments)
         if hint_times is not None and integrator.problem.controller.is_adaptive:
             hinted = HintedController(integrator.problem.controller, hint_times)
-            integrator = dataclasses.replace(
-                integrator, problem=dataclasses.replace(integrator.problem, controller=hinted)
-            )
+            integrator = integrator.with_problem(controller=hinted)
         outputs, end = integrator.execute()
         *at_times, last = (states for _, states in outputs.saved)
         return at_times, jax.tree.map(lambda leaf: leaf[0], last), end.status
@@ -136,7 +130,7 @@ def block_form_of(
     integrator: Integrator, is_adjoint: tuple[bool, ...], state: Traced | None = None
 ) -> BlockTriangularForm | None:
     """How the solve for a derivative uses the structure of the plan's Jacobian, if it has one."""
-    system = lax.stop_gradient(integrator.setting.system)
+    system = lax.stop_gradient(integrator.system)
     return None if system.jacobian_form is None else BlockTriangularForm(system, state, is_adjoint)
 
 
@@ -151,13 +145,13 @@ def save_times(integrator: Integrator) -> list[AtTimes]:
 
 def start_of(integrator: Integrator) -> tuple[Array, Array]:
     """`y0` and `t0`. A later `t0` acts on the solution as a change of −f(t0, y0) in `y0` does."""
-    t0, y0 = integrator.setting.interval.start, integrator.setting.y0
+    t0, y0 = integrator.interval.start, integrator.y0
     return y0, (t0.value + t0.offset).astype(y0.dtype)
 
 
 def last_time(integrator: Integrator, end: LoopState) -> Time:
     """Where the solve stopped, with the derivative of `t1` if it got there."""
-    return select(end.status == causes.NONE, integrator.setting.interval.end, end.step_state.t)
+    return select(end.status == causes.NONE, integrator.interval.end, end.step_state.t)
 
 
 def times_reached(integrator: Integrator, end: LoopState, counts: list[Array]) -> list[Time]:
@@ -172,12 +166,12 @@ def outputs_from(
     integrator: Integrator, end: LoopState, counts: list, states: list[Array], last: Array
 ) -> Outputs:
     """The floating outputs of a solve that had these `states` at its save times."""
-    recordings, initial = [], integrator.initial()
+    recordings, initial = [], integrator.initial_state()
     slope = jnp.nan_to_num(lax.stop_gradient(initial.slope), posinf=0, neginf=0)
     for recorder, count, ys in zip(save_times(integrator), counts, states):
         # At `t0` the interpolant's slope would have to cancel the field's, which may be huge.
-        elapsed = recorder.times.since(integrator.setting.interval.start).astype(ys.dtype)[:, None]
-        ys = jnp.where(elapsed == 0, integrator.setting.y0[None] + elapsed * slope[None], ys)
+        elapsed = recorder.times.since(integrator.interval.start).astype(ys.dtype)[:, None]
+        ys = jnp.where(elapsed == 0, integrator.y0[None] + elapsed * slope[None], ys)
         entries = jax.vmap(recorder.fn)(recorder.times.value, ys)
         is_filled = jnp.arange(recorder.slots) < count
         entries = jax.vmap(select)(is_filled, entries, lax.stop_gradient(entries))
@@ -189,7 +183,7 @@ def outputs_from(
 
 
 def require_fixed_jumps(integrator: Integrator, parameters: list) -> None:
-    if any(p is times.value for p in parameters for times in integrator.given_tstops.jumps):
+    if any(p is times.value for p in parameters for times in integrator.options.given_tstops.jumps):
         raise ValueError(
             "This adjoint cannot differentiate in `jump_ts`. Use the default adjoint, or if the "
             "jumps do not move, pass them through `jax.lax.stop_gradient`."

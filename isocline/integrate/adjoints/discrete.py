@@ -1,5 +1,6 @@
-"""The default adjoint: exact derivatives of the accepted steps, with their sizes held fixed."""
+"""The default adjoint: derivatives of the accepted steps, with their sizes held fixed."""
 
+import functools
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -13,10 +14,9 @@ from ...errors import causes
 from ...errors.raising import guard
 from ...system.system import EntryForm
 from ..loop.loop import until_done
-from ..loop.state import LoopState, StepState
-from ..output.buffers import write
-from ..output.recorders import Recording, StepRecorder
-from ..setup.integrator import InitialState, Integrator, Outputs
+from ..loop.state import InitialState, LoopState, StepState
+from ..output.recorders import Recording
+from ..setup.integrator import Integrator, Outputs
 from .base import AbstractSweepingAdjoint, IntegratorOf, floating
 from .checkpoints import Checkpoint, Tape, share_out
 from .replay import advance_by, step_log_of
@@ -26,14 +26,13 @@ Tree = TypeVar("Tree")
 
 _UNSOLVED = (
     "The solve succeeded, but its derivative is NaN. With GMRES, that may not have converged for "
-    "it: give it a `preconditioner`, raise its `reinit`, or shorten the steps with `dtmax`. With "
+    "it: give it a `preconditioner`, raise its `restart`, or shorten the steps with `dtmax`. With "
     "`jac_sparsity`, the pattern may lack an entry. Or the field's own derivative is not finite."
 )
 
 
 class _Record(NamedTuple):
     tape: Tape
-    lengths: Array | None
     recordings: list[Recording]
 
 
@@ -51,25 +50,22 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     def _record(
         self, integrator: Integrator, step_log: Recording | None
     ) -> tuple[Outputs, LoopState, _Record]:
-        problem, initial = integrator.problem, integrator.initial()
+        problem, initial = integrator.problem, integrator.initial_state()
         loop_state, recordings = integrator.begin(initial)
-        first = Checkpoint.of(loop_state, loop_state.h_abs)
+        is_logged = step_log_of(problem, recordings) is not None
+        first = Checkpoint.of(loop_state, loop_state.h_abs, is_logged)
         tape = Tape(first.slots(share_out(self._budget, first, problem.max_steps)[0]), jnp.int32(1))
-        # What is saved step by step ties a replay to the very same steps.
-        is_tied = any(isinstance(recorder, StepRecorder) for recorder in problem.recorders)
-        lengths = jnp.zeros(problem.max_steps + 1, first.h_abs.dtype) if is_tied else None
 
-        def turn(before: LoopState, record: _Record) -> tuple[LoopState, _Record]:
-            tape, lengths, recordings = record
-            after, recordings, h_abs = advance_by(step_log, problem, before, recordings)
-            accepted = after.accepted > before.accepted
-            tape = tape.offer(Checkpoint.of(before, h_abs), accepted)
-            if lengths is not None:
-                lengths = write(lengths, before.accepted, h_abs, accepted)
-            return after, _Record(tape, lengths, recordings)
+        def turn(before: LoopState, record: _Record, running: Array) -> tuple[LoopState, _Record]:
+            tape, recordings = record
+            after, recordings, h_abs = advance_by(step_log, problem, before, recordings, running)
+            checkpoint = Checkpoint.of(before, h_abs, is_logged)
+            return after, _Record(
+                tape.offer(checkpoint, after.accepted > before.accepted), recordings
+            )
 
-        blank = _Record(tape, lengths, recordings)
-        end, record = until_done(problem, turn, loop_state, blank, integrator.meter)
+        blank = _Record(tape, recordings)
+        end, record = until_done(problem, turn, loop_state, blank, integrator.options.meter)
         return (
             integrator.finish(initial, end.step_state, end.accepted, record.recordings),
             end,
@@ -89,13 +85,9 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
         def outputs(parameters: Leaves) -> tuple[Outputs, Array]:
             integrator = integrator_of(parameters)
-            initial, problem = integrator.initial(), integrator.problem
-            last, recordings = until_done(
-                problem,
-                lambda *both: advance_by(step_log, problem, *both)[:2],
-                *integrator.begin(initial),
-                None,
-            )
+            initial, problem = integrator.initial_state(), integrator.problem
+            turn = functools.partial(advance_by, step_log, problem)
+            last, recordings = until_done(problem, turn, *integrator.begin(initial), None)
             saved = integrator.finish(initial, last.step_state, last.accepted, recordings)
             return floating(saved), last.accepted
 
@@ -115,7 +107,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         needed: Array,
     ) -> Leaves:
         def beginning(parameters: Leaves) -> tuple[InitialState, InitialState]:
-            initial = vary_like(integrator_of(parameters).initial(), end)
+            initial = vary_like(integrator_of(parameters).initial_state(), end)
             return floating(initial), initial
 
         def ending(
@@ -131,15 +123,13 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         )
         direct, initial_bar, state_bar, recordings_bar = through_ending(cotangents)
 
-        example = Checkpoint.of(end, end.h_abs)
-        _, replay_slots = share_out(
-            self._budget, example, integrator_of(parameters).problem.max_steps
-        )
+        problem = integrator_of(parameters).problem
+        _, replay_slots = share_out(self._budget, tape.tape.at(jnp.int32(0)), problem.max_steps)
         sweep = ReverseSweep(
             problem_of=lambda parameters: integrator_of(parameters).problem,
             parameters=parameters,
             tape=tape.tape,
-            lengths=tape.lengths,
+            step_log=step_log_of(problem, tape.recordings),
             replay_slots=replay_slots,
             entry_cotangents=[recording.entries for recording in recordings_bar],
         )
@@ -153,8 +143,8 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
 def _unless_unsolved(derivatives: Tree, given: Any, integrator: Integrator, end: LoopState) -> Tree:
     """A large system's derivative takes linear solves of its own, and is NaN if they fail."""
-    if not integrator.throw or isinstance(
-        integrator.setting.system.implicit.jacobian_form, EntryForm | None
+    if not integrator.options.throw or isinstance(
+        integrator.system.implicit.jacobian_form, EntryForm | None
     ):
         return derivatives
 
@@ -166,14 +156,17 @@ def _unless_unsolved(derivatives: Tree, given: Any, integrator: Integrator, end:
 
 
 class RecursiveCheckpointAdjoint(DiscreteAdjoint):
-    """The exact derivative of the steps that the solve took, in any mode and to any order.
+    """The derivative of the solve's steps, with their sizes held fixed, in any mode and order.
+
+    Where adaptive steps are taken again, rounding may move them, within the tolerances. With
+    `steps` or `dense` output they are repeated exactly.
 
     Reverse mode keeps a fixed number of checkpoints and replays the steps between them, so its time
     follows the steps taken and its memory does not depend on `max_steps`.
 
     Args:
-        checkpoints: How many to keep. By default it is between 8 and 1024, chosen from the size of
-            the state so that they take at most 128 MB.
+        checkpoints: How many to keep. By default up to 1024, or as many as fit in 128 MB, but at
+            least 8.
     """
 
     checkpoints: int | None = integer_field("checkpoints", None)

@@ -35,8 +35,8 @@ _MESSAGES = [
 class ImplicitAdjoint(AbstractAdjoint):
     """Differentiates the last state as a root of the field, with no pass over the steps.
 
-    Sums of components that the field conserves are found and held, so a singular Jacobian of that
-    kind is served. It saves at `t1` only, and its Jacobian is dense.
+    Sums of components that the field conserves are found and kept fixed, so a singular Jacobian
+    of that kind is served. It saves at `t1` only, and its Jacobian is dense.
 
     Args:
         linear_solver: Accepted for Diffrax programs. It has no effect.
@@ -47,7 +47,7 @@ class ImplicitAdjoint(AbstractAdjoint):
         pass
 
     def check(self, integrator: Integrator) -> None:
-        if integrator.dense or any(
+        if integrator.options.dense or any(
             s.t0 or s.every or s.requested is not None for s in integrator.savings
         ):
             raise ValueError(
@@ -59,7 +59,7 @@ class ImplicitAdjoint(AbstractAdjoint):
         arrays = jax.tree.map(
             lambda x: lax.stop_gradient(x) if isinstance(x, Array) else x, integrator
         )
-        initial = arrays.initial()
+        initial = arrays.initial_state()
         end, recordings = arrays.run(initial)
         last = end.step_state._replace(y=_at_rest(integrator, end))
         integrator = dataclasses.replace(arrays, savings=integrator.savings)
@@ -81,14 +81,11 @@ def _at_rest(integrator: Integrator, end: LoopState) -> Array:
         _, moved, fault = jax.jvp(state, (system, y0), change[:2], has_aux=True)
         return moved * guard(jnp.ones((), y.dtype), fault, _MESSAGES) if throw else moved
 
-    setting, throw = integrator.setting, integrator.throw
-    has_effects = (
-        integrator.problem.conditions is not None and integrator.problem.conditions.has_effects
-    )
-    t0, t1 = lax.stop_gradient(setting.interval.start.value), end.step_state.t.value
+    throw, has_effects = integrator.options.throw, integrator.problem.events.has_effects
+    t0, t1 = lax.stop_gradient(integrator.interval.start.value), end.step_state.t.value
     inputs = (
-        setting.system,
-        setting.y0,
+        integrator.system,
+        integrator.y0,
         jnp.stack([t0, t0 + _EARLY * (t1 - t0), t1]),
         end.status == causes.NONE,
     )

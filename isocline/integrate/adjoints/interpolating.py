@@ -28,12 +28,12 @@ class InterpolatingAdjoint(AbstractBackwardAdjoint):
             raise ValueError("`InterpolatingAdjoint` keeps every step, so give it a `max_steps`.")
 
     def _recorders(self, integrator: Integrator) -> list[Recorder]:
-        return [SegmentRecorder(integrator.problem.max_steps, 1)]
+        return [SegmentRecorder("dense", integrator.problem.max_steps, 1)]
 
     def _saved(
         self, integrator: Integrator, own: list[Recording], which: int, times: Time
     ) -> tuple[Array, Array]:
-        (count, segments), interval = own[0], integrator.setting.interval
+        (count, segments), interval = own[0], integrator.interval
 
         def at(time: Time) -> tuple[Array, Array]:
             segment = segment_at(segments, count, interval, time)
@@ -50,5 +50,5 @@ class InterpolatingAdjoint(AbstractBackwardAdjoint):
         self, integrator: Integrator, own: list[Recording], t: Array, retraced: Array
     ) -> Array:
         (count, segments), time = own[0], Time(t, jnp.zeros_like(t))
-        y = segment_at(segments, count, integrator.setting.interval, time).value(time)
-        return jnp.where(count > 0, y, integrator.setting.y0)
+        y = segment_at(segments, count, integrator.interval, time).value(time)
+        return jnp.where(count > 0, y, integrator.y0)

@@ -10,42 +10,47 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ..._plumbing import row
 from ...errors import causes
-from ..controllers.base import ControllerWrapper, StepDecision, StepError
+from ..controllers.base import ControllerWrapper, ErrorEstimate, StepDecision
 from ..loop.loop import advance
-from ..loop.state import LoopState, Problem, is_running
+from ..loop.problem import Problem
+from ..loop.state import LoopState, is_running
+from ..output.buffers import read
 from ..output.recorders import Recording
-from ..output.step_log import AttemptLog, Attempts
+from ..output.step_log import Attempts
 
 
 def step_log_of(problem: Problem, recordings: list[Recording]) -> Recording | None:
     """The log of attempts, if the outputs depend on which steps the controller chose."""
-    logs = [own for r, own in zip(problem.recorders, recordings) if isinstance(r, AttemptLog)]
-    return logs[0] if logs and problem.controller.is_adaptive else None
+    return problem.by_name(recordings).get("attempts") if problem.controller.is_adaptive else None
 
 
 def advance_by(
-    step_log: Recording | None, problem: Problem, loop_state: LoopState, recordings: list[Recording]
+    step_log: Recording | None,
+    problem: Problem,
+    loop_state: LoopState,
+    recordings: list[Recording],
+    running: Array,
 ) -> tuple[LoopState, list[Recording], Array]:
-    """`advance`, with the length and the verdict that the `step_log` holds."""
+    """`advance`, with the step size and the decision that any `step_log` holds."""
     if step_log is None:
-        return advance(problem, loop_state, recordings)
-    attempts: Attempts = step_log.entries
-    h_abs, accepts = (row(own, loop_state.attempts) for own in (attempts.sizes, attempts.accepted))
-    h_abs = jnp.where(loop_state.attempts < step_log.filled, h_abs, loop_state.h_abs)
-    problem = dataclasses.replace(problem, controller=_Told(problem.controller, accepts))
-    after, recordings, h_abs = advance(problem, loop_state._replace(h_abs=h_abs), recordings)
+        return advance(problem, loop_state, recordings, running)
+    logged: Attempts = read(step_log.entries, loop_state.attempts)
+    h_abs = jnp.where(loop_state.attempts < step_log.filled, logged.sizes, loop_state.h_abs)
+    controller = _ReplayController(problem.controller, logged.accepted)
+    problem, loop_state = (
+        dataclasses.replace(problem, controller=controller),
+        loop_state._replace(h_abs=h_abs),
+    )
+    after, recordings, h_abs = advance(problem, loop_state, recordings, running)
     is_over = is_running(after) & (after.attempts >= step_log.filled)
     status = jnp.where(is_over, causes.STEP_LIMIT, after.status)
     return after._replace(status=status), recordings, h_abs
 
 
-class _Told(ControllerWrapper):
-    is_adaptive = True
-
+class _ReplayController(ControllerWrapper):
     accepts: Array
 
-    def adapt_step_size(self, step_error: StepError, state: Any) -> StepDecision:
-        decision = self.controller.adapt_step_size(step_error, state)
-        return decision._replace(accept=self.accepts & step_error.usable, cause=causes.NONE)
+    def adapt_step_size(self, estimate: ErrorEstimate, state: Any) -> StepDecision:
+        decision = self.controller.adapt_step_size(estimate, state)
+        return decision._replace(accept=self.accepts & estimate.is_usable, cause=causes.NONE)

@@ -2,7 +2,7 @@
 
 A replay is compiled apart from the solve and may round differently, so it may not repeat the same
 steps. It is therefore aimed at a time rather than a count, under the solve's own error control.
-The event that ended a step is not searched for again: the position after it says which it was.
+The event that ended a step is not searched for again: the state after it says which it was.
 """
 
 import dataclasses
@@ -15,25 +15,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import batch_any, batch_mask, row, select, vary_like
+from ..._plumbing import masked_loop, select, vary_like, while_loop
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
+from ...system.dtypes import time_rounding
 from ..common.time import Time
-from ..controllers.base import ControllerWrapper, StepDecision, StepError
-from ..events.state import EventInfo
-from ..loop.discontinuities import replay_discontinuity, save_horizon
-from ..loop.loop import advance
-from ..loop.state import RUNNING, LoopState, Problem, StepState
+from ..loop.problem import Landing, Problem
+from ..loop.state import RUNNING, LoopState, StepState, is_running
 from ..loop.step import try_step
 from ..output.buffers import read, write
-from ..output.recorders import Recorder, Step
+from ..output.recorders import Recorder, Recording, Step
 from ..setup.arguments import NO_STEP_LIMIT
 from .base import floating
 from .checkpoints import Checkpoint, Tape, steps_to_next_checkpoint
+from .replay import advance_by
 
 # The step that should be a replay's last may fall this much short of its aim, and be stretched.
 _MOST_DRIFT = 0.05
-_ROUNDING_ULPS = 8
 
 
 class ReverseSweep(NamedTuple):
@@ -42,7 +40,7 @@ class ReverseSweep(NamedTuple):
     problem_of: Callable[[Leaves], Problem]
     parameters: Leaves
     tape: Tape
-    lengths: Array | None  # of every accepted step, if a replay must repeat them exactly
+    step_log: Recording | None  # if a replay must repeat the attempts exactly
     replay_slots: int
     entry_cotangents: list[PyTree]  # for each recorder
 
@@ -56,17 +54,11 @@ class _Arrival(NamedTuple):
     """What a step must lead to, beside a time."""
 
     grid: Any  # the past times that the next step built on
-    tstop: Array | None
-    info: EventInfo | None
-    earlier_events: Array | None  # how many came before that hit
+    landing: Landing
 
     @classmethod
-    def at(cls, problem: Problem, step_state: StepState) -> "_Arrival":
-        grid, event_state = problem.solver.grid(step_state.solver_state), step_state.event_state
-        if event_state is None:
-            return cls(grid, step_state.tstop, None, None)
-        earlier = event_state.events - event_state.info.fired.any().astype(jnp.int32)
-        return cls(grid, step_state.tstop, event_state.info, earlier)
+    def at(cls, problem: Problem, state: StepState) -> "_Arrival":
+        return cls(problem.solver.history.grid(state.solver_state), problem.events.landing(state))
 
 
 class _Cursor(NamedTuple):
@@ -84,24 +76,24 @@ class _Cursor(NamedTuple):
 def reverse(
     sweep: ReverseSweep, end: LoopState, counts: list[Array], cotangents: Cotangents, needed: Array
 ) -> Cotangents:
-    """Carries `cotangents` from the last position to the first. `counts` are the slots filled."""
+    """Carries `cotangents` from the last state to the first. `counts` are the slots filled."""
     problem = sweep.problem_of(sweep.parameters)
     cursor = _Cursor(
         t=end.step_state.t,
         number=end.accepted,
         arrival=_Arrival.at(problem, end.step_state),
         on_tape=jnp.where(needed, sweep.tape.before(end.accepted), -1),
-        stack=Checkpoint.of(end, end.h_abs).slots(sweep.replay_slots),
+        stack=Checkpoint.of(end, end.h_abs, sweep.step_log is not None).slots(sweep.replay_slots),
         depth=jnp.int32(0),
         lost=jnp.array(False),
     )
 
-    def can_step_back(cursor: _Cursor) -> Array:
+    def can_step_back(carry: tuple) -> Array:
+        cursor = carry[0]
         return (cursor.on_tape >= 0) & _leads_to(problem, _latest(sweep, cursor), cursor)
 
-    def step_back(carry: tuple) -> tuple:
+    def step_back(carry: tuple, active: Array) -> tuple:
         cursor, counts, cotangents = carry
-        active = batch_mask(can_step_back(cursor))
         checkpoint = _latest(sweep, cursor)
         gap = lax.stop_gradient(problem.interval.distance(checkpoint.step_state.t, cursor.t))
         counts, earlier = _through_step(
@@ -114,17 +106,17 @@ def reverse(
         )
 
     def steps_back(carry: tuple) -> tuple:
-        return lax.while_loop(lambda carry: batch_any(can_step_back(carry[0])), step_back, carry)
+        return masked_loop(can_step_back, step_back, carry, end)
 
     # The members of a batch replay together and step back together, so none waits long.
-    def one_round(carry: tuple) -> tuple:
+    def one_round(carry: tuple, _: Array) -> tuple:
         cursor, *rest = carry
-        stuck = (cursor.on_tape >= 0) & ~can_step_back(cursor)
+        stuck = (cursor.on_tape >= 0) & ~can_step_back(carry)
         return steps_back((_replay(sweep, problem, cursor, stuck), *rest))
 
-    carry = vary_like((cursor, counts, cotangents), end.step_state.y)
+    carry = cursor, counts, cotangents
     if sweep.replay_slots:
-        carry = lax.while_loop(lambda carry: batch_any(carry[0].on_tape >= 0), one_round, carry)
+        carry = masked_loop(lambda carry: carry[0].on_tape >= 0, one_round, carry, end)
     else:
         carry = steps_back(carry)
     cursor, _, cotangents = carry
@@ -142,21 +134,12 @@ def _latest(sweep: ReverseSweep, cursor: _Cursor) -> Checkpoint:
 def _leads_to(problem: Problem, checkpoint: Checkpoint, cursor: _Cursor) -> Array:
     """Whether the step from `checkpoint` is the one that ends at the cursor."""
     gap = problem.interval.distance(checkpoint.step_state.t, cursor.t)
-    eps = jnp.finfo(gap.dtype).eps
-    rounding = _ROUNDING_ULPS * eps * (checkpoint.h_abs + eps * jnp.abs(cursor.t.value))
+    # That of four compensated sums, whose own size counts only in second order.
+    rounding = 4 * time_rounding(checkpoint.h_abs + time_rounding(cursor.t.value) / 2)
     is_next = checkpoint.number >= cursor.number - 1
     drift = jnp.where(is_next, _MOST_DRIFT * checkpoint.h_abs + rounding, 0)
-    return (gap <= checkpoint.h_abs + drift) & _follows_same_events(checkpoint, cursor, gap)
-
-
-def _follows_same_events(checkpoint: Checkpoint, cursor: _Cursor, gap: Array) -> Array | bool:
-    """Whether no event lies between the two, but for the one at the cursor."""
-    step_state, (_, tstop, info, earlier_events) = checkpoint.step_state, cursor.arrival
-    if step_state.event_state is None or info is None:
-        return True
-    is_same = (step_state.event_state.events == earlier_events) & (gap >= 0)
-    return (
-        is_same if tstop is None else is_same & (~info.is_truncated | (step_state.tstop == tstop))
+    return (gap <= checkpoint.h_abs + drift) & cursor.arrival.landing.is_next_after(
+        checkpoint.step_state, gap
     )
 
 
@@ -183,12 +166,12 @@ def _through_step(
     active: Array,
 ) -> tuple[list[Array], Cotangents]:
     """The cotangents before one step, from those after it and those of what it saved."""
-    fixed, info, theta, h_abs = sweep.problem_of(sweep.parameters), arrival.info, None, gap
-    if info is not None:
-        h_abs = jnp.where(info.is_truncated, checkpoint.h_abs, gap)
-        theta = gap / h_abs
+    fixed = sweep.problem_of(sweep.parameters)
+    h_abs = jnp.where(arrival.landing.is_truncated, checkpoint.h_abs, gap)
     checkpoint, recorders = checkpoint._replace(h_abs=h_abs), fixed.recorders
-    horizon = save_horizon(fixed, checkpoint.step_state, checkpoint.number, jnp.array(False))
+    horizon = fixed.events.save_horizon(
+        fixed, checkpoint.step_state, checkpoint.number, jnp.array(False)
+    )
     # Saves at the very start belong to the first step.
     never = Time(-fixed.interval.direction * jnp.inf, jnp.zeros_like(gap))
     horizon = horizon._replace(t=select(checkpoint.number > 0, horizon.t, never))
@@ -198,13 +181,14 @@ def _through_step(
         return active & (count > 0) & ~recorder.reaches(jnp.maximum(count - 1, 0), horizon)
 
     def trial(parameters: Leaves, step_state: StepState) -> tuple[tuple[StepState, Step], Step]:
-        wishes = [is_from_this_step(r, n) for r, n in zip(recorders, counts) if r.interpolates]
+        needs = [is_from_this_step(r, n) for r, n in zip(recorders, counts) if r.interpolates]
         loop_state = checkpoint._replace(step_state=step_state).resumed()
         problem = sweep.problem_of(parameters)
-        taken = try_step(problem, loop_state, active, lambda _: wishes)
-        if problem.has_discontinuities:
-            taken = replay_discontinuity(problem, step_state, taken, info, theta)
-        solver_state = problem.solver.reinterpolated(taken.candidate.solver_state, arrival.grid)
+        taken = try_step(problem, loop_state, active, lambda _: needs)
+        taken = problem.events.replay(problem, step_state, taken, arrival.landing, gap / h_abs)
+        solver_state = problem.solver.history.reinterpolated(
+            taken.candidate.solver_state, arrival.grid
+        )
         candidate, step = vary_like(
             (taken.candidate._replace(solver_state=solver_state), taken.step), step_state
         )
@@ -239,7 +223,7 @@ def _through_entries(
 
     def through_one(carry: tuple[Array, Any]) -> tuple[Array, Any]:
         count, sums = carry
-        due, slot = batch_mask(is_due(count)), jnp.maximum(count - 1, 0)
+        slot = jnp.maximum(count - 1, 0)
 
         def entry(parameters: Leaves, step: Step) -> PyTree:
             recorder = sweep.problem_of(parameters).recorders[which]
@@ -249,18 +233,17 @@ def _through_entries(
         added = jax.tree.map(
             jnp.add, sums, through_entry(read(sweep.entry_cotangents[which], slot))
         )
-        return count - due.astype(count.dtype), select(due, added, sums)
+        return count - 1, added
 
-    return lax.while_loop(lambda carry: batch_any(is_due(carry[0])), through_one, (count, sums))
+    return while_loop(lambda carry: is_due(carry[0]), through_one, (count, sums), step)
 
 
 def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array) -> _Cursor:
     """Steps from the latest checkpoint to the cursor, stacking checkpoints on the way."""
-    # Stops and events tie the steps to the solve's own end. One that passes the cursor serves too.
-    end = problem.interval.end if problem.has_discontinuities else cursor.t
+    # Tstops and events tie the steps to the solve's own end. One that passes the cursor serves too.
+    end = cursor.t if problem.events.is_empty else problem.interval.end
     problem = dataclasses.replace(
         problem,
-        controller=problem.controller if sweep.lengths is None else _Accepting(problem.controller),
         interval=dataclasses.replace(problem.interval, end=end),
         recorders=[],
         max_steps=min(2 * problem.max_steps, NO_STEP_LIMIT),
@@ -271,21 +254,15 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
         free = jnp.maximum(planned_slots - depth, 0)
         return index + steps_to_next_checkpoint(cursor.number - 1 - index, free, planned_slots)
 
-    def turn(carry: tuple[LoopState, Array, _Cursor]) -> tuple[LoopState, Array, _Cursor]:
+    def turn(carry: tuple, running: Array) -> tuple[LoopState, Array, _Cursor]:
         before, keep_at, cursor = carry
-        if sweep.lengths is not None:
-            before = before._replace(h_abs=row(sweep.lengths, before.accepted))
-        after, _, h_abs = advance(problem, before, [])
-        checkpoint = Checkpoint.of(before, h_abs)
+        after, _, h_abs = advance_by(sweep.step_log, problem, before, [], running)
         accepted = after.accepted > before.accepted
-        event_state, earlier_events = after.step_state.event_state, cursor.arrival.earlier_events
-        if event_state is not None and earlier_events is not None:
-            # One event more must be the cursor's, found a little early.
-            gap = lax.stop_gradient(problem.interval.distance(before.step_state.t, cursor.t))
-            is_beyond = event_state.events > earlier_events
-            checkpoint = checkpoint._replace(
-                h_abs=jnp.where(is_beyond, jnp.maximum(h_abs, gap), h_abs)
-            )
+        # One event more must be the cursor's, found a little early.
+        gap = lax.stop_gradient(problem.interval.distance(before.step_state.t, cursor.t))
+        is_early = cursor.arrival.landing.is_passed_by(after.step_state)
+        h_abs = jnp.where(is_early, jnp.maximum(h_abs, gap), h_abs)
+        checkpoint = Checkpoint.of(before, h_abs, sweep.step_log is not None)
         arrived = accepted & _leads_to(problem, checkpoint, cursor)
         keep = arrived | (
             accepted & (checkpoint.number >= keep_at) & (cursor.depth < planned_slots)
@@ -302,14 +279,5 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
 
     latest = _latest(sweep, cursor)
     loop_state = latest.resumed()._replace(status=jnp.where(stuck, RUNNING, causes.NONE))
-    start = vary_like((loop_state, next_to_keep(latest.number, cursor.depth), cursor), cursor)
-    return lax.while_loop(lambda carry: batch_any(carry[0].status == RUNNING), turn, start)[2]
-
-
-class _Accepting(ControllerWrapper):
-    """A control for steps that are known to have passed."""
-
-    def adapt_step_size(self, step_error: StepError, state: Any) -> StepDecision:
-        return self.controller.adapt_step_size(step_error, state)._replace(
-            accept=step_error.usable, cause=causes.NONE
-        )
+    start = loop_state, next_to_keep(latest.number, cursor.depth), cursor
+    return masked_loop(lambda carry: is_running(carry[0]), turn, start, cursor)[2]

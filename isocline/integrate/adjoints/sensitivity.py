@@ -14,6 +14,8 @@ from ..._plumbing import vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...system.layout import Layout
+from ...system.mass import Mass
+from ..events.handler import ConditionHandler
 from ..loop.state import LoopState
 from ..setup.integrator import Integrator, Outputs
 from .base import AbstractSweepingAdjoint, IntegratorOf
@@ -35,12 +37,12 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
     """An adjoint whose forward mode solves the sensitivity equation."""
 
     def check(self, integrator: Integrator) -> None:
-        if integrator.problem.conditions is not None:
+        if isinstance(integrator.problem.events, ConditionHandler):
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot follow an `event`. Use the default "
                 "adjoint, or for a steady state `ImplicitAdjoint()`."
             )
-        if integrator.setting.solver.innermost.takes_pair_of_terms:
+        if not integrator.problem.solver.term_structure.takes_one_term:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot use `SemiImplicitEuler`. Use the "
                 "default adjoint, which is exact for fixed steps."
@@ -50,15 +52,12 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
                 f"`adjoint={type(self).__name__}()` takes its own steps, so it cannot "
                 "differentiate `steps` or `dense` output. Save at `ts`, or use the default adjoint."
             )
-        if (
-            integrator.setting.system.mass is not None
-            and integrator.setting.system.jacobian_form is not None
-        ):
+        if integrator.system.has_mass and integrator.system.jacobian_form is not None:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` takes a `mass_matrix` only with a dense "
                 "Jacobian. With `jac_sparsity` or GMRES, use the default adjoint."
             )
-        if integrator.setting.system.nonnegative is not None:
+        if integrator.system.domain.is_bounded:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot see a component come to rest at zero, "
                 "so it cannot be combined with `nonnegative`. Use the default adjoint."
@@ -78,32 +77,30 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
         sizes = [
             jnp.max(jnp.abs(d) / typical_size(p), initial=0) for p, d in zip(parameters, tangents)
         ]
-        size = lax.stop_gradient(
-            jnp.max(jnp.stack([s.astype(integrator.setting.y0.dtype) for s in sizes]))
-        )
+        size = lax.stop_gradient(jnp.max(jnp.stack([s.astype(integrator.y0.dtype) for s in sizes])))
         size = jnp.where(size > 0, size, 1)
         change = [d / size.astype(d.dtype) for d in tangents]
 
         def field(t: Array, y: Array, s: Array) -> tuple[Array, Array]:
             def slope(parameters: Leaves, y: Array) -> Array:
-                return integrator_of(parameters).setting.system.field(t, y)
+                return integrator_of(parameters).system.field(t, y)
 
             return jax.jvp(slope, (parameters, y), (change, s))
 
         (y0, _), (dy0, dt0) = jax.jvp(
             lambda p: start_of(integrator_of(p)), (parameters,), (change,)
         )
-        start = (y0, dy0 - dt0 * integrator.initial().slope)
+        start = (y0, dy0 - dt0 * integrator.initial_state().slope)
         method, mass = Method.like(integrator), None
-        if (given := integrator.setting.system.mass) is not None:  # P s' + dP y' = f_y s + f_p dp
+        if isinstance(given := integrator.system.mass, Mass):  # P s' + dP y' = f_y s + f_p dp
             own, moved = jax.jvp(
-                lambda p: integrator_of(p).setting.system.reduced_mass, (parameters,), (change,)
+                lambda p: integrator_of(p).system.mass.matrix, (parameters,), (change,)
             )
             moved = jnp.where(given.is_algebraic[:, None], 0, moved)  # the rank stays
             mass = jnp.block([[own, jnp.zeros_like(own)], [moved, own]])
         if (tolerances := method.tolerances(integrator)) is not None:
             method = method.with_tolerances(*((each, each) for each in tolerances))
-        interval, succeeded = integrator.setting.interval, end.status == causes.NONE
+        interval, succeeded = integrator.interval, end.status == causes.NONE
         counts = [
             jnp.sum(interval.distance(recorder.times, end.step_state.t) >= 0, dtype=jnp.int32)
             for recorder in save_times(integrator)
@@ -131,7 +128,9 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
         zero = vary_like(jnp.zeros_like(size), size)
         _, changes, status = jax.jvp(outputs, (parameters, zero), (tangents, size), has_aux=True)
         # A solve that failed itself keeps the derivatives of what it saved on the way.
-        return unless_failed(changes, jnp.where(succeeded, status, causes.NONE), integrator.throw)
+        return unless_failed(
+            changes, jnp.where(succeeded, status, causes.NONE), integrator.options.throw
+        )
 
 
 class ForwardSensitivity(AbstractContinuousAdjoint):

@@ -7,8 +7,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from ..._plumbing import row
+from ...system.system import System
 from ..common.time import Interval, Time
-from ..controllers.base import ControllerWrapper, Setting, StepDecision, StepError
+from ..controllers.base import ControllerWrapper, ErrorEstimate, StepDecision
 from ..output.recorders import Recorder, Recording, SaveHorizon, Step
 from .checkpoints import Tape
 
@@ -25,7 +26,7 @@ class StepHints(NamedTuple):
     hint_times: Tape  # where evenly many steps began
 
     def ahead_of(self, t: Time, interval: Interval) -> Array:
-        """How far back from `t` each mark lies, nearest first; inf for those that do not."""
+        """How far back from `t` each hint lies, nearest first; inf for those that do not."""
         hint_times = self.hint_times.checkpoints
         distances = interval.distance(hint_times.t, t)[:-1]
         is_ahead = (hint_times.number[:-1] >= 0) & (distances > 0)
@@ -64,24 +65,24 @@ class HintRecorder(Recorder):
 
 
 class HintedController(ControllerWrapper):
-    """Lets no step cross more than two marks.
+    """Lets no step cross more than two hint times.
 
     Coming out of a quiet tail, steps grow tenfold each time, and would leap over an early
     transient that no stage happens to land on.
     """
 
-    is_adaptive = True
-
     hint_times: Array  # as `StepHints.ahead_of` gives them
 
-    def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
-        h_abs, state, evaluations = self.controller.start(setting, slope)
+    def start(
+        self, system: System, interval: Interval, y: Array, slope: Array
+    ) -> tuple[Array, Any, int]:
+        h_abs, state, evaluations = self.controller.start(system, interval, y, slope)
         travelled = jnp.zeros_like(h_abs)
         return self._limited(h_abs, travelled), (state, travelled), evaluations
 
-    def adapt_step_size(self, step_error: StepError, state: Any) -> StepDecision:
-        decision = self.controller.adapt_step_size(step_error, state[0])
-        travelled = state[1] + jnp.where(decision.accept, step_error.h_abs, 0)
+    def adapt_step_size(self, estimate: ErrorEstimate, state: Any) -> StepDecision:
+        decision = self.controller.adapt_step_size(estimate, state[0])
+        travelled = state[1] + jnp.where(decision.accept, estimate.h_abs, 0)
         h_abs = self._limited(decision.h_abs, travelled)
         return decision._replace(h_abs=h_abs, state=(decision.state, travelled))
 

@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array, lax
 
 from ..._plumbing import row, select
+from ...system.dtypes import time_rounding
 
 # How far rounding may have put a time outside the interval: units in the last place of the end
 # itself, and a share of the span for times that were summed up from the start.
 _END_ULPS = 1
 _SPAN_ULPS = 16
 _LEAST_SPAN_SHARE = 1e-12
-# Two times count as one within this many roundings, unless that is a noticeable share of the span.
-_SAME_TIME_ULPS, _SAME_TIME_SHARE = 2, 1e-4
+# Two times count as one within their rounding, unless that is more than this share of the span.
+_SAME_TIME_SHARE = 1e-4
 _PROBE_SHARE = 1e-3
 
 
@@ -90,7 +91,7 @@ class Interval(eqx.Module):
 
     def slack(self, t: Array) -> Array:
         """How far a time may lie from `t` and still be the same one."""
-        blur = _SAME_TIME_ULPS * self.eps * jnp.abs(t)
+        blur = time_rounding(t, self.eps)
         return lax.stop_gradient(jnp.minimum(blur, _SAME_TIME_SHARE * self.length))
 
     @property

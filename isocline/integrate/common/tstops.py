@@ -10,13 +10,12 @@ from jax import Array, lax
 
 from ..._plumbing import row, select
 from ...errors import causes
+from ...system.dtypes import time_rounding
 from .input_checks import Fault, fault_where
 from .time import Interval, Time
 
 # Of times that coincide, the one of highest rank stands for all, and gives its derivative.
 _STEP, _JUMP, _START, _EVENT, _END = range(1, 6)
-# The field is evaluated this many roundings away from a jump.
-_CLEARANCE_ULPS = 2
 
 
 class GivenTStops(NamedTuple):
@@ -97,9 +96,8 @@ def _tstop_of_each(times: Time, interval: Interval) -> Array:
 
 def _jumps(times: Array, is_jump: Array, tstop: Array, interval: Interval) -> tuple[Array, Array]:
     along = interval.direction * times
-    clearance = jnp.maximum(
-        _CLEARANCE_ULPS * interval.eps * jnp.abs(times), float(np.finfo(np.float32).tiny)
-    )
+    # The field is evaluated at the nearest time that is not the same as the jump's.
+    clearance = jnp.maximum(time_rounding(times, interval.eps), float(np.finfo(np.float32).tiny))
     after = jax.ops.segment_max(jnp.where(is_jump, along + clearance, -jnp.inf), tstop, len(tstop))
     before = jax.ops.segment_min(jnp.where(is_jump, along - clearance, jnp.inf), tstop, len(tstop))
     limits = jnp.stack([jnp.roll(after, 1), before], axis=1)

@@ -1,7 +1,7 @@
 """What the loop asks of a step size controller."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ...solvers.base import AbstractSolver, NextOrder
-from ...system.mass import RoundoffFloor
+from ...nonlinear.newton import Roundoff
+from ...solvers.stepper import NextOrder, Stepper
 from ...system.system import System
 from ..common.input_checks import Fault
 from ..common.time import Interval
@@ -19,27 +19,16 @@ from ..common.time import Interval
 _UNCONTROLLED_SHARE = 1e-3
 
 
-class Setting(NamedTuple):
-    """The solve that a controller is to serve."""
-
-    system: System
-    solver: AbstractSolver
-    error_order: int | None  # None without an error estimate
-    interval: Interval
-    y0: Array
-    dt0: Array | None
-
-
-class StepError(NamedTuple):
+class ErrorEstimate(NamedTuple):
     """An attempted step, as a controller sees it."""
 
     h_abs: Array
     y0: Array
     y1: Array
     error: Array | None
-    usable: Array  # false if anything in it was non-finite
+    is_usable: Array  # false if anything in it was non-finite
     next_order: NextOrder | None
-    floor: RoundoffFloor | None
+    roundoff: Roundoff
 
 
 class StepDecision(NamedTuple):
@@ -50,24 +39,28 @@ class StepDecision(NamedTuple):
 
 
 class BoundController(eqx.Module):
-    """A controller fitted to one solve. It deals in lengths of steps, which are positive."""
+    """A controller bound to one solve. It deals in step sizes, which are positive."""
 
-    is_adaptive: ClassVar[bool] = False
-
-    @abc.abstractmethod
-    def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
-        """The first step's length, the state, and the field evaluations that they took."""
+    @property
+    def is_adaptive(self) -> bool:
+        return False
 
     @abc.abstractmethod
-    def adapt_step_size(self, step_error: StepError, state: Any) -> StepDecision:
+    def start(
+        self, system: System, interval: Interval, y: Array, slope: Array
+    ) -> tuple[Array, Any, int]:
+        """The first step's size, the state, and the field evaluations that they took."""
+
+    @abc.abstractmethod
+    def adapt_step_size(self, estimate: ErrorEstimate, state: Any) -> StepDecision:
         """Accepts or rejects a step, and sizes the next."""
 
     def restart_step_size(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
-        """The step for a method that has lost its past. Only adaptive controls are asked."""
+        """The step for a method that has lost its past. Only adaptive ones are asked."""
         raise NotImplementedError
 
     def bounded(self, h_abs: Array) -> Array:
-        """The nearest length that it allows."""
+        """The nearest step size that it allows."""
         return h_abs
 
     def scale(self, y0: Array, y1: Array) -> Array:
@@ -78,7 +71,7 @@ class BoundController(eqx.Module):
         """For each component, whether rounding puts its tolerance out of reach."""
         return jnp.zeros(y.shape, bool)
 
-    def faults(self, setting: Setting) -> list[Fault]:
+    def faults(self, interval: Interval) -> list[Fault]:
         """Checks of the controller's own numbers."""
         return []
 
@@ -88,8 +81,14 @@ class ControllerWrapper(BoundController):
 
     controller: BoundController
 
-    def start(self, setting: Setting, slope: Array) -> tuple[Array, Any, int]:
-        return self.controller.start(setting, slope)
+    @property
+    def is_adaptive(self) -> bool:
+        return self.controller.is_adaptive
+
+    def start(
+        self, system: System, interval: Interval, y: Array, slope: Array
+    ) -> tuple[Array, Any, int]:
+        return self.controller.start(system, interval, y, slope)
 
     def restart_step_size(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
         return self.controller.restart_step_size(system, rest, y, slope)
@@ -101,7 +100,7 @@ class ControllerWrapper(BoundController):
 class ControllerState(eqx.Module):
     """The step that a controller would take next, and the errors that it remembers."""
 
-    _length: Array
+    _length: Array  # the step size, under the name that pickles hold
     _history: Any
 
 
@@ -117,7 +116,9 @@ class AbstractStepSizeController(eqx.Module):
         return []
 
     @abc.abstractmethod
-    def bind(self, setting: Setting) -> BoundController:
+    def bind(
+        self, system: System, solver: Stepper, interval: Interval, y0: Array, dt0: Array | None
+    ) -> BoundController:
         """Raises if it cannot serve this solve. It is called on the `as_arrays` copy."""
 
 

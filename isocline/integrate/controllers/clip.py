@@ -5,15 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from ..._plumbing import as_time_array, require_instance
-from ..common.time import Time
+from ...solvers.stepper import Stepper
+from ...system.system import System
+from ..common.time import Interval, Time
 from ..common.tstops import GivenTStops
 from .base import (
     AbstractAdaptiveStepSizeController,
     AbstractStepSizeController,
     BoundController,
-    Setting,
 )
 from .pid import PIDController
 
@@ -60,8 +62,10 @@ class ClipStepSizeController(AbstractAdaptiveStepSizeController):
     def norm(self) -> Callable | None:
         return getattr(self.controller, "norm", None)
 
-    def bind(self, setting: Setting) -> BoundController:
-        return self.controller.bind(setting)
+    def bind(
+        self, system: System, solver: Stepper, interval: Interval, y0: Array, dt0: Array | None
+    ) -> BoundController:
+        return self.controller.bind(system, solver, interval, y0, dt0)
 
 
 def unclipped(

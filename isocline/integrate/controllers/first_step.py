@@ -37,7 +37,7 @@ def estimate_first_step(
 
     h = interval.direction * probe.astype(interval.direction.dtype)
     later = system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
-    (turn,) = in_tolerances(system.differential_rows(later) - system.mass_matvec(slope))
+    (turn,) = in_tolerances(system.mass.differential_rows(later) - system.mass.matvec(slope))
     # The rate that the first two derivatives suggest, times the probe. A step of length h then
     # errs by about size (h rate)^order.
     rate = jnp.maximum(probe * (speed / size), jnp.sqrt(probe * (turn / size)))

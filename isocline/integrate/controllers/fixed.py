@@ -9,31 +9,37 @@ from jax import Array
 
 from ..._plumbing import as_time_array
 from ...errors import causes
+from ...solvers.stepper import Stepper
+from ...system.system import System
 from ..common.input_checks import Fault, fault_where
-from ..common.time import Time
-from .base import AbstractStepSizeController, BoundController, Setting, StepDecision, StepError
+from ..common.time import Interval, Time
+from .base import AbstractStepSizeController, BoundController, ErrorEstimate, StepDecision
 
 
 class ConstantStepSize(AbstractStepSizeController):
     """Steps of `dt0`, with a shorter last one. The error is not controlled."""
 
-    def bind(self, setting: Setting) -> BoundController:
-        if setting.dt0 is None:
+    def bind(
+        self, system: System, solver: Stepper, interval: Interval, y0: Array, dt0: Array | None
+    ) -> BoundController:
+        if dt0 is None:
             raise ValueError(
                 "`dt0` is None, but fixed steps need a size. Give `dt0`, or pass "
                 "`stepsize_controller=PIDController(rtol=..., atol=...)` to have steps chosen."
             )
-        return _BoundConstant(jnp.abs(setting.dt0))
+        return _BoundConstant(jnp.abs(dt0))
 
 
 class _BoundConstant(BoundController):
     h_abs: Array
 
-    def start(self, setting: Setting, slope: Array) -> tuple[Array, None, int]:
+    def start(
+        self, system: System, interval: Interval, y: Array, slope: Array
+    ) -> tuple[Array, None, int]:
         return self.h_abs, None, 0
 
-    def adapt_step_size(self, step_error: StepError, state: None) -> StepDecision:
-        return StepDecision(step_error.usable, self.h_abs, None, causes.NONE)
+    def adapt_step_size(self, estimate: ErrorEstimate, state: None) -> StepDecision:
+        return StepDecision(estimate.is_usable, self.h_abs, None, causes.NONE)
 
 
 class StepTo(AbstractStepSizeController):
@@ -52,19 +58,21 @@ class StepTo(AbstractStepSizeController):
     def given_times(self) -> list:
         return [self.ts]
 
-    def bind(self, setting: Setting) -> BoundController:
-        if setting.dt0 is not None:
+    def bind(
+        self, system: System, solver: Stepper, interval: Interval, y0: Array, dt0: Array | None
+    ) -> BoundController:
+        if dt0 is not None:
             raise ValueError("`StepTo` fixes every step, the first too. Pass `dt0=None`.")
-        return _BoundGrid(jnp.full_like(setting.interval.direction, jnp.inf), self.ts)
+        return _BoundGrid(jnp.full_like(interval.direction, jnp.inf), self.ts)
 
 
 class _BoundGrid(_BoundConstant):
-    """Proposes unlimited steps, which the stops then cut."""
+    """Proposes unlimited steps, which the tstops then shorten."""
 
     ts: Time
 
-    def faults(self, setting: Setting) -> list[Fault]:
-        interval, ts = setting.interval, self.ts
+    def faults(self, interval: Interval) -> list[Fault]:
+        ts = self.ts
         starts = jnp.abs(ts.at(0).since(interval.start)) <= interval.start_slack
         ends = jnp.abs(ts.at(-1).since(interval.end)) <= interval.end_slack
         advances = interval.distance(ts.at(slice(-1)), ts.at(slice(1, None))) > 0

@@ -17,15 +17,15 @@ from jaxtyping import PyTree
 
 from ..._plumbing import as_flag, as_time_array, require_arguments, select
 from ...errors import causes
+from ...solvers.stepper import Stepper
 from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval
 from .base import (
     AbstractAdaptiveStepSizeController,
     BoundController,
-    Setting,
+    ErrorEstimate,
     StepDecision,
-    StepError,
 )
 from .fast_math import at_least, at_most, fast_exp, fast_log
 from .first_step import estimate_first_step
@@ -94,38 +94,38 @@ class PIDController(AbstractAdaptiveStepSizeController):
             if isinstance(value, int | float | np.generic | np.ndarray) and not holds(value):
                 raise ValueError(f"`{name}` must be {wanted}, but is {value}.")
 
-    def tolerance(self, setting: Setting) -> Tolerance:
-        return Tolerance(self.rtol, self.atol, self.norm, setting.system.layout, setting.y0)
-
-    def bind(self, setting: Setting) -> BoundController:
-        if setting.error_order is None:
+    def bind(
+        self, system: System, solver: Stepper, interval: Interval, y0: Array, dt0: Array | None
+    ) -> BoundController:
+        if not solver.has_error_estimate:
             raise ValueError(
-                f"`solver={type(setting.solver).__name__}()` has no error estimate, which a "
+                f"`solver={type(solver).__name__}()` has no error estimate, which a "
                 "`PIDController` needs. Use `Heun()` or `Tsit5()`, wrap it in `HalfSolver`, or "
                 "take fixed steps."
             )
 
         def real(value: ArrayLike) -> Array:
-            return jnp.asarray(value).astype(setting.y0.dtype)
+            return jnp.asarray(value).astype(y0.dtype)
 
-        def h_abs(value: ArrayLike | None) -> Array | None:
-            dtype = setting.interval.direction.dtype
+        def step_size(value: ArrayLike | None) -> Array | None:
+            dtype = interval.direction.dtype
             return None if value is None else jnp.asarray(value).astype(dtype)
 
-        order = real(setting.error_order if self.error_order is None else self.error_order)
+        order = real(solver.error_order(None) if self.error_order is None else self.error_order)
         p, i, d = real(self.pcoeff), real(self.icoeff), real(self.dcoeff)
         return _BoundPID(
-            tolerance=self.tolerance(setting),
+            tolerance=Tolerance(self.rtol, self.atol, self.norm, system.layout, y0),
             order=order,
             gains=(p + i + d, -(p + 2 * d), None if _is_zero(self.dcoeff) else d),
             log_safety=jnp.log(real(self.safety)),
             factormin=real(self.factormin),
             factormax=real(self.factormax),
-            dtmin=h_abs(self.dtmin),
-            dtmax=h_abs(self.dtmax),
+            dt0=dt0,
+            dtmin=step_size(self.dtmin),
+            dtmax=step_size(self.dtmax),
             force_dtmin=self.force_dtmin,
             follows_solver=self.error_order is None,
-            finest=setting.solver.innermost.finest_tolerance,
+            finest=solver.traits.finest_tolerance,
         )
 
 
@@ -156,28 +156,33 @@ class _History(NamedTuple):
 
 
 class _BoundPID(BoundController):
-    is_adaptive = True
-
     tolerance: Tolerance
     order: Array
     gains: tuple[Array, Array, Array | None]
     log_safety: Array
     factormin: Array
     factormax: Array
+    dt0: Array | None
     dtmin: Array | None
     dtmax: Array | None
     force_dtmin: bool = eqx.field(static=True)
     follows_solver: bool = eqx.field(static=True)  # in its changes of order
     finest: float = eqx.field(static=True)
 
-    def start(self, setting: Setting, slope: Array) -> tuple[Array, _History, int]:
-        if setting.dt0 is None:
-            h_abs = self.restart_step_size(setting.system, setting.interval, setting.y0, slope)
+    @property
+    def is_adaptive(self) -> bool:
+        return True
+
+    def start(
+        self, system: System, interval: Interval, y: Array, slope: Array
+    ) -> tuple[Array, _History, int]:
+        if self.dt0 is None:
+            h_abs = self.restart_step_size(system, interval, y, slope)
         else:
-            h_abs = self.bounded(jnp.abs(setting.dt0))
+            h_abs = self.bounded(jnp.abs(self.dt0))
         zero = jnp.zeros_like(self.order)
         history = _History(zero, None if self.gains[2] is None else zero, jnp.zeros_like(h_abs))
-        return h_abs, history, int(setting.dt0 is None)
+        return h_abs, history, int(self.dt0 is None)
 
     def restart_step_size(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
         h_abs = estimate_first_step(system, rest, y, slope, self.tolerance, self.order)
@@ -186,46 +191,46 @@ class _BoundPID(BoundController):
     def scale(self, y0: Array, y1: Array) -> Array:
         return self.tolerance.scale(y0, y1)
 
-    def adapt_step_size(self, step_error: StepError, state: _History) -> StepDecision:
-        assert step_error.error is not None
+    def adapt_step_size(self, estimate: ErrorEstimate, state: _History) -> StepDecision:
+        assert estimate.error is not None
         squared_ratio = self.tolerance.squared_ratio(
-            step_error.error, step_error.y0, step_error.y1, step_error.floor
+            estimate.error, estimate.y0, estimate.y1, estimate.roundoff
         )
-        accept = step_error.usable & (squared_ratio < 1)
+        accept = estimate.is_usable & (squared_ratio < 1)
         cause = causes.NONE
         if self.dtmin is not None:
-            at_floor = step_error.h_abs <= self.dtmin
+            at_floor = estimate.h_abs <= self.dtmin
             if self.force_dtmin:
-                accept |= at_floor & step_error.usable
+                accept |= at_floor & estimate.is_usable
             cause = jnp.where(at_floor & ~accept, causes.DT_MIN, causes.NONE)
-        cause = jnp.where(jnp.any(self.too_tight(step_error.y0)), causes.TOO_TIGHT, cause)
+        cause = jnp.where(jnp.any(self.too_tight(estimate.y0)), causes.TOO_TIGHT, cause)
 
         order = self.order
-        if step_error.next_order is not None:
+        if estimate.next_order is not None:
             expected = self.tolerance.squared_ratio(
-                step_error.next_order.error, step_error.y0, step_error.y1, step_error.floor
+                estimate.next_order.error, estimate.y0, estimate.y1, estimate.roundoff
             )
             squared_ratio = jnp.where(accept, expected, at_least(expected, squared_ratio))
-            order = step_error.next_order.order if self.follows_solver else order
+            order = estimate.next_order.order if self.follows_solver else order
         room = self.log_safety - fast_log(squared_ratio) * (0.5 / order)
         memory, earlier_room = self.gains[1] * state.room, None
         if self.gains[2] is not None and state.earlier_room is not None:
             memory, earlier_room = memory + self.gains[2] * state.earlier_room, state.room
         growth = jnp.where(accept, self.gains[0], 1) * room + jnp.where(accept, memory, 0)
         # Gustafsson (1994): if the acceptable step is falling, expect it to fall again.
-        last_growth = fast_log((step_error.h_abs / state.h_abs).astype(room.dtype))
+        last_growth = fast_log((estimate.h_abs / state.h_abs).astype(room.dtype))
         growth = at_most(growth, 2 * room + jnp.where(accept, last_growth - state.room, jnp.inf))
 
         most = jnp.where(accept, self.factormax, _LEAST_RETREAT)
-        most = jnp.where(step_error.usable, most, self.factormin)
+        most = jnp.where(estimate.is_usable, most, self.factormin)
         shortest, longest = (
-            self.bounded(step_error.h_abs, factor) for factor in (self.factormin, most)
+            self.bounded(estimate.h_abs, factor) for factor in (self.factormin, most)
         )
-        h_abs = step_error.h_abs * fast_exp(growth).astype(step_error.h_abs.dtype)
+        h_abs = estimate.h_abs * fast_exp(growth).astype(estimate.h_abs.dtype)
         h_abs = at_most(at_least(h_abs, shortest), longest)
 
         most_room = self.log_safety - math.log(_LEAST_REMEMBERED_RATIO) / order
-        history = _History(at_most(room, most_room), earlier_room, step_error.h_abs)
+        history = _History(at_most(room, most_room), earlier_room, estimate.h_abs)
         return StepDecision(accept, h_abs, select(accept, history, state), cause)
 
     def too_tight(self, y: Array) -> Array:
@@ -239,9 +244,9 @@ class _BoundPID(BoundController):
             h_abs = jnp.minimum(h_abs, self.dtmax)
         return h_abs if self.dtmin is None else jnp.maximum(h_abs, self.dtmin)
 
-    def faults(self, setting: Setting) -> list[Fault]:
+    def faults(self, interval: Interval) -> list[Fault]:
         tolerance = self.tolerance.fault()
-        faults = [tolerance._replace(entry=setting.system.layout.entry(tolerance.entry))]
+        faults = [tolerance._replace(entry=self.tolerance.layout.entry(tolerance.entry))]
         if self.dtmax is not None:
             faults.append(fault_where(causes.STEP_BOUNDS, ~(self.dtmax > 0), self.dtmax))
         if self.dtmin is not None:

@@ -10,9 +10,9 @@ from jaxtyping import PyTree
 
 from ..._plumbing import Traced
 from ...errors import causes
+from ...nonlinear.newton import Roundoff
 from ...system.dtypes import spread_over_state
 from ...system.layout import Layout
-from ...system.mass import RoundoffFloor
 from ..common.input_checks import Fault, fault_where
 from .fast_math import at_least
 
@@ -58,12 +58,10 @@ class Tolerance(eqx.Module):
         size = at_least(self.layout.magnitude(y0), self.layout.magnitude(y1))
         return jnp.maximum(self.atol, jnp.finfo(y0.dtype).tiny) + self.rtol * size
 
-    def squared_ratio(
-        self, error: Array, y0: Array, y1: Array, floor: RoundoffFloor | None
-    ) -> Array:
+    def squared_ratio(self, error: Array, y0: Array, y1: Array, roundoff: Roundoff) -> Array:
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
         scale = self.scale(y0, y1)
-        scaled = error / (scale if floor is None else floor.added_to(scale))
+        scaled = error / roundoff.added_to(scale)
         return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
 
     def is_below(self, finest: float, y: Array) -> Array:

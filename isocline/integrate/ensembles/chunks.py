@@ -6,10 +6,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import PyTree
 
-from ..._plumbing import equations, vary_like
+from ..._plumbing import equations, scan
 from ..._plumbing.schedules import chunked, joined
 from ..output.progress import AbstractProgressMeter
 
@@ -45,7 +45,7 @@ def chunk_by_chunk(
         results, done = solve(chunk), carry[1] + 1
         return (report(carry[0], done.astype(jnp.float32) / count), done), results
 
-    (shown, _), results = lax.scan(turn, vary_like((shown, jnp.int32(0)), batch), chunks)
+    (shown, _), results = scan(turn, (shown, jnp.int32(0)), chunks, batch)
     return shown, joined(results, size)
 
 

@@ -21,12 +21,10 @@ from ..._plumbing import (
     require_arguments,
     row,
     stop_gradient_unless,
-    straight_through,
     vary_like,
 )
 from ...system.autodiff import all_derivatives
 from ...system.layout import Layout
-from ...system.nonnegative import at_least_zero
 from ...system.system import System
 from .event import Entry, EventSpec, KnownTimes
 
@@ -204,8 +202,7 @@ def trace_conditions(
 
 
 def _arguments(system: System, t: Array, y: Array, args: Any) -> tuple:
-    if system.nonnegative is not None:  # an interpolant can dip between its ends
-        y = straight_through(y, at_least_zero(y, system.nonnegative))
+    y = system.domain.clip_value(y)  # an interpolant can dip between its ends
     return system.layout.time(t), system.layout.unflatten(y), args
 
 
@@ -242,7 +239,7 @@ def _flat_effect(entry: Entry, system: System, args: Any, shape: tuple[int, ...]
         require_arguments(functools.partial(affect, **keywords), name, "t", "y", "args")
         state = affect(*_arguments(system, t, y, args), **keywords)
         flat = system.layout.flatten(_as_state(state, system.layout, name))
-        return vary_like(at_least_zero(flat, system.nonnegative), y)
+        return vary_like(system.domain.clip(flat), y)
 
     return effect
 

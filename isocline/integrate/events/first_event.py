@@ -7,18 +7,18 @@ from jax import Array
 
 from ..._plumbing import select
 from ...errors import causes
+from ...system.dtypes import time_rounding
 from ..loop.acceptance import shortest_step
-from ..loop.state import Problem, StepState
+from ..loop.problem import Problem
+from ..loop.state import StepState
 from ..output.recorders import Step
-from .conditions import Fired, any_of
+from .conditions import Conditions, Fired, any_of
 from .root_finding import Crossing, search
 from .state import EventInfo, RootState, margins_at
 
 # A step is taken again, shorter, if an event comes within the first of these shares of it and the
 # interpolant's terms there exceed their sum by the second factor: rounding would spoil the state.
 _EARLY, _CANCELLATION = 1 / 32, 64
-# A condition that fires twice within this many roundings of the elapsed time has piled up.
-_CROWDED_ULPS = 4
 
 
 class LocatedEvent(NamedTuple):
@@ -28,19 +28,19 @@ class LocatedEvent(NamedTuple):
     max_window: Array
     touched: Array
     stands: Array  # false if the step must be rejected
-    retry: Array  # the length to attempt then
+    retry: Array  # the step size to attempt then
     cause: Array
 
 
 def locate_first_event(
-    problem: Problem, current: StepState, step: Step, hits_tstop: Array, wanted: Array
+    problem: Problem,
+    conditions: Conditions,
+    current: StepState,
+    step: Step,
+    hits_tstop: Array,
+    wanted: Array,
 ) -> LocatedEvent:
-    conditions, event_state, (start, h, interpolant) = (
-        problem.conditions,
-        current.event_state,
-        step.segment,
-    )
-    assert conditions is not None and event_state is not None
+    event_state, (start, h, interpolant) = current.event_state, step.segment
     is_pending, nothing, no = event_state.pending.any(), conditions.nothing(), jnp.array(False)
     found = Crossing(
         jnp.ones_like(h), event_state.roots, event_state.max_window, nothing.real, nothing.real, no
@@ -51,7 +51,7 @@ def locate_first_event(
         found = search(conditions, step, event_state, margins, wanted & ~is_pending)
 
     is_located = any_of(found.fired)
-    # A stop stays a step of its own, however short, since its time does not move with the event's.
+    # A tstop stays a step of its own, however short: its time does not move with the event's.
     latest = jnp.where(hits_tstop & is_located, 1 - 2 * jnp.finfo(h.dtype).eps, 1)
     theta = jnp.where(is_pending, 0, jnp.minimum(found.theta, latest))
     t = select(is_located, start.plus(theta * h), step.end)
@@ -77,7 +77,7 @@ def locate_first_event(
     retries = is_located & cancels & (advanced > shortest_step(problem, current))
 
     elapsed = problem.interval.distance(problem.interval.start, t)
-    is_crowded = advanced <= _CROWDED_ULPS * jnp.finfo(h.dtype).eps * elapsed
+    is_crowded = advanced <= 2 * time_rounding(elapsed)  # a condition that fires twice has piled up
     repeats = any_of(found.fired & event_state.info.fired.real) & is_crowded & ~retries
     is_nan = jnp.any(jnp.isnan(found.roots.values))
     cause = jnp.where(found.has_fallen | repeats, causes.EVENTS_PILE_UP, causes.NONE)

@@ -57,7 +57,7 @@ def listed(conditions: Conditions, layout: Layout, recording: Recording, start: 
     """The user's view of the log. `start` holds any event that came before the first step."""
     assert start.event is not None
     first, at_start = (
-        EventLog(conditions.capacity).entry(recording.filled, start),
+        EventLog("events", conditions.capacity).entry(recording.filled, start),
         start.event.fired.any(),
     )
 

@@ -7,6 +7,7 @@ The width carries over from step to step, so that samples cannot alias a conditi
 faster than the solution.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import batch_any, batch_mask, cond_any, row, select, vary_like
+from ..._plumbing import row, select, while_loop
+from ...nonlinear.bracketing import Bracket, illinois
 from ..output.recorders import Step
 from .bernstein import LEAST_DEGREE, BernsteinBounds, nodes
 from .conditions import Conditions, any_of
@@ -24,7 +26,6 @@ from .state import CLEAR, EventState, Margins, RootState, is_wanted
 _NARROW, _PATIENCE, _NARROW_AFTERWARDS = 2.0**-20, 192, 2.0**-7
 _MOST_GROWTH = 4  # of a window, over a whole step in which nothing happened
 _MOST_OPERATIONS_WRITTEN_OUT = 200  # in the copies of the conditions for one step
-_MOST_REFINEMENTS = 200
 
 Values = Callable[[Array], Array]
 
@@ -67,7 +68,7 @@ def _sampled(values: Values, first: Array, thetas: Array) -> Array:
 def rule_out_roots(
     conditions: Conditions, step: Step, event_state: EventState
 ) -> tuple[EventState, Array]:
-    """The watch at the end of a step, and whether that is all there is to know."""
+    """The `EventState` at the end of a step, and whether that is all there is to know."""
     roots, h_abs = event_state.roots, jnp.abs(step.segment.h)
     thetas, values = nodes(_degree(step)).astype(h_abs.dtype), values_along(conditions, step)
     if len(thetas) * conditions.operations <= _MOST_OPERATIONS_WRITTEN_OUT:
@@ -83,13 +84,6 @@ def rule_out_roots(
     return later, ~any_of(~is_quiet) & (h_abs <= event_state.max_window)
 
 
-class _Bracket(NamedTuple):
-    low: Array
-    high: Array
-    at_low: Array
-    at_high: Array
-
-
 class _Window(NamedTuple):
     start: Array
     width: Array
@@ -97,7 +91,7 @@ class _Window(NamedTuple):
     turns: Array
     is_going: Array
     has_fallen: Array
-    bracket: _Bracket
+    bracket: Bracket
 
 
 def search(
@@ -117,7 +111,7 @@ def search(
 
         crosses = jnp.any(_fires(conditions, roots, samples[:-1], samples[1:]), axis=1)
         is_found, first = jnp.any(crosses), jnp.argmax(crosses).astype(jnp.int32)
-        bracket = _Bracket(*(row(x, i) for x in (thetas, samples) for i in (first, first + 1)))
+        bracket = Bracket(*(row(x, i) for x in (thetas, samples) for i in (first, first + 1)))
         later, has_fallen = roots.moved_to(samples[-1], margins)
         passed = _Window(
             end,
@@ -126,19 +120,21 @@ def search(
             window.turns + 1,
             ~is_found & ~has_fallen & (end < 1),
             ~is_found & has_fallen,
-            select(is_found, bracket, _Bracket(end, end, samples[-1], samples[-1])),
+            select(is_found, bracket, Bracket(end, end, samples[-1], samples[-1])),
         )
         halved = window._replace(width=(end - start) / 2, turns=window.turns + 1)
-        return select(batch_mask(window.is_going), select(is_believed, passed, halved), window)
+        return select(is_believed, passed, halved)
 
     zero, one, no = jnp.zeros((), dtype), jnp.ones((), dtype), jnp.array(False)
-    empty = _Bracket(one, one, roots.values, roots.values)
+    empty = Bracket(one, one, roots.values, roots.values)
     width = jnp.maximum(event_state.max_window / h_abs, _NARROW)
-    start = vary_like(_Window(zero, width, roots, jnp.int32(0), wanted, no, empty), step)
-    end = lax.while_loop(lambda window: batch_any(window.is_going), advance, start)
+    start = _Window(zero, width, roots, jnp.int32(0), wanted, no, empty)
+    end = while_loop(lambda window: window.is_going, advance, start, step)
 
     roots = end.roots
-    _, theta, before, after = _closed_in(conditions, values, roots, end.bracket)
+    _, theta, before, after = illinois(
+        values, functools.partial(_fires, conditions, roots), end.bracket
+    )
     touched = _crosses(roots, before, after)
     roots, has_fallen = roots.moved_to(after, margins)
     roots = roots._replace(side=jnp.where(touched, -jnp.sign(before), roots.side))
@@ -169,63 +165,3 @@ def _fires(conditions: Conditions, roots: RootState, before: Array, after: Array
     """NaN counts too, so that it is reported only if nothing fires before it."""
     is_due = _crosses(roots, before, after) & is_wanted(conditions, jnp.sign(before))
     return is_due | jnp.isnan(after)
-
-
-class _Closing(NamedTuple):
-    bracket: _Bracket
-    weights: Array  # of its two ends
-    last_moved: Array  # the end that did: 0 or 1
-    widths: Array  # of the last three brackets
-    zeros: Array  # how many probes gave exactly zero
-    turns: Array
-    is_going: Array
-
-
-def _closed_in(
-    conditions: Conditions, values: Values, roots: RootState, bracket: _Bracket
-) -> _Bracket:
-    """The Illinois method (Dowell & Jarratt (1971), BIT 11, 168-174), with bisection if it lags."""
-    eps = float(jnp.finfo(bracket.high.dtype).eps)
-
-    def is_open(bracket: _Bracket) -> Array:
-        return bracket.high - bracket.low > 2 * eps * bracket.high
-
-    def narrow(closing: _Closing) -> _Closing:
-        low, high, at_low, at_high = closing.bracket
-        near, far = closing.weights[0] * jnp.abs(at_low), closing.weights[1] * jnp.abs(at_high)
-        fires = _fires(conditions, roots, at_low, at_high)
-        share = jnp.min(jnp.where(fires, near / (near + far), 1))
-        # An exact zero is the root, unless the condition is zero a little earlier as well.
-        is_zero = jnp.all(~fires | (at_high == 0))
-        checks_zero = is_zero & (closing.zeros == 0)
-        lags = (is_zero | (high - low > closing.widths[0] / 2) | jnp.isnan(share)) & ~checks_zero
-        margin = jnp.minimum(jnp.where(checks_zero, eps**0.6, eps) * high, (high - low) / 2)
-        theta = jnp.clip(
-            low + jnp.where(lags, 0.5, share) * (high - low), low + margin, high - margin
-        )
-
-        # Older XLA copies a value across a barrier, but not across a branch. Copies that round to
-        # both sides of zero would stop the search with its bracket still open.
-        probe = cond_any(closing.is_going, lambda: values(theta), at_high, theta)
-        is_past = jnp.any(_fires(conditions, roots, at_low, probe))
-        bracket = select(
-            is_past, _Bracket(low, theta, at_low, probe), _Bracket(theta, high, probe, at_high)
-        )
-        moved = is_past.astype(jnp.int32)
-        kept = jnp.where(moved == closing.last_moved, closing.weights / 2, 1)
-        turns = closing.turns + 1
-        narrowed = _Closing(
-            bracket,
-            jnp.where(jnp.arange(2, dtype=jnp.int32) == moved, 1, kept),
-            moved,
-            jnp.append(closing.widths[1:], high - low),
-            closing.zeros + is_zero.astype(jnp.int32),
-            turns,
-            is_open(bracket) & ~(checks_zero & ~is_past) & (turns < _MOST_REFINEMENTS),
-        )
-        return select(batch_mask(closing.is_going), narrowed, closing)
-
-    ones, zero = jnp.ones(3, bracket.high.dtype), jnp.int32(0)
-    start = _Closing(bracket, ones[:2], jnp.int32(-1), 2 * ones, zero, zero, is_open(bracket))
-    start = vary_like(start, bracket)
-    return lax.while_loop(lambda closing: batch_any(closing.is_going), narrow, start).bracket

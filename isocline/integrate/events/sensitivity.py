@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import Traced, implicit_in, stop_gradient_unless, straight_through
-from ...system.nonnegative import at_least_zero
 from ...system.system import System
 from ..common.time import Time
 from ..output.recorders import Segment
@@ -38,11 +37,9 @@ def event_time_and_state(
     """The point at `theta`, which moves with the zero of the real entry `root_index`, if any."""
     y = segment.interpolant.value(theta.astype(segment.interpolant.y0.dtype))
     if conditions.has_real:
-        field = lax.stop_gradient(system.field) if system.mass is None else None
+        field = None if system.has_mass else lax.stop_gradient(system.field)
         theta, y = implicit_in(_tangent, _Root(conditions, segment, root_index, field), (theta, y))
-    if system.nonnegative is not None:
-        y = straight_through(y, at_least_zero(y, system.nonnegative))
-    return segment.start.plus(theta * segment.h), y
+    return segment.start.plus(theta * segment.h), system.domain.clip_value(y)
 
 
 def _tangent(root: _Root, found: tuple[Array, Array], change: _Root) -> tuple[Array, Array]:

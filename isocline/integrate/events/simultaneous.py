@@ -21,7 +21,7 @@ def with_simultaneous_events(
 ) -> Array:
     """The state `after` the effects, with that part of its derivative."""
     fired, count = info.fired, info.fired.real.size
-    if count < 2 or count * before.size > _MOST_NUMBERS or system.mass is not None:
+    if count < 2 or count * before.size > _MOST_NUMBERS or system.has_mass:
         return after
     field, frozen, time, y, end = lax.stop_gradient((system.field, conditions, t, before, after))
     # Entries that an effect set off have no times of their own.

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from ..._plumbing import pseudo_random_like, select
+from ...system.dtypes import time_rounding
 from ..common.time import Interval
 from .conditions import Conditions, Fired, rates
 
@@ -18,7 +19,7 @@ from .conditions import Conditions, Fired, rates
 # by one and pushed on by the field. The last two must not pass through.
 CLEAR, LEAVING, UNDECIDED, REBOUNDING, STOPPED = np.arange(5, dtype=np.int32)
 
-_NOISE_ULPS, _TIME_ULPS = 4, 2
+_NOISE_ULPS = 4
 _BLUR_TOLERANCES = 4
 # Of the rate before an effect: that of one which is stopped, and of one pushed on a moment later.
 _STOPPED_SHARE, _PUSHED_SHARE = 1e-6, 1e-12
@@ -83,7 +84,7 @@ def margins_at(
     conditions: Conditions, t: Array, y: Array, scale: Array, tick: Array | None = None
 ) -> Margins:
     """`scale` is the error allowed in each component, and `tick` the rounding of the time."""
-    tick = _TIME_ULPS * jnp.finfo(t.dtype).eps * jnp.abs(t) if tick is None else tick
+    tick = time_rounding(t) if tick is None else tick
     rounding = _NOISE_ULPS * jnp.finfo(y.dtype).eps * jnp.abs(y)
     # With one choice of signs, the changes of two components could cancel.
     sizes = rounding, _BLUR_TOLERANCES * scale

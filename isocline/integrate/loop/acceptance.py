@@ -4,62 +4,41 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ...errors import causes
-from ...system.mass import RoundoffFloor
-from ..controllers.base import StepDecision, StepError
-from .state import RUNNING, LoopState, Problem, StepState, TrialStep
+from ..controllers.base import ErrorEstimate, StepDecision
+from .problem import Problem
+from .state import RUNNING, LoopState, StepState, TrialStep
 
 # A step has vanished when it is this many roundings of the compensated time, or this share of it.
 # To cross a jump in the field under a small `atol`, it may have to be below the spacing of floats.
 _VANISHING_ROUNDINGS = 16
 _VANISHING_SHARE = 2.0**-56
-# The field sees the time blurred by this many roundings, and by enough to span a step.
-_BLUR_ULPS, _LEAST_BLUR = 2, 2.0**-42
 
 
-def adapt_step_size(
+def error_test(
     problem: Problem, loop_state: LoopState, trial: TrialStep
-) -> tuple[StepError, StepDecision]:
-    step_error = _step_error(problem, trial, loop_state.h_abs)
-    decision = problem.controller.adapt_step_size(step_error, loop_state.controller_state)
+) -> tuple[ErrorEstimate, StepDecision]:
+    """Whether the controller accepts the attempt, and the size of the next one."""
+    estimate = _estimate(problem, trial, loop_state.h_abs)
+    decision = problem.controller.adapt_step_size(estimate, loop_state.controller_state)
     if not problem.controller.is_adaptive:
-        return step_error, decision
+        return estimate, decision
     h_abs = problem.solver.next_step_size(
-        trial.result, decision.accept, step_error.h_abs, decision.h_abs
+        trial.result, decision.accept, estimate.h_abs, decision.h_abs
     )
-    return step_error, decision._replace(h_abs=h_abs)
+    return estimate, decision._replace(h_abs=h_abs)
 
 
-def _step_error(problem: Problem, trial: TrialStep, proposed: Array) -> StepError:
-    (_, h, interpolant), result = trial.step.segment, trial.result
-    # One sum is non-finite if any of these is. Every stage enters the first bend.
-    parts = [
-        *interpolant.dense_coeffs[:1],
-        result.error if problem.controller.is_adaptive else None,
-    ]
-    finite = jnp.isfinite(sum((part for part in parts if part is not None), interpolant.y1))
-    usable = jnp.all(finite) & (result.failure == causes.NONE)
-    # Without its stretch, or a rejected step could be stretched back to the same length for ever.
+def _estimate(problem: Problem, trial: TrialStep, proposed: Array) -> ErrorEstimate:
+    (start, h, interpolant), result = trial.step.segment, trial.result
+    # One sum is non-finite if any of these is. Every stage enters the first dense coefficient.
+    parts = [*interpolant.dense_coeffs[:1], *[result.error] * problem.controller.is_adaptive]
+    is_usable = jnp.all(jnp.isfinite(sum(parts, interpolant.y1))) & (result.failure == causes.NONE)
+    # Without its stretch, or a rejected step could be stretched back to the same size for ever.
     h_abs = jnp.where(jnp.abs(h) < proposed, jnp.abs(h), proposed)
-    floor = _floor(problem, trial)
+    roundoff = result.roundoff.with_time_rounding(start.value, h, result.increment, result.error)
+    y0, y1, *_ = interpolant
     return lax.stop_gradient(
-        StepError(
-            h_abs, interpolant.y0, interpolant.y1, result.error, usable, result.next_order, floor
-        )
-    )
-
-
-def _floor(problem: Problem, trial: TrialStep) -> RoundoffFloor | None:
-    """Algebraic variables follow the time at once, so they take on its rounding too.
-
-    That also lets a step as short as that rounding carry them over a jump.
-    """
-    mass, result, (start, h, _) = problem.system.mass, trial.result, trial.step.segment
-    if mass is None or result.floor is None or result.error is None:
-        return None
-    blur = max(_BLUR_ULPS * float(jnp.finfo(h.dtype).eps), _LEAST_BLUR) * jnp.abs(start.value / h)
-    moved = jnp.maximum(jnp.abs(result.increment), jnp.abs(result.error))
-    return result.floor._replace(
-        of_time=jnp.where(mass.is_algebraic_variable, blur.astype(moved.dtype) * moved, 0)
+        ErrorEstimate(h_abs, y0, y1, result.error, is_usable, result.next_order, roundoff)
     )
 
 
@@ -67,20 +46,20 @@ def status_after(
     problem: Problem,
     loop_state: LoopState,
     trial: TrialStep,
-    step_error: StepError,
+    estimate: ErrorEstimate,
     decision: StepDecision,
 ) -> Array:
     """Whether the solve goes on after this attempt, and if not, why."""
     result = trial.result
     if problem.controller.is_adaptive:
         shortest = shortest_step(problem, loop_state.step_state)
-        has_vanished = (decision.h_abs < shortest) & (decision.h_abs < step_error.h_abs)
+        has_vanished = (decision.h_abs < shortest) & (decision.h_abs < estimate.h_abs)
         cause = jnp.where(has_vanished, causes.STEP_VANISHED, decision.cause)
     else:
-        cause = jnp.where(step_error.usable, decision.cause, causes.NONFINITE_STEP)
+        cause = jnp.where(estimate.is_usable, decision.cause, causes.NONFINITE_STEP)
     # If no shorter step can be tried, what spoilt the last attempt is the cause.
     failure = jnp.where(result.failure == causes.NONE, causes.NONFINITE_STEP, result.failure)
-    is_spoilt = (cause != causes.NONE) & (cause != causes.TOO_TIGHT) & ~step_error.usable
+    is_spoilt = (cause != causes.NONE) & (cause != causes.TOO_TIGHT) & ~estimate.is_usable
     cause = jnp.where(is_spoilt | (failure == causes.WRONG_PATTERN), failure, cause)
 
     status = jnp.where(loop_state.attempts + 1 >= problem.max_steps, causes.STEP_LIMIT, RUNNING)

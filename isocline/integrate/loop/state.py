@@ -1,37 +1,15 @@
-"""What the loop works on: the fixed problem, and the progress that it makes."""
+"""What changes as the loop turns."""
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 from jax import Array
+from jax.typing import ArrayLike
 
-from ...solvers.base import AbstractSolver, Stats, StepResult
-from ...system.system import System
-from ..common.time import Interval, Time
-from ..common.tstops import TStops
-from ..controllers.base import BoundController
-from ..events.conditions import Conditions
-from ..events.state import EventState
-from ..output.recorders import Recorder, Step
+from ...solvers.stepper import Stats, StepResult
+from ..common.time import Time
+from ..output.recorders import EventOutcome, Step
 
 RUNNING = -1  # a status; any other is a cause
-
-
-class Problem(eqx.Module):
-    """All that stays fixed during a solve."""
-
-    system: System
-    solver: AbstractSolver
-    controller: BoundController
-    interval: Interval
-    recorders: list[Recorder]
-    tstops: TStops | None
-    conditions: Conditions | None
-    max_steps: int = eqx.field(static=True)
-
-    @property
-    def has_discontinuities(self) -> bool:
-        return self.tstops is not None or self.conditions is not None
 
 
 class StepState(NamedTuple):
@@ -42,7 +20,16 @@ class StepState(NamedTuple):
     compensation: Array  # what rounding has so far kept out of `y`
     solver_state: Any
     tstop: Array | None = None  # the index of the next one
-    event_state: EventState | None = None
+    event_state: Any = None  # the `EventHandler`'s own
+
+
+class InitialState(NamedTuple):
+    """Where the first step starts from, after any event at the start."""
+
+    step_state: StepState
+    slope: Array
+    status: Array
+    event: EventOutcome | None = None
 
 
 class LoopState(NamedTuple):
@@ -61,9 +48,12 @@ class TrialStep(NamedTuple):
     step: Step
     candidate: StepState
     result: StepResult
-    stats: Stats
-    hits_tstop: Array  # on a stop, or on the end
+    hits_tstop: Array  # or the end
     is_last: Array
+
+    def with_evaluations(self, more: ArrayLike) -> "TrialStep":
+        stats = self.result.stats.with_evaluations(more)
+        return self._replace(result=self.result._replace(stats=stats))
 
 
 def is_running(loop_state: LoopState) -> Array:

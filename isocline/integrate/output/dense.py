@@ -7,13 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import PyTree
 
-from ..._plumbing import require_real, row, vary_like
+from ..._plumbing import repeat, require_real, row
 from ...paths import AbstractGlobalInterpolation
+from ...system.domain import Domain
 from ...system.layout import Layout
-from ...system.nonnegative import at_least_zero
 from ...system.system import System
 from ..common.time import Interval, Time
 from .recorders import Segment
@@ -29,6 +29,7 @@ class _Jumps(NamedTuple):
 class DenseInterpolation(AbstractGlobalInterpolation):
     """The interpolants of all accepted steps. Outside the times they cover it gives NaN."""
 
+    # Pickles hold these names.
     _pieces: Segment
     _count: Array
     _covered: Interval
@@ -99,7 +100,7 @@ def dense_interpolation(
     if last is not None:
         is_apart = jnp.any(segments.interpolant.y0[1:] != segments.interpolant.y1[:-1], axis=1)
         jumps = _Jumps(jnp.pad(is_apart, (1, 0)), last)
-    return DenseInterpolation(segments, count, covered, system.nonnegative, jumps, system.layout)
+    return DenseInterpolation(segments, count, covered, system.domain.mask, jumps, system.layout)
 
 
 @eqx.filter_jit
@@ -123,7 +124,7 @@ def _look_up(
                     is_at_end & jnp.any(jumps.last != segment.interpolant.y1), jumps.last, y
                 )
             )
-        y = at_least_zero(y, dense._nonnegative) if read is Segment.value else y
+        y = Domain(dense._nonnegative).clip(y) if read is Segment.value else y
         return dense._layout.unflatten(jnp.where(covered.contains(time), y, jnp.nan))
 
     for _ in range(times.value.ndim):
@@ -155,6 +156,6 @@ def segment_at(
         has_begun = lead > slack if left else lead >= -slack
         return jnp.where(has_begun, middle, low), jnp.where(has_begun, high, middle)
 
-    bounds = vary_like((jnp.zeros_like(count), count), (segments, time))
-    index, _ = lax.fori_loop(0, len(starts.value).bit_length(), halve, bounds)
+    bounds = jnp.zeros_like(count), count
+    index, _ = repeat(0, len(starts.value).bit_length(), halve, bounds, (segments, time))
     return jax.tree.map(lambda buffer: buffer[index], segments)

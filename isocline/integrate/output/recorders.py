@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import PyTree
 
-from ..._plumbing import Traced, batch_any, batch_mask, select, straight_through
+from ..._plumbing import Traced, masked_loop, select, straight_through
 from ...solvers.interpolant import Interpolant
 from ..common.time import Interval, Time
 from .buffers import unused, write
@@ -76,6 +76,8 @@ class Recording(NamedTuple):
 class Recorder(eqx.Module):
     """Fills its slots in order, each in the step that reaches it."""
 
+    name: str = eqx.field(static=True)  # by which its recording is found
+
     @property
     @abc.abstractmethod
     def slots(self) -> int: ...
@@ -103,13 +105,12 @@ class Recorder(eqx.Module):
         def is_due(recording: Recording) -> Array:
             return accepted & self.is_due(recording.filled, horizon)
 
-        def fill_one(recording: Recording) -> Recording:
+        def fill_one(recording: Recording, due: Array) -> Recording:
             count, entries = recording
-            due = batch_mask(is_due(recording))
             entry = self.entry(count, select(due, step, _standing_still(step)))
             return Recording(count + due.astype(count.dtype), write(entries, count, entry, due))
 
-        return lax.while_loop(lambda recording: batch_any(is_due(recording)), fill_one, recording)
+        return masked_loop(is_due, fill_one, recording, step)
 
 
 def _standing_still(step: Step) -> Step:

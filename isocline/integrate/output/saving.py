@@ -1,7 +1,6 @@
 """From a `SubSaveAt` to recorders, and from their buffers to `sol.ts` and `sol.ys`."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +11,6 @@ from jaxtyping import PyTree
 
 from ..._plumbing import Traced, cond_any, select
 from ...errors import causes
-from ...system.nonnegative import at_least_zero
 from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval, Time
@@ -24,6 +22,7 @@ from .saveat import SubSaveAt, save_y
 class Saving(eqx.Module):
     """One `SubSaveAt`, fitted to a solve."""
 
+    name: str = eqx.field(static=True)
     fn: Traced
     requested: Time | None
     interval: Interval
@@ -35,6 +34,7 @@ class Saving(eqx.Module):
 
     def __init__(
         self,
+        name: str,
         sub: SubSaveAt,
         interval: Interval,
         system: System,
@@ -42,10 +42,10 @@ class Saving(eqx.Module):
         args: Any,
         max_steps: int,
     ):
-        layout = system.layout
+        self.name, layout = name, system.layout
 
         def fn(t: Array, y: Array) -> PyTree:
-            y = at_least_zero(y, system.nonnegative)  # an interpolant can dip between its ends
+            y = system.domain.clip(y)  # an interpolant can dip between its ends
             saved = sub.fn(layout.time(t), layout.unflatten(y), args)
             if not all(map(eqx.is_array_like, jax.tree.leaves(saved))):
                 raise TypeError("`fn` of `SaveAt` must return arrays, or a pytree of them.")
@@ -69,24 +69,25 @@ class Saving(eqx.Module):
     def recorders(self) -> list[Recorder]:
         recorders: list[Recorder] = []
         if self.requested is not None:
-            recorders.append(AtTimes(self.interval.clamp(self.requested), self.fn, self.interval))
+            times = self.interval.clamp(self.requested)
+            recorders.append(AtTimes(f"{self.name}.ts", times, self.fn, self.interval))
         if self.every:
-            recorders.append(AtSteps(self.max_steps, self.every, self.fn))
+            recorders.append(AtSteps(f"{self.name}.steps", self.max_steps, self.every, self.fn))
         return recorders
 
     def assemble(
-        self, recordings: Iterator[Recording], tangent: Segment, t: Array, y: Array, accepted: Array
+        self, recorded: dict[str, Recording], tangent: Segment, t: Array, y: Array, accepted: Array
     ) -> tuple[Array, PyTree]:
         """The times and values, for a solve that got to `(t, y)` in `accepted` steps.
 
-        It takes one of `recordings` for each of its recorders. `tangent` is the line at the start.
+        `tangent` is the line at the start.
         """
         first = (tangent.start.value, self.fn(tangent.start.value, tangent.interpolant.y0))
         rows, count = unused(first, 0), jnp.int32(0)
         if self.requested is not None:
-            rows, count = self._at_times(self.requested, next(recordings), tangent)
+            rows, count = self._at_times(self.requested, recorded[f"{self.name}.ts"], tangent)
         if self.every:
-            filled, entries = next(recordings)
+            filled, entries = recorded[f"{self.name}.steps"]
             rows, count = _join(rows, _without_spare(entries)), count + filled
             if self.requested is not None:
                 keys = jnp.where(jnp.isinf(rows[0]), jnp.inf, self.interval.direction * rows[0])
@@ -126,10 +127,8 @@ class Saving(eqx.Module):
 
 def beside_start(tangent: Segment, time: Time) -> Array:
     """The initial state, for a `time` equal to the start, with its derivative in that time."""
-    increment = tangent.interpolant.increment
-    return tangent.interpolant.y0 + tangent.theta(time) * jnp.where(
-        jnp.isfinite(increment), increment, 0
-    )
+    y0, _, increment, _ = tangent.interpolant
+    return y0 + tangent.theta(time) * jnp.where(jnp.isfinite(increment), increment, 0)
 
 
 def _without_spare(entries: PyTree) -> PyTree:

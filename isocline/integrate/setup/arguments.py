@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from ..._plumbing import require_instance, require_real
 from ...linalg.sparse.structure import Constant
 from ...solvers.base import AbstractSolver
-from ...solvers.setup import as_term
+from ...solvers.stepper import Stepper
 from ...solvers.warm_start import SolverState, require_resumable
 from ...system.dtypes import as_state, chosen_dtypes, time_dtype
 from ...system.nonnegative import as_mask
@@ -49,6 +49,18 @@ class WarmStart(NamedTuple):
         return cls(solver_state, controller_state, False if made_jump is None else made_jump)
 
 
+class Options(eqx.Module):
+    """The arguments that an `Integrator` keeps as they are."""
+
+    controller: AbstractStepSizeController
+    given_tstops: GivenTStops
+    warm_start: WarmStart = WarmStart()
+    meter: AbstractProgressMeter | None = None
+    dense: bool = eqx.field(default=False, static=True)
+    throw: bool = eqx.field(default=False, static=True)
+    hands_over: tuple[str, ...] = eqx.field(default=(), static=True)  # fields of `WarmStart`
+
+
 class SolveArguments(eqx.Module):
     """A solve that is well formed, though its values may still be bad.
 
@@ -57,28 +69,21 @@ class SolveArguments(eqx.Module):
     """
 
     term: Any
-    solver: AbstractSolver
+    solver: Stepper
     t0: Time
     t1: Time
     dt0: Any
     y0: PyTree
     args: Any
     subs: PyTree
-    controller: AbstractStepSizeController
-    given_tstops: GivenTStops
-    nonnegative: PyTree | None
-    dense: bool = eqx.field(static=True)
+    options: Options
     max_steps: int | None = eqx.field(static=True)
     time_eps: float = eqx.field(static=True)
-    throw: bool = eqx.field(static=True)
-    block_form: BlockTriangularForm | None = (
-        None  # if it is the solve for a derivative of a large system
-    )
+    nonnegative: PyTree | None = None
+    # If it is the solve for a derivative of a large system.
+    block_form: BlockTriangularForm | None = None
     event_spec: EventSpec | None = None
-    meter: AbstractProgressMeter | None = None
-    warm_start: WarmStart = WarmStart()
     lockstep: int | str = eqx.field(default="all", static=True)
-    hands_over: tuple[str, ...] = eqx.field(default=(), static=True)  # fields of `WarmStart`
     may_be_compiled: bool = eqx.field(default=False, static=True)
     mass_pattern: Constant | None = eqx.field(default=None, static=True)  # if it is not traced
 
@@ -103,7 +108,7 @@ def check_arguments(
     lockstep: Any,
 ) -> SolveArguments:
     require_instance(solver, "solver", AbstractSolver, "Tsit5()")
-    as_term(term, solver)
+    solver.term_structure.checked(term)
     require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
     example = "PIDController(rtol=..., atol=...)"
     require_instance(controller, "stepsize_controller", AbstractStepSizeController, example)
@@ -127,6 +132,15 @@ def check_arguments(
     def split_save_times(sub: SubSaveAt) -> SubSaveAt:
         return sub if sub.ts is None else eqx.tree_at(lambda s: s.ts, sub, Time.of(sub.ts, dtype))
 
+    options = Options(
+        controller=controller.as_arrays(dtype),
+        given_tstops=split_times(step_ts, jump_ts, dtype),
+        warm_start=warm_start,
+        meter=None if isinstance(meter, NoProgressMeter) else meter,
+        dense=saveat.dense,
+        throw=throw,
+        hands_over=tuple(name for name in WarmStart._fields if getattr(saveat, name)),
+    )
     return SolveArguments(
         term=term,
         solver=solver,
@@ -136,18 +150,12 @@ def check_arguments(
         y0=y0,
         args=args,
         subs=jax.tree.map(split_save_times, saveat.subs, is_leaf=is_sub),
-        controller=controller.as_arrays(dtype),
-        given_tstops=split_times(step_ts, jump_ts, dtype),
+        options=options,
         nonnegative=as_mask(nonnegative),
-        dense=saveat.dense,
         max_steps=max_steps,
-        throw=throw,
         time_eps=max(float(jnp.finfo(kind).eps) for kind in [dtype, *chosen_dtypes(given)]),
         event_spec=event_spec and event_spec.as_arrays(dtype),
-        meter=None if isinstance(meter, NoProgressMeter) else meter,
-        warm_start=warm_start,
         lockstep=as_lockstep(lockstep),
-        hands_over=tuple(name for name in WarmStart._fields if getattr(saveat, name)),
         mass_pattern=known_pattern(getattr(term, "mass_matrix", None)),
     )
 

@@ -1,8 +1,7 @@
-"""From a request to the system that the steppers see, and the state that it starts from."""
+"""From the arguments to the system that the steppers see, and the state that it starts from."""
 
 import contextlib
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,8 @@ from jax import Array
 from ..._plumbing.kernels import by_route
 from ...errors import causes
 from ...native import Unsupported
-from ...solvers.base import AbstractSolver
-from ...solvers.newton_settings import with_newton
-from ...solvers.setup import as_term, assemble
+from ...solvers.setup import assemble, with_newton
+from ...solvers.stepper import Stepper
 from ...system.compiled import for_compiled_route
 from ...system.consistent_init import consistent
 from ...system.dtypes import spread_over_state
@@ -25,18 +23,16 @@ from ..controllers import AbstractAdaptiveStepSizeController
 from .arguments import SolveArguments
 
 
-class Posed(NamedTuple):
-    system: System
-    solver: AbstractSolver
-    given: Array  # the flat `y0`
-    y0: Array  # the same, on any constraints
-    faults: list[Fault]  # of the initial state, by entry
+def build_system(
+    arguments: SolveArguments, interval: Interval, t0: Array
+) -> tuple[System, Stepper, Array, Array, list[Fault]]:
+    """The system, its stepper, the flat `y0` as given and on any constraints, and its faults.
 
-
-def pose(arguments: SolveArguments, interval: Interval, t0: Array) -> Posed:
-    """`t0` is the first time that the field sees."""
-    is_adaptive = isinstance(arguments.controller, AbstractAdaptiveStepSizeController)
-    term = as_term(arguments.term, arguments.solver)
+    `t0` is the first time that the field sees.
+    """
+    controller = arguments.options.controller
+    is_adaptive = isinstance(controller, AbstractAdaptiveStepSizeController)
+    term = arguments.solver.term_structure.checked(arguments.term)
     start, forms = (
         (t0, arguments.y0, arguments.args),
         (arguments.block_form, arguments.mass_pattern),
@@ -44,30 +40,33 @@ def pose(arguments: SolveArguments, interval: Interval, t0: Array) -> Posed:
     system, solver, given = assemble(term, arguments.solver, *start, is_adaptive, *forms)
     faults = [fault_where(causes.NONFINITE_Y0, ~jnp.isfinite(given), given)]
     if arguments.nonnegative is not None:
-        if system.mass is not None and not is_adaptive:
+        if system.has_mass and not is_adaptive:
             raise ValueError(
                 "With a `mass_matrix`, `nonnegative` works by shortening steps, so it needs a "
                 "`PIDController`."
             )
         mask = spread_over_state(arguments.nonnegative, "nonnegative", system.layout, given) != 0
         mask = jnp.broadcast_to(mask, given.shape)
-        system = kept_nonnegative(system, mask, interval, given, solver.innermost.uses_jacobian)
+        start, direction = interval.start.value, interval.direction
+        system = kept_nonnegative(
+            system, mask, start, direction, given, solver.traits.uses_jacobian
+        )
         faults.append(fault_where(causes.NEGATIVE_Y0, mask & (given < 0), given))
-    system = with_newton(system, solver, arguments.controller if is_adaptive else None, given)
+    system = with_newton(system, solver, controller if is_adaptive else None, given)
     y0, cause = _consistent((system, t0, interval.probe, given), arguments.may_be_compiled)
-    if system.mass is not None:
-        is_broken = ~jnp.all(jnp.isfinite(jax.tree.leaves(system.mass.reduced_mass)[0]))
+    if system.has_mass:
+        is_broken = ~jnp.all(jnp.isfinite(jax.tree.leaves(system.mass.matrix)[0]))
         faults.append(fault_where(causes.NONFINITE_MASS, is_broken, given[0]))
         faults.append(fault_where(cause, cause != causes.NONE, y0[0]))
     faults = [fault._replace(entry=system.layout.entry(fault.entry)) for fault in faults]
-    return Posed(system, solver, given, y0, faults)
+    return system, solver, given, y0, faults
 
 
 def _consistent(point: tuple[System, Array, Array, Array], may_be_compiled: bool) -> tuple:
     def compiled(with_derivatives: bool, point: tuple) -> tuple[Array, Array]:
         return consistent(for_compiled_route(point[0], True, with_derivatives), *point[1:])
 
-    if may_be_compiled and point[0].mass is not None:
+    if may_be_compiled and point[0].has_mass:
         plain, differentiated = (functools.partial(compiled, own) for own in (False, True))
         with contextlib.suppress(Unsupported):  # the solve meets it too, and reports it
             return by_route(plain, differentiated, lambda point: consistent(*point), point)

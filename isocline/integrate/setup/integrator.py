@@ -1,9 +1,11 @@
-"""A solve in three parts: how it begins, the loop's problem, and how its outputs are put together.
+"""A solve in three parts: how it begins, the loop, and how its outputs are put together.
 
-A plan holds only arrays, so an adjoint can differentiate each part in any of them.
+An `Integrator` holds only arrays, so an adjoint can differentiate each part in any of them.
 """
 
-from typing import NamedTuple
+import dataclasses
+import functools
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,25 +15,22 @@ from jaxtyping import PyTree
 from ..._plumbing import all_finite, select, vary_like
 from ..._plumbing.schedules import Schedule
 from ...errors import causes
-from ...solvers.base import Stats
 from ...solvers.interpolant import Interpolant
+from ...solvers.stepper import Stats
 from ...solvers.warm_start import SolverState, has_form_of, resumed
 from ...system.consistent_init import slope_at
+from ...system.system import System
 from ..common.input_checks import Fault
 from ..common.time import Interval
-from ..common.tstops import GivenTStops
-from ..controllers.base import AbstractStepSizeController, Setting
-from ..events.log import Events, listed
-from ..loop.loop import integrate
-from ..loop.reinit import one_sided_time, open_watch
-from ..loop.state import RUNNING, LoopState, Problem, StepState
-from ..loop.step import zero_dense_coeffs
+from ..loop.loop import advance, until_done
+from ..loop.problem import Problem
+from ..loop.state import RUNNING, InitialState, LoopState, StepState
+from ..loop.step import one_sided_time, zero_dense_coeffs
 from ..output.dense import DenseInterpolation, dense_interpolation
-from ..output.progress import AbstractProgressMeter
-from ..output.recorders import EventOutcome, Recording, Segment, Step
+from ..output.recorders import Recording, Segment, Step
 from ..output.saving import Saving, beside_start
-from ..output.step_log import AttemptLog, Attempts, attempts_of
-from .arguments import WarmStart
+from ..output.step_log import Attempts, attempts_of
+from .arguments import Options
 
 
 class Outputs(NamedTuple):
@@ -39,75 +38,63 @@ class Outputs(NamedTuple):
 
     saved: list[tuple[Array, PyTree]]  # times and values, for each `SubSaveAt`
     interpolation: DenseInterpolation | None
-    events: Events | None
+    events: tuple | None  # their times, states and masks
     attempts: Attempts | None
     solver_state: SolverState | None
 
 
-class InitialState(NamedTuple):
-    """Where the first step starts from."""
-
-    step_state: StepState
-    slope: Array
-    before: Array | None = None  # the state before any effect at the start
-    cause: Array | None = None  # if that effect or a condition failed
-
-
 class Integrator(eqx.Module):
-    setting: Setting
     problem: Problem
     savings: list[Saving]
-    fault: Fault  # found in the input
-    warm_start: WarmStart
+    y0: Array  # on any constraints
     given_y0: Array  # which says whether the solve goes on from where an earlier one ended
-    meter: AbstractProgressMeter | None
-    # For adjoints that make solves of their own.
-    given_controller: AbstractStepSizeController
-    given_tstops: GivenTStops
-    dense: bool = eqx.field(static=True)
-    throw: bool = eqx.field(static=True)
-    saves_solver_state: bool = eqx.field(static=True)
+    dt0: Array | None
+    fault: Fault  # found in the input
+    options: Options
     schedule: Schedule = eqx.field(static=True)
 
+    @property
+    def system(self) -> System:
+        return self.problem.system
+
+    @property
+    def interval(self) -> Interval:
+        return self.problem.interval
+
+    def with_problem(self, **changes: Any) -> "Integrator":
+        return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
+
     def execute(self) -> tuple[Outputs, LoopState]:
-        initial = self.initial()
+        initial = self.initial_state()
         end, recordings = self.run(initial)
         return self.finish(initial, end.step_state, end.accepted, recordings), end
 
-    def run(self, initial: InitialState) -> tuple[LoopState, list[Recording]]:
-        return integrate(self.problem, *self.begin(initial), self.meter)
-
-    def initial(self) -> InitialState:
-        problem, y0, earlier = self.problem, self.setting.y0, self.warm_start
-        system, solver, interval = problem.system, problem.solver, problem.interval
+    def initial_state(self) -> InitialState:
+        problem, solver, interval, y0 = self.problem, self.problem.solver, self.interval, self.y0
         tstop = None if problem.tstops is None else jnp.int32(1)
-        step_state = StepState(interval.start, y0, jnp.zeros_like(y0), None, tstop)
-        t = one_sided_time(problem, step_state)
-        slope = slope_at(system, t, interval.probe, y0)
-        solver_state = solver.start(system, t, y0, slope)
-        if earlier.solver_state is not None:
+        state = StepState(interval.start, y0, jnp.zeros_like(y0), None, tstop)
+        t = one_sided_time(problem, state)
+        slope = slope_at(self.system, t, interval.probe, y0)
+        own, (earlier, _, made_jump) = (
+            solver.start(self.system, t, y0, slope),
+            self.options.warm_start,
+        )
+        if earlier is not None:
             point = interval.start.value, self.given_y0, interval.direction
-            solver_state = resumed(
-                solver, solver_state, earlier.solver_state, *point, earlier.made_jump
-            )
-        step_state = step_state._replace(solver_state=solver_state)
-        if problem.conditions is None:
-            return InitialState(step_state, slope)
-        opened, before = open_watch(problem, vary_like(step_state, y0), slope)
-        return InitialState(opened.step_state, opened.slope, before, opened.cause)
+            own = resumed(solver.history, own, earlier, *point, made_jump)
+        initial = InitialState(state._replace(solver_state=own), slope, jnp.int32(RUNNING))
+        return problem.events.init(problem, initial)
 
     def begin(self, initial: InitialState) -> tuple[LoopState, list[Recording]]:
-        problem, step_state = self.problem, initial.step_state
-        h_abs, controller_state, evaluations = self._first_control(initial)
-        status = causes.STEP_LIMIT if problem.max_steps == 0 else jnp.int32(RUNNING)
+        """The loop's first carry."""
+        h_abs, controller_state, evaluations = self._first_step(initial)
+        status = causes.STEP_LIMIT if self.problem.max_steps == 0 else jnp.int32(RUNNING)
         status = jnp.where(all_finite(initial.slope), status, causes.NONFINITE_STEP)
-        status = jnp.where(problem.interval.length == 0, causes.NONE, status)
-        if initial.cause is not None:
-            status = jnp.where(self.has_ended_by_event(step_state), causes.NONE, status)
-            status = jnp.where(initial.cause == causes.NONE, status, initial.cause)
-        zero = jnp.int32(0)
+        status = jnp.where(self.interval.length == 0, causes.NONE, status)
+        status = jnp.where(initial.status == RUNNING, status, initial.status)
+        zero, start = jnp.int32(0), self._empty_step(initial)
         loop_state = LoopState(
-            step_state=step_state,
+            step_state=initial.step_state,
             h_abs=lax.stop_gradient(h_abs),
             controller_state=controller_state,
             status=jnp.where(self.fault.cause == causes.NONE, status, self.fault.cause),
@@ -115,79 +102,72 @@ class Integrator(eqx.Module):
             accepted=zero,
             stats=Stats.none_like(zero)._replace(evaluations=jnp.int32(1 + evaluations)),
         )
-        return loop_state, [
-            recorder.empty(self._prelude(initial)) for recorder in problem.recorders
-        ]
+        return loop_state, [recorder.empty(start) for recorder in self.problem.recorders]
+
+    def run(self, initial: InitialState) -> tuple[LoopState, list[Recording]]:
+        turn = functools.partial(advance, self.problem)
+        return until_done(self.problem, turn, *self.begin(initial), self.options.meter)
 
     def finish(
         self, initial: InitialState, last: StepState, accepted: Array, recordings: list[Recording]
     ) -> Outputs:
         """The outputs of a solve that got to `last`."""
-        problem, prelude = self.problem, self._prelude(initial)
-        system, interval, tangent = problem.system, problem.interval, prelude.segment
+        problem, interval, start = self.problem, self.interval, self._empty_step(initial)
+        recorded, tangent = problem.by_name(recordings), start.segment
         # With no step between them, nothing else makes the last state depend on `t1`.
         is_instant = interval.length == 0
         t = select(is_instant, interval.end, last.t)
         y = beside_start(tangent, select(is_instant, t, interval.start))
         y = jnp.where(is_instant, y, last.y)
 
-        remaining = iter(recordings)
         saved = [
-            saving.assemble(remaining, tangent, t.value, y, accepted) for saving in self.savings
+            saving.assemble(recorded, tangent, t.value, y, accepted) for saving in self.savings
         ]
-        dense, events = None, None
-        if self.dense:
-            covered = Interval(interval.start, t, interval.direction, interval.eps)
-            segments, given_tstops = next(remaining).entries, problem.has_discontinuities
-            dense = dense_interpolation(
-                system, segments, accepted, tangent, covered, y if given_tstops else None
-            )
-        if problem.conditions is not None:
-            events = listed(problem.conditions, system.layout, next(remaining), prelude)
-        is_logged = any(isinstance(recorder, AttemptLog) for recorder in problem.recorders)
-        attempts = attempts_of(next(remaining)) if is_logged else None
+        dense = None
+        if self.options.dense:
+            segments, covered = recorded["dense"].entries, dataclasses.replace(interval, end=t)
+            final = None if problem.events.is_empty else y
+            dense = dense_interpolation(self.system, segments, accepted, tangent, covered, final)
+        events = problem.events.listed(problem, recorded, start)
+        attempts = attempts_of(recorded["attempts"]) if "attempts" in recorded else None
         return vary_like(Outputs(saved, dense, events, attempts, self._solver_state(last)), y)
 
-    def has_ended_by_event(self, step_state: StepState) -> Array:
-        conditions, event_state = self.problem.conditions, step_state.event_state
-        if conditions is None or event_state is None:
-            return jnp.array(False)
-        return conditions.ends(event_state.info.fired)
-
-    def _first_control(self, initial: InitialState) -> tuple[Array, PyTree, int]:
-        setting, earlier = self.setting._replace(y0=initial.step_state.y), self.warm_start
-        controller, state = self.problem.controller, lax.stop_gradient(earlier.controller_state)
-        h_abs, history, evaluations = controller.start(*lax.stop_gradient((setting, initial.slope)))
-        if state is None or not controller.is_adaptive:
+    def _first_step(self, initial: InitialState) -> tuple[Array, PyTree, int]:
+        """As `BoundController.start`, with what an earlier solve handed over."""
+        controller, state = self.problem.controller, initial.step_state
+        point = lax.stop_gradient((self.system, self.interval, state.y, initial.slope))
+        h_abs, history, evaluations = controller.start(*point)
+        earlier = lax.stop_gradient(self.options.warm_start.controller_state)
+        if earlier is None or not controller.is_adaptive:
             return h_abs, history, evaluations
-        if not has_form_of((state._length, state._history), (h_abs, history)):
+        if not has_form_of((earlier._length, earlier._history), (h_abs, history)):
             raise ValueError(
                 "`controller_state` is from another kind of controller, or from a solve of another "
                 "precision. Pass the one that this solve goes on from, or leave it out."
             )
-        if setting.dt0 is None:  # but a multistep method with no past needs a shorter step
-            has_history = self.problem.solver.has_history(initial.step_state.solver_state)
-            h_abs = jnp.where(
-                has_history & (state._length > 0), controller.bounded(state._length), h_abs
+        if self.dt0 is None:  # but a multistep method with no past needs a shorter step
+            goes_on = (earlier._length > 0) & self.problem.solver.history.is_usable(
+                state.solver_state
             )
-        return h_abs, state._history, evaluations
+            h_abs = jnp.where(goes_on, controller.bounded(earlier._length), h_abs)
+        return h_abs, earlier._history, evaluations
 
     def _solver_state(self, last: StepState) -> SolverState | None:
-        if not self.saves_solver_state:
+        if "solver_state" not in self.options.hands_over:
             return None
-        heading = self.problem.interval.direction
-        if last.event_state is not None:  # the stepper went on to the end of the step
-            heading = jnp.where(last.event_state.info.is_truncated, 0, heading)
-        return SolverState.of(self.problem.solver, last.solver_state, last.t.value, last.y, heading)
+        # In a truncated step, the stepper went on to the end.
+        is_truncated = self.problem.events.landing(last).is_truncated
+        heading, history = (
+            jnp.where(is_truncated, 0, self.interval.direction),
+            self.problem.solver.history,
+        )
+        return SolverState.of(history, last.solver_state, last.t.value, last.y, heading)
 
-    def _prelude(self, initial: InitialState) -> Step:
-        """A step of no length along the tangent at the start, with any event there."""
-        (t, y0, *_, event_state), h = initial.step_state, self.problem.interval.direction
+    def _empty_step(self, initial: InitialState) -> Step:
+        """A step that ends where it starts, along the tangent there, with any event there."""
+        (t, y0, *_), h = initial.step_state, self.interval.direction
         increment = h.astype(y0.dtype) * initial.slope
-        interpolant = Interpolant(
+        line = Interpolant(
             y0, y0 + increment, increment, zero_dense_coeffs(self.problem.solver, y0)
         )
-        event = None
-        if event_state is not None and initial.before is not None:
-            event = EventOutcome(initial.before, y0, event_state.info.fired, jnp.array(False))
-        return Step(Segment(t, h, interpolant), t, event)
+        return Step(Segment(t, h, line), t, initial.event)

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ..._plumbing import as_integer, equations, is_product
 from ..._plumbing.schedules import Schedule
-from ...solvers.base import AbstractSolver
+from ...solvers.stepper import Stepper
 from ...system.system import System
 
 # A matrix of this many entries in the field is better multiplied by all members at once.
@@ -27,7 +27,7 @@ def as_lockstep(lockstep: Any) -> int | str:
 
 
 def schedule_for(
-    system: System, solver: AbstractSolver, is_adaptive: bool, lockstep: int | str
+    system: System, solver: Stepper, is_adaptive: bool, lockstep: int | str
 ) -> Schedule:
     if is_adaptive and _couples_members(system):
         raise ValueError(
@@ -41,7 +41,7 @@ def schedule_for(
     if lockstep == "all" or not is_adaptive or _has_large_product(system):
         return Schedule()
     size = system.layout.size
-    numbers = size * (system.jacobian_cost if solver.innermost.uses_jacobian else 1)
+    numbers = size * (system.jacobian_cost if solver.traits.uses_jacobian else 1)
     if jax.__version_info__ >= _FUSES_LOOPS:
         return Schedule(_TINY_MEMBERS if size < numbers <= _TINY_STEP else 1)
     return Schedule(max(min(_MOST_MEMBERS, _MOST_NUMBERS // numbers), 1))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import frechet, vary_like
+from ..._plumbing import frechet, while_loop
 from ..core.arguments import as_square
 from ..core.matrices import diagonal, on_diagonal, product, rescaled
 from ..core.routes import Method
@@ -54,7 +54,7 @@ def _exponential(a: Array) -> Array:
 
     power = power_of_two(jnp.maximum(1, 2 * _growth_rate(lax.stop_gradient(a))))
     start = *absorb(_taylor_less_one(scaled(a, 1 / power)), jnp.ones(len(a), bool)), power
-    rest, ones, _ = lax.while_loop(lambda carry: carry[2] > 1, square, vary_like(start, a))
+    rest, ones, _ = while_loop(lambda carry: carry[2] > 1, square, start, a)
     return rest + cast(on_diagonal(rest) & ones, rest.dtype)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import repeat, vary_like
+from ..._plumbing import repeat, while_loop
 from ..core.matrices import adjoint, column_norms, diagonal, identity, permuted, product
 from ..core.scalars import epsilon, magnitude, phase, scaled, squared, tiny, where
 from .householder import orthogonalise
@@ -70,8 +70,8 @@ def _orthogonal_rows(r: Array) -> tuple[Array, Array, Array]:
 
     rows = jnp.hstack([r, identity(n, n, r)])
     top, bottom = jnp.split(jnp.vstack([rows, jnp.zeros_like(rows[: n % 2])]), 2)
-    start = vary_like((top, bottom, jnp.array(True), jnp.int32(0)), r)
-    top, bottom, rotated, _ = lax.while_loop(lambda c: c[2] & (c[3] < MOST_SWEEPS), sweep, start)
+    start = top, bottom, jnp.array(True), jnp.int32(0)
+    top, bottom, rotated, _ = while_loop(lambda c: c[2] & (c[3] < MOST_SWEEPS), sweep, start, r)
     rows = jnp.vstack([top, bottom])[:n]
     return rows[:, :n], rows[:, n:], ~rotated
 

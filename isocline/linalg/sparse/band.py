@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import row, vary_like
+from ..._plumbing import row, scan
 from ..core.matrices import entry, indices
 from ..core.scalars import divide, epsilon, size, where
 
@@ -39,10 +39,11 @@ class BandLU(NamedTuple):
             return jnp.concatenate([x[None], window])[:beside], x
 
         padded = _padded(right, lower)
-        start = vary_like(padded[:lower], self)
-        halfway = lax.scan(forward, start, (self.swaps, self.multipliers, padded[lower:]))[1]
-        start = vary_like(jnp.zeros((beside, *right.shape[1:]), right.dtype), halfway)
-        return lax.scan(backward, start, (self.upper, halfway), reverse=True)[1]
+        halfway = scan(
+            forward, padded[:lower], (self.swaps, self.multipliers, padded[lower:]), self
+        )[1]
+        start = jnp.zeros((beside, *right.shape[1:]), right.dtype)
+        return scan(backward, start, (self.upper, halfway), halfway, reverse=True)[1]
 
 
 def eliminate_band(rows: Array, lower: int) -> BandLU:
@@ -63,8 +64,7 @@ def eliminate_band(rows: Array, lower: int) -> BandLU:
     # The first rows start before column 0.
     columns = indices(width)[None] + (lower - indices(lower))[:, None]
     first = jnp.take_along_axis(padded[:lower], columns % width, axis=1)
-    start = vary_like((first, jnp.zeros_like(size(first))), rows)
-    return lax.scan(step, start, padded[lower:])[1]
+    return scan(step, (first, jnp.zeros_like(size(first))), padded[lower:], rows)[1]
 
 
 def _pivoted(window: Array, swap: Array) -> tuple[Array, Array]:

@@ -7,9 +7,9 @@ the blocks beside it stay sparse. Golub & Van Loan, Matrix Computations, section
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from ..._plumbing import vary_like
+from ..._plumbing import scan
 from ..core.matrices import identity, indices, product
 from ..core.scalars import by_parts, where
 from ..systems.elimination import eliminate
@@ -62,9 +62,9 @@ class BlockLU(NamedTuple):
 
         count, size, _ = self.inverses.shape
         blocks = jnp.pad(right, (0, count * size - len(right))).reshape(count, size)
-        start = vary_like(jnp.zeros_like(blocks[0]), (self, right))
-        halfway = lax.scan(forward, start, (self.rows, self.inverses, blocks))[1]
-        return lax.scan(backward, start, (self.rows, self.inverses, halfway), reverse=True)[
+        start, model = jnp.zeros_like(blocks[0]), (self, right)
+        halfway = scan(forward, start, (self.rows, self.inverses, blocks), model)[1]
+        return scan(backward, start, (self.rows, self.inverses, halfway), model, reverse=True)[
             1
         ].ravel()[: len(right)]
 
@@ -85,8 +85,8 @@ def eliminate_blocks(values: Array, offsets: Array, size: int) -> BlockLU:
         inverse = _inverse(rows.dense(0) - product(rows.dense(-1), reach))
         return product(inverse, rows.dense(1)), inverse
 
-    start = vary_like(jnp.zeros((size, size), values.dtype), values)
-    return BlockLU(rows, lax.scan(step, start, rows)[1])
+    start = jnp.zeros((size, size), values.dtype)
+    return BlockLU(rows, scan(step, start, rows, values)[1])
 
 
 def _inverse(matrix: Array) -> Array:

@@ -5,21 +5,20 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import PyTree
 
 from ..._plumbing import (
-    batch_any,
-    batch_mask,
     integer_field,
+    masked_loop,
     require_arguments,
     row,
     select,
     set_row,
-    vary_like,
 )
 from ..core.matrices import indices, product, unit_of
 from ..systems.substitution import substitute
+from .iterations import gram_schmidt
 
 Linear = Callable[[Array], Array]
 
@@ -66,9 +65,9 @@ def gmres(
     """
     restart = min(restart, right.size, most)
 
-    def cycle(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+    def cycle(carry: tuple, wanted: Array) -> tuple[Array, Array, Array, Array]:
         x, residual, _, iterations = carry
-        wanted, length = batch_mask(is_going(carry)), norm(residual)
+        length = norm(residual)
         space = _extended(lambda v: apply(precondition(v)), residual, length, aim, restart, wanted)
         projected = jnp.where(indices(restart) < space.filled, length * space.rotation[:-1, 0], 0)
         weights = substitute(space.triangle, projected, "portable", lower=True, transposed=True)
@@ -81,8 +80,8 @@ def gmres(
     def is_going(carry: tuple[Array, Array, Array, Array]) -> Array:
         return (carry[2] > aim) & (carry[3] < most)
 
-    start = vary_like((jnp.zeros_like(right), right, norm(right), jnp.int32(0)), (right, aim))
-    x, _, left, iterations = lax.while_loop(lambda c: batch_any(is_going(c)), cycle, start)
+    start = jnp.zeros_like(right), right, norm(right), jnp.int32(0)
+    x, _, left, iterations = masked_loop(is_going, cycle, start, (right, aim))
     return jnp.where(left <= aim, x, jnp.nan), iterations
 
 
@@ -100,13 +99,12 @@ def _extended(
     def is_going(space: _Krylov) -> Array:
         return wanted & (space.filled < size) & (space.residual > aim)
 
-    def extend(space: _Krylov) -> _Krylov:
+    def extend(space: _Krylov, going: Array) -> _Krylov:
         basis, rotation, triangle, j, _ = space
-        # Classical Gram-Schmidt twice is as good as the modified one, and is two products.
         vector, column = apply(row(basis, j)), jnp.zeros(size + 1, first.dtype)
         for _ in range(2):
-            along = product(basis, vector)
-            vector, column = vector - product(along, basis), column + along
+            vector, along = gram_schmidt(basis, vector)
+            column += along
         below = jnp.sqrt(jnp.sum(vector * vector))
         column = product(rotation, column)
         pivot = jnp.hypot(row(column, j), below)
@@ -115,7 +113,6 @@ def _extended(
         rotation = set_row(rotation, j, cosine * upper + sine * lower)
         rotation = set_row(rotation, j + 1, cosine * lower - sine * upper)
         column = jnp.where(places == j, pivot, jnp.where(places < j, column, 0))
-        going = batch_mask(is_going(space))
         small = rotation, set_row(triangle, j, column[:-1]), j + 1, jnp.abs(sine) * space.residual
         # A member that has finished writes its vector beyond those that it uses.
         vector = jnp.where(going & (below > 0), vector / below, 0)
@@ -123,5 +120,5 @@ def _extended(
 
     basis = set_row(jnp.zeros((size + 1, first.size), first.dtype), 0, first / length)
     eye = jnp.eye(size + 1, dtype=first.dtype)
-    start = vary_like(_Krylov(basis, eye, eye[1:, 1:], jnp.int32(0), length), first)
-    return lax.while_loop(lambda space: batch_any(is_going(space)), extend, start)
+    start = _Krylov(basis, eye, eye[1:, 1:], jnp.int32(0), length)
+    return masked_loop(is_going, extend, start, first)

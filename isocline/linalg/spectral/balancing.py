@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import as_flag, batch_any, repeat, row, vary_like
+from ..._plumbing import as_flag, masked_loop, repeat, row
 from ..core.arguments import as_square
 from ..core.matrices import column, grid, indices, inverse_order, permuted, unit_of
 from ..core.routes import Method
@@ -78,7 +78,7 @@ def _isolate(a: Array) -> tuple[Array, Array]:
     rows, columns = grid(a)
     links = (a != 0) & (rows != columns)
 
-    def peel(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def peel(carry: tuple[Array, Array, Array], going: Array) -> tuple[Array, Array, Array]:
         keys, distance, _ = carry
         is_core = keys == 0
         is_last = is_core & ~jnp.any(links & is_core, axis=1)
@@ -88,7 +88,7 @@ def _isolate(a: Array) -> tuple[Array, Array]:
 
     is_triangular = ~jnp.any(links & (rows > columns))
     start = (jnp.broadcast_to(is_triangular, n).astype(jnp.int32), jnp.int32(n), ~is_triangular)
-    keys, _, _ = lax.while_loop(lambda c: batch_any(c[2]), peel, vary_like(start, a))
+    keys, _, _ = masked_loop(lambda c: c[2], peel, start, a)
     keys, order = lax.sort_key_val(keys, indices(n))
     return order, keys == 0
 
@@ -119,13 +119,13 @@ def _scales(magnitudes: Array, is_core: Array) -> Array:
             (indices(n) == i) & is_core & helps & (across * down > lowest), own * factor, scales
         )
 
-    def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def sweep(carry: tuple[Array, Array, Array], going: Array) -> tuple[Array, Array, Array]:
         before, sweeps, _ = carry
         scales = repeat(0, n, rescale, before, magnitudes)
         return scales, sweeps + 1, jnp.any(scales != before) & (sweeps < _MOST_SWEEPS)
 
     start = (jnp.ones(n, magnitudes.dtype), jnp.int32(0), jnp.any(is_core))
-    return lax.while_loop(lambda c: batch_any(c[2]), sweep, vary_like(start, magnitudes))[0]
+    return masked_loop(lambda c: c[2], sweep, start, magnitudes)[0]
 
 
 @dataclasses.dataclass(frozen=True)

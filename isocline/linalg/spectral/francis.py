@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import in_lanes, repeat, vary_like
+from ..._plumbing import in_lanes, repeat, while_loop
 from ..core.matrices import entry, indices, shifted
 from ..core.scalars import (
     cast,
@@ -79,8 +79,8 @@ def quasi_triangular(h: Array, zh: Array) -> tuple[Array, Array, Array]:
     work = jnp.concatenate([h, jnp.zeros_like(h[:, :1]), zh], axis=1)
     work = jnp.concatenate([work, jnp.zeros_like(work[:1])])
     zeros = jnp.zeros(lanes, jnp.int32)
-    state = vary_like(_State(work, zeros, zeros + n, zeros), work)
-    state = lax.while_loop(lambda state: jnp.any(is_going(state)), sweep, state)
+    state = _State(work, zeros, zeros + n, zeros)
+    state = while_loop(lambda state: jnp.any(is_going(state)), sweep, state, work)
     return state.work[:n, :n], state.work[:n, n + 1 :], state.last == 0
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import as_flag, implicit, row, vary_like
+from ..._plumbing import as_flag, implicit, row, scan
 from ..core.arguments import as_square
 from ..core.matrices import adjoint, identity, indices, product, rescaled
 from ..core.routes import Method, choose
@@ -79,6 +79,6 @@ def _tangent(inputs: tuple, outputs: tuple, frozen: None, tangents: tuple) -> tu
 
     turn = jnp.zeros_like(change)
     if len(h) > 1:
-        start = vary_like((turn, turn[0]), change)
-        (turn, _), _ = lax.scan(next_column, start, (rows[:-1], h.T[:-1], change.T[:-1]))
+        columns = rows[:-1], h.T[:-1], change.T[:-1]
+        (turn, _), _ = scan(next_column, (turn, turn[0]), columns, change)
     return jnp.triu(change + product(h, turn) - product(turn, h), -1), product(q, turn)

@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import implicit, linear_solve, vary_like
+from ..._plumbing import implicit, linear_solve, scan
 from ..core.gaps import inverse_gaps
 from ..core.matrices import diagonal, identity, indices, largest, on_diagonal, product
 from ..core.routes import Method
@@ -94,5 +94,5 @@ def _substitute(frozen: tuple[Array, Array, Array], right: Array) -> Array:
         dx = where((places[:, None] == i) & (places != i), solved, dx)
         return (where(places == i, solved, of_values), dx), solved
 
-    start = vary_like((jnp.zeros(len(right), right.dtype), jnp.zeros_like(right)), (frozen, right))
-    return lax.scan(step, start, (places, *frozen, right), reverse=True)[1]
+    start = jnp.zeros(len(right), right.dtype), jnp.zeros_like(right)
+    return scan(step, start, (places, *frozen, right), (frozen, right), reverse=True)[1]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import row, set_row, vary_like
+from ..._plumbing import repeat, row, set_row
 from ..core.matrices import identity
 from ..core.scalars import divide, size
 from .elimination import pivot_row
@@ -42,9 +42,9 @@ def _in_place(matrix: Array) -> tuple[Array, Array]:
             set_row(row_of_turn, k, p),
         )
 
-    start = vary_like((matrix, jnp.zeros(n, matrix.dtype), jnp.full_like(rows, -1), rows), matrix)
-    tableau, pivots, turn_of_row, row_of_turn = lax.fori_loop(
-        jnp.int32(0), jnp.int32(n), step, start
+    start = matrix, jnp.zeros(n, matrix.dtype), jnp.full_like(rows, -1), rows
+    tableau, pivots, turn_of_row, row_of_turn = repeat(
+        jnp.int32(0), jnp.int32(n), step, start, matrix
     )
     ordered = jax.vmap(lambda i: row(tableau, i))(row_of_turn)
     return jax.vmap(lambda j: row(ordered, j, axis=1), out_axes=1)(turn_of_row), pivots
@@ -68,7 +68,7 @@ def _beside_identity(matrix: Array) -> tuple[Array, Array]:
         return reduced, jnp.where(rows == k, pivot, pivots)
 
     start = (jnp.hstack([matrix, identity(n, n, matrix)]), jnp.zeros(n, matrix.dtype))
-    tableau, pivots = lax.fori_loop(jnp.int32(0), jnp.int32(n), step, vary_like(start, matrix))
+    tableau, pivots = repeat(jnp.int32(0), jnp.int32(n), step, start, matrix)
     return tableau[:, n:], pivots
 
 

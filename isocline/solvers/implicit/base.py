@@ -13,7 +13,8 @@ from ...linalg.systems.stepping import Matrix
 from ...nonlinear.root_finders import tolerances_of
 from ...system.jacobian import linearise
 from ...system.system import System
-from ..base import AbstractAdaptiveSolver, StepResult, StepSpan
+from ..base import AbstractAdaptiveSolver
+from ..stepper import NewtonOptions, StepResult, StepSpan
 from .jacobian_reuse import Factorise, JacobianCache, SolvedStages
 
 _NEAR_CEILING = 4
@@ -41,8 +42,10 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
     root_finder: eqx.AbstractVar[Any]
     root_find_max_steps: eqx.AbstractVar[int | None]
     linear_solver: eqx.AbstractVar[Any]
-    reads_tolerances = True
-    evaluations_after_projection = (1, 1)
+
+    @property
+    def newton_options(self) -> NewtonOptions:
+        return NewtonOptions(self.root_finder, self.root_find_max_steps, self.linear_solver)
 
     def next_step_size(
         self, result: StepResult, accepted: Array, attempted: Array, proposed: Array
@@ -78,5 +81,5 @@ def solve_step(
 
     if system.keeps_jacobian:
         return cache.solve_with_reuse(system, solve, linearised, factorise, h, blank)
-    # With fixed steps the iteration forms its own matrices, and these are compiled away.
+    # `DampedNewton` forms its own matrices, and these are then compiled away.
     return cache.solve_without_reuse(solve, linearised()[0], factorise, h)

@@ -22,20 +22,13 @@ from ..._plumbing import cond_any, implicit_in, integer_field, row, select, vary
 from ...errors import causes
 from ...linalg.sparse.gmres import GMRES
 from ...linalg.systems.stepping import LinearSolver, Matrix, linear_solver_of
-from ...nonlinear.newton import Newton
 from ...nonlinear.root_finders import VeryChord
-from ...system.mass import floor_of
 from ...system.projection import Projection
 from ...system.system import System
-from ..base import (
-    DenseCoefficients,
-    NextOrder,
-    StepResult,
-    StepSpan,
-    direct_or_gmres,
-    unless_outside,
-)
+from ..base import direct_or_gmres
 from ..stages import combined, entry
+from ..stepper import NextOrder, StepResult, StepSpan, Traits, unless_outside
+from ..warm_start import History
 from .base import AbstractImplicitSolver, most_iterations_field, root_finder_field, solve_step
 from .divided_differences import DividedDifferences, running_product
 from .jacobian_reuse import JacobianCache, SolvedStages
@@ -47,7 +40,7 @@ _HARMONIC = np.cumsum(1 / _ORDERS)
 _ALPHA = (1 - _KAPPA) * _HARMONIC
 _ERROR_CONSTANTS = _KAPPA * _HARMONIC + 1 / (_ORDERS + 1)
 
-# Steps are sized for this share of the tolerance, so that one length serves for several.
+# Steps are sized for this share of the tolerance, so that one size serves for several.
 _AIM = 0.4
 # An accepted step is kept unless it should shrink below this share.
 _SHRINKS_BELOW = 0.85
@@ -55,16 +48,14 @@ _FALL_OFF = 0.7
 # How much a longer step may magnify the last difference of each order. Steps that keep growing
 # faster are not zero-stable: Hairer, Nørsett & Wanner, Solving ODEs I, section III.5.
 _MOST_GROWTH = np.array([np.inf, 4, 2.5, 2, 1.7])
-_LEAST_LEFT = 0.1  # of the highest difference, for the past to outlive a cut
+_LEAST_LEFT = 0.1  # of the highest difference, for the past to outlive a projection
 _SAME_STEP = 1e-3
 
 
 class _State(NamedTuple):
     past: DividedDifferences
     order: Array
-    n_equal_steps: (
-        Array  # how many steps in a row had the last one's length and this order; -1 at first
-    )
+    n_equal_steps: Array  # in a row, with the last one's size and this order; -1 at first
     cache: JacobianCache
 
 
@@ -86,9 +77,7 @@ class BDF(AbstractImplicitSolver):
     root_finder: VeryChord | None = root_finder_field()
     root_find_max_steps: int | None = most_iterations_field()
     linear_solver: GMRES | None = eqx.field(default=None, converter=direct_or_gmres, kw_only=True)
-    takes_mass_matrix = True
-    is_multistep = True
-    evaluations_after_projection = (3, 1)
+    traits = Traits(takes_mass_matrix=True)
 
     def order(self, terms: Any) -> int:
         return self.max_order
@@ -100,6 +89,10 @@ class BDF(AbstractImplicitSolver):
     def interpolant_degree(self) -> int:
         return len(_ORDERS)
 
+    @property
+    def history(self) -> History:
+        return _Differences(self.max_order)
+
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
         cache = JacobianCache.nothing(system, functools.partial(_factorise, system))
         return _State(
@@ -109,20 +102,16 @@ class BDF(AbstractImplicitSolver):
     def attempt(self, system: System, span: StepSpan, y: Array, state: _State) -> StepResult:
         h, order, newton = span.h.astype(y.dtype), state.order, system.newton
         assert newton is not None
+        steps = _AdaptiveSteps() if newton.reuses_matrix else _FixedSteps()
         past = state.past.stretched(jnp.where(state.n_equal_steps < 0, h, 1))
         ratios = h / past.psi_after(h)
-        if newton.full_newton:
-            order = _stable_order(past, h, order)
+        order = steps.order(past, h, order)
         terms = jnp.where((_ORDERS <= order)[:, None], past.terms_after(h), 0)
         # The prediction p(t) − y, and h p'(t).
         predicted = jnp.sum(terms, axis=0)
         rise = combined(combined(np.tri(len(_ORDERS)), ratios[:-1, None])[:, 0], terms)
 
-        alpha = entry(_ALPHA, order - 1, y.dtype)
-        if newton.full_newton:  # with no matrix to keep, α can follow the spacing
-            alpha *= jnp.sum(jnp.where(_ORDERS <= order, ratios[:-1], 0)) / entry(
-                _HARMONIC, order - 1, y.dtype
-            )
+        alpha = steps.alpha(order, ratios)
         offset = predicted - rise / alpha
         equation = StageEquation(system, span.end, span.h, y + offset, h / alpha)
         solved, cache = _solve(*lax.stop_gradient((equation, span, y, rise / h, state)))
@@ -130,15 +119,13 @@ class BDF(AbstractImplicitSolver):
         increment = offset + equation.h_gamma * slope
         past = past.extended(h, increment)
 
-        is_equal_step = jnp.abs(h - state.past.psi[0]) <= _SAME_STEP * jnp.abs(h)
-        is_equal_step |= newton.full_newton  # steps that are given need never repeat
+        is_equal_step = steps.is_equal(h, state.past.psi[0])
         n_equal_steps = jnp.where(is_equal_step, jnp.maximum(state.n_equal_steps, 0), 0) + 1
-        floor = floor_of(system.constraints(cache.h, cache.jacobian, cache.factors, y))
+        roundoff = system.mass.roundoff(cache.h, cache.jacobian, cache.factors, y)
         errors = _Errors.of(*lax.stop_gradient((past, ratios, order)))
         magnitude = lax.stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(y + increment)))
-        scale = newton.scale(magnitude)
-        scale = scale if floor is None or newton.full_newton else floor.added_to(scale)
-        following = self._next_order(newton, errors, scale, order, n_equal_steps > order)
+        scale = newton.excused(roundoff).added_to(newton.scale(magnitude))
+        following = self._next_order(steps, errors, scale, order, n_equal_steps > order)
         # Newton's last correction may have left the field's domain, which most often ends at zero.
         is_checked = jnp.any((y + increment < 0) != (y < 0))
         end = lax.stop_gradient((system, span.end, y + increment))
@@ -155,26 +142,26 @@ class BDF(AbstractImplicitSolver):
             _Stages(past.shortened(), order, n_equal_steps > order),
             accepted,
             state._replace(order=jnp.minimum(order, following), cache=cache.for_later(system)),
-            solved.stats._replace(
-                evaluations=solved.stats.evaluations + is_checked.astype(jnp.int32)
-            ),
+            solved.stats.with_evaluations(is_checked.astype(jnp.int32)),
             solved.failure,
             NextOrder(row(errors.by_order, following - 1) / _AIM, (following + 1).astype(y.dtype)),
-            floor,
+            roundoff,
         )
 
     def _next_order(
-        self, newton: Newton, errors: "_Errors", scale: Array, order: Array, is_settled: Array
+        self,
+        steps: "_AdaptiveSteps",
+        errors: "_Errors",
+        scale: Array,
+        order: Array,
+        is_settled: Array,
     ) -> Array:
         """The neighbouring order that allows the longest step, once the last change has settled."""
         sizes = jnp.mean((errors.by_order / scale[None]) ** 2, axis=1)
         has_failed = ~(jnp.mean((errors.own / scale) ** 2) < 1)
-        if newton.full_newton:  # the step is fixed, so the least error wins
-            is_open, cost = is_settled | (_ORDERS < order), sizes
-        else:
-            is_open = is_settled | (has_failed & (_ORDERS < order))
-            cost = jnp.log(sizes / _AIM**2) / (_ORDERS + 1).astype(sizes.dtype)
-        # Where the differences do not fall off, an order that is not A-stable is ringing.
+        cost, may_fall = steps.costs(sizes, has_failed)
+        is_open = is_settled | ((order > _ORDERS) & may_fall)
+        # Where the differences do not fall off, an order that is not A-stable oscillates.
         differences = sizes / jnp.asarray(_ERROR_CONSTANTS**2, sizes.dtype)
         is_unstable = (differences > _FALL_OFF**2 * jnp.roll(differences, 1)) & (_ORDERS > 2)
         is_open &= (jnp.abs(_ORDERS - order) == 1) & (_ORDERS <= self.max_order)
@@ -188,10 +175,8 @@ class BDF(AbstractImplicitSolver):
 
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult
-    ) -> DenseCoefficients:
-        return DenseCoefficients(
-            result.stages.past.dense_coeffs(result.stages.order), evaluations=0
-        )
+    ) -> tuple[Array, ArrayLike]:
+        return result.stages.past.dense_coeffs(result.stages.order), 0
 
     def next_step_size(
         self, result: StepResult, accepted: Array, attempted: Array, proposed: Array
@@ -204,7 +189,7 @@ class BDF(AbstractImplicitSolver):
         proposed = jnp.where(stays, attempted, proposed)
         return super().next_step_size(result, accepted, attempted, proposed)
 
-    def after_projection(self, projection: Projection, state: _State) -> _State:
+    def after_projection(self, projection: Projection, state: _State) -> tuple[_State, Array]:
         past = state.past._replace(differences=projection.project_tangent(state.past.differences))
         assert projection.system.newton is not None
         scale = projection.system.newton.scale(jnp.abs(projection.y))
@@ -216,26 +201,10 @@ class BDF(AbstractImplicitSolver):
         # see them grow, if nothing is left to keep the steps of a high order from leaping.
         is_emptied = jnp.any(projection.is_depleted) & (after < _LEAST_LEFT * before)
         is_smooth = ~(projection.is_abrupt | is_emptied)
-        afresh = self.start(
-            projection.system, projection.t, projection.y, projection.slope
-        )._replace(cache=state.cache)
-        return self.with_history(afresh, (past, state.order, state.n_equal_steps), is_smooth)
-
-    def history(self, state: _State) -> tuple[DividedDifferences, Array, Array]:
-        return state.past, state.order, state.n_equal_steps
-
-    def with_history(self, state: _State, history: Any, is_smooth: ArrayLike) -> _State:
-        past, order, n_equal_steps = select(jnp.asarray(is_smooth), history, self.history(state))
-        return _State(past, jnp.minimum(order, self.max_order), n_equal_steps, state.cache)
-
-    def has_history(self, state: _State) -> Array:
-        return state.n_equal_steps >= 0
-
-    def grid(self, state: _State) -> Array:
-        return state.past.psi
-
-    def reinterpolated(self, state: _State, grid: Array) -> _State:
-        return state._replace(past=state.past.at_psi(grid))
+        afresh = self.start(projection.system, projection.t, projection.y, projection.slope)
+        history = past, state.order, state.n_equal_steps
+        state = self.history.restored(afresh._replace(cache=state.cache), history, is_smooth)
+        return state, 3 + projection.tangent_cost
 
 
 class _Errors(NamedTuple):
@@ -244,7 +213,7 @@ class _Errors(NamedTuple):
 
     @classmethod
     def of(cls, past: DividedDifferences, ratios: Array, order: Array) -> "_Errors":
-        """`past` includes the step, and `ratios` is the step over each of its ages."""
+        """`past` includes the step, and `ratios` is the step over each of its ψ."""
         constants = jnp.asarray(_ERROR_CONSTANTS, ratios.dtype)
         counts = jnp.arange(1, len(ratios) + 1, dtype=ratios.dtype)
         evened = constants * running_product(counts * ratios)[1:]
@@ -256,12 +225,63 @@ class _Errors(NamedTuple):
         return cls(own, evened[:, None] * past.differences[1:])
 
 
-def _stable_order(past: DividedDifferences, h: Array, order: Array) -> Array:
-    """No error test guards a step that is given, so a long one takes a lower order."""
-    growth = running_product(past.psi_after(h)[:-1] / past.psi)
-    return jnp.max(
-        jnp.where((_ORDERS <= order) & (growth <= _MOST_GROWTH.astype(h.dtype)), _ORDERS, 1)
-    )
+class _AdaptiveSteps:
+    """The choices that depend on whether the controller picks the steps."""
+
+    def order(self, past: DividedDifferences, h: Array, order: Array) -> Array:
+        return order
+
+    def alpha(self, order: Array, ratios: Array) -> Array:
+        return entry(_ALPHA, order - 1, ratios.dtype)
+
+    def is_equal(self, h: Array, last_h: Array) -> ArrayLike:
+        return jnp.abs(h - last_h) <= _SAME_STEP * jnp.abs(h)
+
+    def costs(self, sizes: Array, has_failed: Array) -> tuple[Array, Array | bool]:
+        """Of each order, from its squared error; and whether the order may fall at once."""
+        return jnp.log(sizes / _AIM**2) / (_ORDERS + 1).astype(sizes.dtype), has_failed
+
+
+class _FixedSteps(_AdaptiveSteps):
+    def order(self, past: DividedDifferences, h: Array, order: Array) -> Array:
+        # No error test guards the step, so a long one takes a lower order.
+        growth = running_product(past.psi_after(h)[:-1] / past.psi)
+        is_stable = (_ORDERS <= order) & (growth <= _MOST_GROWTH.astype(h.dtype))
+        return jnp.max(jnp.where(is_stable, _ORDERS, 1))
+
+    def alpha(self, order: Array, ratios: Array) -> Array:
+        # With no matrix to keep, α can follow the spacing.
+        harmonic = jnp.sum(jnp.where(_ORDERS <= order, ratios[:-1], 0))
+        return super().alpha(order, ratios) * (harmonic / entry(_HARMONIC, order - 1, ratios.dtype))
+
+    def is_equal(self, h: Array, last_h: Array) -> ArrayLike:
+        return True  # steps that are given need never repeat
+
+    def costs(self, sizes: Array, has_failed: Array) -> tuple[Array, Array | bool]:
+        return sizes, True  # the least error wins
+
+
+class _Differences(History):
+    is_multistep = True
+
+    def __init__(self, max_order: int):
+        self.max_order = max_order
+
+    def of(self, state: _State) -> tuple[DividedDifferences, Array, Array]:
+        return state.past, state.order, state.n_equal_steps
+
+    def restored(self, state: _State, history: Any, is_smooth: ArrayLike) -> _State:
+        past, order, n_equal_steps = select(jnp.asarray(is_smooth), history, self.of(state))
+        return _State(past, jnp.minimum(order, self.max_order), n_equal_steps, state.cache)
+
+    def is_usable(self, state: _State) -> Array:
+        return state.n_equal_steps >= 0
+
+    def grid(self, state: _State) -> Array:
+        return state.past.psi
+
+    def reinterpolated(self, state: _State, grid: Array) -> _State:
+        return state._replace(past=state.past.at_psi(grid))
 
 
 def _factorise(system: System, jacobian: Matrix, h_gamma: Array) -> LinearSolver:
@@ -275,8 +295,8 @@ def _solve(
     assert newton is not None
 
     def solve(cache: JacobianCache, wanted: Array) -> SolvedStages:
-        constraints = system.constraints(cache.h, cache.jacobian, cache.factors, y)
-        slope, outcome = equation.solve(newton, cache.factors, guess, y, wanted, constraints)
+        roundoff = system.mass.roundoff(cache.h, cache.jacobian, cache.factors, y)
+        slope, outcome = equation.solve(newton, cache.factors, guess, y, wanted, roundoff)
         return SolvedStages(slope, outcome, stats_of(newton, outcome))
 
     def field_value() -> tuple[Array, int]:

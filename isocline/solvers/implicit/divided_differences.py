@@ -61,7 +61,7 @@ class DividedDifferences(NamedTuple):
         return -h / self.psi[1] * dense_coeffs
 
     def at_psi(self, psi: Array) -> "DividedDifferences":
-        """The same polynomial, through other points. Equal ages change nothing."""
+        """The same polynomial, through other points. Equal ψ change nothing."""
         old, new = (jnp.pad(lax.stop_gradient(x), (1, 0)) for x in (self.psi, psi))
         # Each of the old basis polynomials in turn, in the new basis.
         rows = [jnp.pad(jnp.ones_like(new[:1]), (0, len(psi)))]

@@ -13,14 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import repeat, row, set_row, vary_like
+from ..._plumbing import repeat, row, scan, set_row
 from ...linalg.sparse.gmres import GMRES
 from ...linalg.systems.stepping import LinearSolver, Matrix, linear_solver_of
 from ...nonlinear.newton import Convergence
 from ...nonlinear.root_finders import VeryChord
 from ...system.system import System
-from ..base import Stats, direct_or_gmres
+from ..base import direct_or_gmres
 from ..stages import combined, entry
+from ..stepper import Stats
 from ..tableaux.implicit import ImplicitTableau, esdirk_tableau
 from .base import most_iterations_field, root_finder_field
 from .jacobian_reuse import JacobianCache, SolvedStages
@@ -84,7 +85,7 @@ class _DiagonallyImplicit(AbstractImplicitRungeKutta):
                 inputs, i, set_row(slopes, i, jnp.where(worst.converged, k, 0))
             )
             worst = Convergence(own.converged, *map(jnp.maximum, own[1:], worst[1:]))
-            return SolvedStages(slopes, worst, jax.tree.map(jnp.add, total, stats_of(newton, own)))
+            return SolvedStages(slopes, worst, total.plus(stats_of(newton, own)))
 
         none = Stats.none_like(jnp.int32(0))
         start = SolvedStages(self._first_slopes(inputs), Convergence.untried(y.dtype), none)
@@ -101,7 +102,7 @@ class _DiagonallyImplicit(AbstractImplicitRungeKutta):
 
         first = jax.jvp(self._first_slopes, (inputs,), (change,))[1]
         stages = jnp.arange(1, len(self.tableau.c), dtype=jnp.int32)
-        return lax.scan(stage, vary_like(first, slopes), stages)[0]
+        return scan(stage, first, stages, slopes)[0]
 
 
 class ImplicitEuler(_DiagonallyImplicit):

@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from ..._plumbing import set_row
 from ...system.system import System
-from ..base import StepResult, StepSpan
+from ...terms.structure import ExplicitAndImplicit
 from ..stages import combined, entry
+from ..stepper import StepResult, StepSpan
 from ..tableaux.implicit import ImplicitTableau, additive_tableau
 from .esdirk import AbstractESDIRK
 from .runge_kutta import ImplicitState, StepInputs
@@ -22,6 +23,8 @@ class AbstractIMEX(AbstractESDIRK):
     A step does not end at its last stage, so each starts from the two fields themselves.
     """
 
+    term_structure = ExplicitAndImplicit()
+
     @property
     def tableau(self) -> ImplicitTableau:
         return additive_tableau(self._method)
@@ -30,21 +33,19 @@ class AbstractIMEX(AbstractESDIRK):
         value = system.implicit.field(span.start, y)
         start = state._replace(slope=value, field_value=lax.stop_gradient(value))
         result = super().attempt(system, span, y, start)
-        evaluations = (
-            result.stats.evaluations + 1 + len(self.tableau.c) * (system.parts is not None)
-        )
-        return result._replace(stats=result.stats._replace(evaluations=evaluations))
+        evaluations = 1 + len(self.tableau.c) * bool(system.terms)
+        return result._replace(stats=result.stats.with_evaluations(evaluations))
 
     def _first_slopes(self, inputs: StepInputs) -> Array:
         return self._completed(inputs, jnp.int32(0), super()._first_slopes(inputs))
 
     def _completed(self, inputs: StepInputs, i: Array, slopes: Array) -> Array:
         (system, span, y, _), tableau = inputs, self.tableau
-        if system.parts is None:
+        if not system.terms:
             return slopes
         t = span.at(entry(tableau.c, i, span.h.dtype))
         stage = y + inputs.h * combined(entry(tableau.a, i, y.dtype), slopes)
-        return set_row(slopes, len(tableau.c) + i, system.parts.explicit(t, stage))
+        return set_row(slopes, len(tableau.c) + i, system.terms[0].field(t, stage))
 
 
 class Sil3(AbstractIMEX):

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from ..._plumbing import batch_any, batch_mask, cond_any, select, vary_like
+from ..._plumbing import cond_any, masked_loop, select
 from ...errors import causes
 from ...linalg.systems.stepping import Matrix
 from ...nonlinear.newton import Convergence
 from ...system.jacobian import blank_jacobian
 from ...system.system import System
-from ..base import Stats
+from ..stepper import Stats
 
 # Iterations beyond the second, at a rate above this, are put down to an old Jacobian. It is renewed
 # once they have cost as many evaluations as a new one would: the first figure, and the second for
@@ -103,28 +103,23 @@ class JacobianCache(NamedTuple):
         h: Array,
         blank: Array,
     ) -> tuple[SolvedStages, "JacobianCache"]:
-        """`solve(kept, wanted)` with the Jacobian that was kept, and if that fails, a new one.
+        """`solve(cache, wanted)` with the Jacobian that was kept, and if that fails, a new one.
 
         `blank` has the shape of its slopes.
         """
-        slack = _SLACK if system.jacobian_cost > _CHEAP_JACOBIAN and system.mass is None else 0
+        slack = _SLACK if system.jacobian_cost > _CHEAP_JACOBIAN and not system.has_mass else 0
 
-        def try_once(
-            carry: tuple[SolvedStages, JacobianCache, Array],
-        ) -> tuple[SolvedStages, JacobianCache, Array]:
-            before, cache, wanted = carry
-            wanted = batch_mask(wanted)
+        def try_once(carry: tuple, wanted: Array) -> tuple:
+            before, cache, _ = carry
             cache, preparation = cache._prepared(linearise, factorise, h, slack, blank)
             solved = solve(cache, wanted)
-            stats = jax.tree.map(
-                lambda *counts: sum(counts), before.stats, preparation, solved.stats
-            )
+            stats = before.stats.plus(preparation).plus(solved.stats)
             cache = cache._replace(is_stale=~solved.newton.converged & ~cache.is_current)
             return select(wanted, (solved._replace(stats=stats), cache, cache.is_stale), carry)
 
         nothing = SolvedStages(blank, Convergence.untried(h.dtype), Stats.none_like(jnp.int32(0)))
-        start = vary_like((nothing, self, h != 0), (blank, h))
-        return lax.while_loop(lambda carry: batch_any(carry[2]), try_once, start)[:2]
+        start = nothing, self, h != 0
+        return masked_loop(lambda carry: carry[2], try_once, start, (blank, h))[:2]
 
     def _prepared(
         self, linearise: Linearise, factorise: Factorise, h: Array, slack: float, model: Array

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from ..._plumbing import implicit_in, vary_like
 from ...linalg.systems.stepping import LinearSolver, Matrix
-from ...system.mass import ConstraintRoundoff, floor_of
+from ...nonlinear.newton import Roundoff
 from ...system.projection import Projection
 from ...system.system import System
-from ..base import AbstractTableauSolver, DenseCoefficients, StepResult, StepSpan, unless_outside
+from ..base import AbstractTableauSolver
 from ..stages import Stages, slopes_at
+from ..stepper import StepResult, StepSpan, unless_outside
 from ..tableaux.implicit import ImplicitTableau
 from .base import AbstractImplicitSolver, solve_step
 from .jacobian_reuse import JacobianCache, SolvedStages
@@ -50,7 +52,7 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
 
     @abc.abstractmethod
     def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[LinearSolver, ...]:
-        """What the iteration divides by. The first is P − hγJ."""
+        """What the iteration solves with. The first is P − hγJ."""
 
     @abc.abstractmethod
     def _solve_stages(
@@ -66,17 +68,19 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
         return None
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> ImplicitState:
-        value = slope if system.mass is None else system.field(t, y)
+        value = system.field_at(t, y, slope)
         predictor = self._predictor(self._blank(y), jnp.ones((), y.dtype))
         cache = JacobianCache.nothing(system, functools.partial(self._factorise, system))
         return ImplicitState(slope, lax.stop_gradient(value), predictor, cache)
 
-    def after_projection(self, projection: Projection, state: ImplicitState) -> ImplicitState:
-        value = (
-            projection.slope
-        )  # in the other stiff components, the stage's own slope is the better
+    def after_projection(
+        self, projection: Projection, state: ImplicitState
+    ) -> tuple[ImplicitState, Array]:
+        value = projection.slope
+        # In the other stiff components, the stage's own slope is better than the field's.
         slope = value + projection.project_tangent(state.slope - value)
-        return state._replace(slope=slope, field_value=lax.stop_gradient(value))
+        state = state._replace(slope=slope, field_value=lax.stop_gradient(value))
+        return state, 1 + projection.tangent_cost
 
     def attempt(self, system: System, span: StepSpan, y: Array, state: ImplicitState) -> StepResult:
         inputs = StepInputs(system, span, y, state.slope)
@@ -94,7 +98,6 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
 
         k = Stages(list(implicit_in(self._stage_tangents, inputs, solved.slopes)))
         predictor = self._predictor(solved.slopes, frozen.h)
-        evaluations = solved.stats.evaluations + 1 + len(self.tableau.probes)
         return StepResult(
             increment=inputs.h * k.combine(self.tableau.b),
             error=error,
@@ -106,44 +109,41 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
                 cache.after_step(system, solved.newton, len(self.tableau.c) - 1),
             ),
             state_if_rejected=state._replace(cache=cache.for_later(system)),
-            stats=solved.stats._replace(evaluations=evaluations),
+            stats=solved.stats.with_evaluations(1 + len(self.tableau.probes)),
             failure=solved.failure,
-            floor=floor_of(self._constraints(frozen, cache)),
+            roundoff=self._roundoff(frozen, cache),
         )
 
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult
-    ) -> DenseCoefficients:
-        dense_coeffs = span.h.astype(y.dtype) * result.stages.combine_each(
-            self.tableau.dense_weights
-        )
-        return DenseCoefficients(dense_coeffs, evaluations=0)
+    ) -> tuple[Array, ArrayLike]:
+        return span.h.astype(y.dtype) * result.stages.combine_each(self.tableau.dense_weights), 0
 
     def _blank(self, y: Array) -> Array:
         return vary_like(jnp.zeros((len(self.tableau.b), y.size), y.dtype), y)
 
-    def _constraints(self, inputs: StepInputs, cache: JacobianCache) -> ConstraintRoundoff | None:
-        return inputs.system.constraints(
-            inputs.h * self.tableau.gamma, cache.jacobian, cache.factors[0], inputs.y
-        )
+    def _roundoff(self, inputs: StepInputs, cache: JacobianCache) -> Roundoff:
+        h_gamma = inputs.h * self.tableau.gamma
+        return inputs.system.mass.roundoff(h_gamma, cache.jacobian, cache.factors[0], inputs.y)
 
     def _estimate(
         self, inputs: StepInputs, slopes: Array, linear_solver: LinearSolver
     ) -> tuple[Array, Array]:
         """The error of a step, and the field at its end.
 
-        Dividing by P − hγJ keeps the embedded estimate bounded in stiff components, but hides how
-        far the interpolant strays from their slow manifold. Its defect inside the step shows that.
+        Solving with P − hγJ keeps the embedded estimate bounded in stiff components: Hairer &
+        Wanner, (IV.8.19). But that hides how far the interpolant strays from their slow manifold,
+        which its defect inside the step shows.
         """
         (system, span, y, _), h, tableau, k = inputs, inputs.h, self.tableau, Stages(list(slopes))
         ts = [span.end, *(span.at(probe.theta) for probe in tableau.probes)]
         weights = [tableau.b, *(probe.value for probe in tableau.probes)]
         at_end, *inside = slopes_at(system, ts, [y + h * k.combine(w) for w in weights])
         defects = [
-            p.gain * tableau.gamma * (f - system.mass_matvec(k.combine(p.slope)))
+            p.gain * tableau.gamma * (f - system.mass.matvec(k.combine(p.slope)))
             for p, f in zip(tableau.probes, inside)
         ]
-        embedded = system.mass_matvec(k.combine(tableau.e))
+        embedded = system.mass.matvec(k.combine(tableau.e))
         errors = (jnp.abs(linear_solver.solve_inexact(h * x)[0]) for x in (embedded, *defects))
         error = functools.reduce(jnp.maximum, errors)
         return lax.optimization_barrier(unless_outside(error, at_end)), at_end

@@ -6,11 +6,10 @@ import jax
 from jax import Array
 
 from ...linalg.systems.stepping import LinearSolver, Matrix, factorise, linear_solver_of
-from ...nonlinear.newton import Convergence, Correction, Newton
+from ...nonlinear.newton import Convergence, Correction, Newton, Roundoff
 from ...system.jacobian import linearise
-from ...system.mass import ConstraintRoundoff
 from ...system.system import System
-from ..base import Stats
+from ..stepper import Stats
 
 
 class StageEquation(NamedTuple):
@@ -28,19 +27,17 @@ class StageEquation(NamedTuple):
     def solve(
         self,
         newton: Newton,
-        linear_solver: LinearSolver,
+        cached: LinearSolver,
         guess: Array,
         y: Array,
         wanted: Array,
-        constraints: ConstraintRoundoff | None = None,
+        roundoff: Roundoff = Roundoff(),
     ) -> tuple[Array, Convergence]:
-        """`linear_solver` is P − h_gamma J, and `y` the start of the step."""
+        """`cached` solves with P − h_gamma J, and `y` the start of the step."""
 
         def correct(k: Array) -> Correction:
             residual, value = self._residual(k)
-            matrix = (
-                linear_solver_of(self._matrix(k, value)) if newton.full_newton else linear_solver
-            )
+            matrix = newton.linear_solver(cached, lambda: linear_solver_of(self._matrix(k, value)))
             change, iterations = matrix.solve_inexact(residual, self.h_gamma)
             return Correction(
                 self.h.astype(y.dtype) * residual,
@@ -53,10 +50,8 @@ class StageEquation(NamedTuple):
                 iterations,
             )
 
-        # A stiff slope over a long fixed step would carry a guess far off, so that starts at y.
-        if newton.full_newton:
-            return newton.solve(correct, (y - self.known) / self.h_gamma, y, wanted)
-        return newton.solve(correct, guess, y, wanted, constraints)
+        first = newton.guess(lambda: guess, lambda: (y - self.known) / self.h_gamma)
+        return newton.solve(correct, first, y, wanted, roundoff)
 
     def tangent(self, k: Array, change: "StageEquation") -> Array:
         """How the solution `k` moves with the equation."""
@@ -65,7 +60,7 @@ class StageEquation(NamedTuple):
 
     def _residual(self, k: Array) -> tuple[Array, Array]:
         value = self.system.field(self.t, self.stage(k))
-        return value - self.system.mass_matvec(k), value
+        return value - self.system.mass.matvec(k), value
 
     def _matrix(self, k: Array, value: Array) -> Matrix:
         jacobian = linearise(self.system, self.t, self.h, self.stage(k), value).jacobian
@@ -73,5 +68,5 @@ class StageEquation(NamedTuple):
 
 
 def stats_of(newton: Newton, outcome: Convergence) -> Stats:
-    renewals = outcome.iterations * int(newton.full_newton)
+    renewals = newton.factorisations(outcome)
     return Stats(outcome.iterations, renewals, renewals, outcome.linear_iterations)

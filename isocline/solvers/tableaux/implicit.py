@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from .explicit import dense_weights_of, error_order_of, read_method, require
+from .load import dense_weights_of, error_order_of, read_method, require
 
 # Near the peaks of the interpolants' errors, in value and in slope, and the peak over the value.
 # Either end slope of a Hermite cubic may be off, and at one point their errors can cancel.
 HERMITE_PROBES = (0.3, 1.4), (0.7, 1.4)
-_COLLOCATION_PROBES = ((0.86, 1.0),)
 # The explicit part can leave a stiff component off its slow manifold at the very end.
 _ADDITIVE_PROBES = (*HERMITE_PROBES, (1.0, 1.0))
 # A stage is predicted from as many earlier ones as keep the weights' sizes below this sum.
@@ -124,19 +123,3 @@ def additive_tableau(name: str) -> ImplicitTableau:
         dense_weights_of(dense),
         _ADDITIVE_PROBES,
     )
-
-
-@functools.cache
-def radau_tableau() -> ImplicitTableau:
-    """Radau IIA of order 5: collocation at the nodes below. Hairer & Wanner, section IV.5."""
-    nodes = np.array([(4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1])
-    basis = lagrange_basis(nodes)
-    a = np.array([[polynomial.integ()(node) for polynomial in basis] for node in nodes])
-    gamma = float(min(np.linalg.eigvals(a), key=lambda value: abs(value.imag)).real)
-    # The estimate (IV.8.19) is γ h times the jump in slope at the start of the step.
-    e = gamma * np.array([1, *(-polynomial(0) for polynomial in basis)])
-    dense_coeffs = dense_weights_of(
-        [[0.0] * 3, *(list(polynomial.integ().coef[1:]) for polynomial in basis)]
-    )
-    c, a = np.array([0, *nodes]), np.pad(a, ((1, 0), (1, 0)))
-    return ImplicitTableau(5, 4, gamma, c, a, a[-1], e, dense_coeffs, _COLLOCATION_PROBES)

@@ -1,0 +1,181 @@
+"""What the loop asks of a method, and what one step gives back."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._plumbing import straight_through
+from ..errors import causes
+from ..linalg.sparse.gmres import GMRES
+from ..nonlinear.newton import Roundoff
+from ..nonlinear.root_finders import VeryChord
+from ..system.projection import Projection
+from ..system.system import System
+from ..terms.structure import TermStructure
+from .warm_start import History
+
+
+class Stats(NamedTuple):
+    """The operations that `Solution.stats` counts."""
+
+    evaluations: ArrayLike = 0
+    jacobians: ArrayLike = 0
+    factorisations: ArrayLike = 0
+    linear_iterations: ArrayLike = 0
+
+    @classmethod
+    def none_like(cls, count: Array) -> "Stats":
+        return cls(*[jnp.zeros_like(count)] * len(cls._fields))
+
+    def plus(self, other: "Stats") -> "Stats":
+        return Stats(*(mine + theirs for mine, theirs in zip(self, other)))
+
+    def with_evaluations(self, more: ArrayLike) -> "Stats":
+        return self._replace(evaluations=self.evaluations + more)
+
+
+class StepSpan(NamedTuple):
+    """The times of one step."""
+
+    start: Array
+    offset: Array  # what rounding dropped from `start`
+    h: Array  # signed; zero for a batch member that has finished
+    end: Array
+    is_last: Array  # whether the solve ends with it
+    limits: Array | None = None  # the least and greatest time on this side of the field's jumps
+
+    def at(self, c: Any) -> Array:
+        """The time a share `c` of the way. It is never rounded past the end."""
+        if isinstance(c, float) and c == 1:
+            return self.end
+        inside = self.start + (self.offset + c * self.h)
+        inside = inside if isinstance(c, float) else jnp.where(c == 1, self.end, inside)
+        return within(self.limits, inside)
+
+
+def within(limits: Array | None, t: Array) -> Array:
+    """The time `t` as the field is to see it: on one side of a jump, whatever the rounding."""
+    return t if limits is None else straight_through(t, jnp.clip(t, limits[0], limits[1]))
+
+
+class NextOrder(NamedTuple):
+    """What sizes the next step, if that may be taken with another formula."""
+
+    error: Array  # that the formula would have made in this step
+    order: Array  # the power of `h` in it
+
+
+class StepResult(NamedTuple):
+    """One step from `(t, y)` to `t + h`, before it is accepted or rejected."""
+
+    increment: Array  # the new state less `y`
+    error: Array | None  # the local error estimate; non-finite asks for a shorter step
+    stages: Any  # what `dense_output` needs
+    state_if_accepted: Any
+    state_if_rejected: Any
+    stats: Stats
+    failure: ArrayLike = causes.NONE  # why the step is unusable, if the stepper knows
+    next_order: NextOrder | None = None  # from a stepper that changes its order
+    roundoff: Roundoff = Roundoff()
+
+
+def unless_outside(error: Array | None, end_slope: Array) -> Array | None:
+    """Spoils the estimate of a step that ends outside the field's domain, to have it rejected."""
+    return None if error is None else error + 0 * end_slope
+
+
+class Traits(NamedTuple):
+    uses_jacobian: bool = True
+    takes_mass_matrix: bool = False
+    # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
+    finest_tolerance: float = 4
+
+
+class NewtonOptions(NamedTuple):
+    """What the user asked of `System.newton` and its linear solves."""
+
+    root_finder: VeryChord | None = None
+    most_iterations: int | None = None
+    gmres: GMRES | None = None
+
+
+class Stepper(eqx.Module):
+    """A method as the loop sees it: it takes one step of a `System`, and interpolates within it.
+
+    Under `vmap` a member that has finished is stepped with `h = 0`, and the result is discarded.
+    """
+
+    term_structure: ClassVar[TermStructure] = TermStructure()
+    traits: ClassVar[Traits] = Traits()
+
+    @abc.abstractmethod
+    def order(self, terms: Any) -> int:
+        """The order of convergence."""
+
+    @abc.abstractmethod
+    def error_order(self, terms: Any) -> int:
+        """The power of `h` in the local error estimate; without one, the order."""
+
+    @property
+    @abc.abstractmethod
+    def interpolant_degree(self) -> int:
+        """The degree in θ of the interpolant, which has one dense coefficient fewer."""
+
+    @abc.abstractmethod
+    def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
+        """The stepper's own state at a point where `y' = slope`."""
+
+    @abc.abstractmethod
+    def attempt(self, system: System, span: StepSpan, y: Array, state: Any) -> StepResult:
+        """Tries one step."""
+
+    @abc.abstractmethod
+    def dense_output(
+        self, system: System, span: StepSpan, y: Array, result: StepResult
+    ) -> tuple[Array, ArrayLike]:
+        """The `dense_coeffs` of the step's `Interpolant`, and the evaluations that they took.
+
+        The loop asks only if they would be used.
+        """
+
+    # The rest has defaults that suit a one-step method with no iteration.
+
+    @property
+    def has_error_estimate(self) -> bool:
+        return False
+
+    @property
+    def stability_limit(self) -> float | None:
+        """The largest stable `h |λ|` for a real λ < 0, or None if there is no limit."""
+        return None
+
+    @property
+    def history(self) -> History:
+        return History()
+
+    @property
+    def newton_options(self) -> NewtonOptions | None:
+        """None if it never reads `System.newton`."""
+        return None
+
+    def fitted(self, system: System, is_adaptive: bool) -> "Stepper":
+        """The stepper that serves this solve."""
+        return self
+
+    def next_step_size(
+        self, result: StepResult, accepted: Array, attempted: Array, proposed: Array
+    ) -> Array:
+        """The next adaptive step: between the size `attempted` and the one `proposed`."""
+        return proposed
+
+    def after_projection(self, projection: Projection, state: Any) -> tuple[Any, ArrayLike]:
+        """The state after a step whose end was projected, and the evaluations that it took."""
+        return self.start(projection.system, projection.t, projection.y, projection.slope), 1
+
+    def cause_at_step_limit(self, state: Any) -> ArrayLike:
+        """What kept the steps short, if the stepper knows."""
+        return causes.STEP_LIMIT
