@@ -35,6 +35,7 @@ nav:
       - linalg.md
       - analysis.md
       - backends.md
+      - compatibility.md
   - Migrating:
       - diffrax.md
       - scipy.md
@@ -44,6 +45,7 @@ nav:
       - mathematics.md
       - tableaux.md
       - architecture.md
+      - contributing.md
   - API reference:
       - isocline: api/isocline.md
       - isocline.errors: api/isocline.errors.md

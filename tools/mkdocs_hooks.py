@@ -1,4 +1,4 @@
-"""Adds the pages that are not in `docs/`: the README, the examples and the API reference."""
+"""Adds the pages that are not in `docs/`, such as the README, the examples and the API reference."""
 
 import re
 import sys
@@ -17,6 +17,7 @@ _EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 # Where files of the repository go in the site.
 _PAGES = {
     "README.md": "index.md",
+    "CONTRIBUTING.md": "contributing.md",
     "benchmarks/problems/README.md": "problems.md",
     "isocline/solvers/tableaux/README.md": "tableaux.md",
 }
