@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from . import _absent, analysis, errors, linalg, plot
+from . import _absent, _moved, analysis, errors, linalg, plot  # noqa: F401
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
 from .errors.tally import Tally, tally
 from .integrate.adjoints import (
@@ -82,6 +82,8 @@ from .solvers.symplectic import SemiImplicitEuler
 from .system.find_sparsity import find_sparsity
 from .terms.base import AbstractTerm, ODETerm
 from .terms.multi import MultiTerm
+
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "BDF",

@@ -1,6 +1,8 @@
 """Promises about the package as a whole."""
 
 import ast
+import graphlib
+import importlib.util
 import re
 import subprocess
 import sys
@@ -16,8 +18,13 @@ from tools import public_api
 from .support import each_family, solve
 
 ROOT = Path(__file__).parents[1]
-LAYERS = """native _plumbing errors portability linalg paths terms nonlinear system solvers
-    integrate analysis plot""".split()
+# The parts of each package, lowest first. A part imports only from those before it.
+LAYERS = {
+    "isocline": """native _plumbing errors portability linalg paths terms nonlinear system solvers
+        integrate analysis plot _absent _moved""".split(),
+    "isocline.integrate": """common output controllers loop events setup adjoints diagnose route
+        solution run diffeqsolve solve ensembles""".split(),
+}
 
 
 def test_importing_changes_no_setting_and_starts_no_backend():
@@ -32,17 +39,76 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has starte
     assert result.returncode == 0, result.stderr.decode()
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way_and_use_public_api(layer):
-    for path in (ROOT / "isocline" / layer).rglob("*.py"):
-        source = path.read_text()
-        assert not re.search(r"jax\._src|(equinox|eqx)\.internal", source), path
-        depth = len(path.relative_to(ROOT / "isocline").parts)
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.ImportFrom) and node.level == depth:
-                assert (node.module or node.names[0].name).partition(".")[0] in LAYERS[
-                    : LAYERS.index(layer)
-                ], path
+def imports_in(source, package, modules):
+    """The `modules` that `source` imports, in any form and at any depth."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            parts = (f"{base}.{alias.name}" for alias in node.names)
+            found |= {part if part in modules else base for part in parts}
+    return found & set(modules)
+
+
+@pytest.fixture(scope="module")
+def graph():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "isocline").rglob("*.py")
+    }
+    return {
+        name: imports_in(path.read_text(), ".".join(path.relative_to(ROOT).parent.parts), paths)
+        for name, path in paths.items()
+    }
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import a.b",
+        "from a import b",
+        "from a.b import name",
+        "from ..b import name",
+        "def late():\n    from .. import b",
+    ],
+)
+def test_every_form_of_import_is_seen(source):
+    assert imports_in(source, "a.c", ["a", "a.b", "a.c"]) == {"a.b"}
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_run_one_way(graph, package):
+    def rank(module):
+        if module == package:  # its `__init__` stands above all its parts
+            return len(LAYERS[package])
+        return LAYERS[package].index(module.removeprefix(f"{package}.").partition(".")[0])
+
+    inside = {module for module in graph if f"{module}.".startswith(f"{package}.")}
+    upwards = [(a, b) for a in inside for b in graph[a] & inside if rank(b) > rank(a)]
+    assert len(inside) > len(LAYERS[package]) and not upwards
+
+
+def test_no_imports_run_in_a_circle(graph):
+    assert sum(map(len, graph.values())) > len(graph)
+    graphlib.TopologicalSorter(graph).prepare()  # raises with the circle
+
+
+def test_nothing_private_of_jax_or_equinox_is_used():
+    for path in (ROOT / "isocline").rglob("*.py"):
+        assert not re.search(r"jax\._src|(equinox|eqx)\.internal", path.read_text()), path
+
+
+def test_every_loop_goes_through_the_wrapper():
+    """That is what makes it right under `vmap` and `shard_map`."""
+    for path in (ROOT / "isocline").rglob("*.py"):
+        if not {"_plumbing", "native"} & set(path.parts):
+            assert not re.search(r"lax\.(while|fori)_loop", path.read_text()), path
+
+
+def test_the_version_is_that_of_the_release_notes():
+    assert iso.__version__.partition(".dev")[0] in (ROOT / "docs" / "compatibility.md").read_text()
 
 
 @each_family

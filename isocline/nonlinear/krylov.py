@@ -1,4 +1,4 @@
-"""GMRES as the divisor of a step's matrix, in units that make its residual mean something.
+"""GMRES as the linear solver of a step, in units that make its residual mean something.
 
 Brown, Hindmarsh & Petzold (1994), SIAM J. Sci. Comput. 15, 1467-1488.
 """

@@ -12,7 +12,7 @@ from ..system.layout import Layout
 
 
 class Interpolant(NamedTuple):
-    """y(θ) = y0 + θ increment + θ(1 − θ) Σ_l (2θ − 1)^l bends[l], for 0 ≤ θ ≤ 1.
+    """y(θ) = y0 + θ increment + θ(1 − θ) Σ_l (2θ − 1)^l dense_coeffs[l], for 0 ≤ θ ≤ 1.
 
     Powers of 2θ − 1 keep the coefficients small. In powers of θ those of Vern9 reach 1e4, and
     their cancellation would cost float32 half its digits.

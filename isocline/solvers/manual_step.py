@@ -92,7 +92,7 @@ def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
         result = solver.attempt(system, span, y, state)
         dense_coeffs, _ = solver.dense_output(system, span, y, result)
 
-    # A stepper does not promise an outcome for a step of no length.
+    # A stepper does not promise an outcome for a step of size zero.
     increment, dense_coeffs, error, failure = jax.tree.map(
         lambda x: jnp.where(span.h == 0, jnp.zeros_like(x), x),
         (result.increment, dense_coeffs, result.error, jnp.asarray(result.failure, np.int32)),

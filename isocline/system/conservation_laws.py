@@ -95,7 +95,7 @@ def _eliminated(system: System, span: Array) -> ConservationLaws:
 
 
 def _tangent(inputs: tuple, rows: Array, change: tuple) -> Array:
-    """From dℓ S + ℓ dS = 0, with the weight of the redundant equation held."""
+    """From dℓ S + ℓ dS = 0, with the weight of the redundant equation fixed."""
     samples, replaces = inputs
 
     def span(system: System) -> Array:

@@ -22,7 +22,7 @@ from .system import System
 
 # A diode's exponential comes down by one e-fold in each iteration.
 _MOST_ITERATIONS = 200
-# A larger sparse matrix counts as singular only if it cannot be divided by: its rank costs n³.
+# A larger sparse matrix counts as singular only if it cannot be solved with: its rank costs n³.
 _LARGEST_RANKED = 100
 
 

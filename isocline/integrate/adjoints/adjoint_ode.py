@@ -279,7 +279,7 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
 
 
 def _state(integrator: Integrator, t: Array, y: Array, differential: Array) -> Array:
-    """The state `y`, as a function of the plan and of its `differential` part."""
+    """The state `y`, as a function of the integrator and of its `differential` part."""
     system, interval = integrator.system, integrator.interval
     if not system.has_mass:
         return differential

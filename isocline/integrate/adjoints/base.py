@@ -1,4 +1,4 @@
-"""What all adjoints share: the link from a plan to JAX's derivatives, and failed batch members."""
+"""What all adjoints share: the link to JAX's derivatives, and failed batch members."""
 
 import abc
 import dataclasses
@@ -17,7 +17,7 @@ from ...errors import causes
 from ..loop.state import LoopState
 from ..setup.integrator import Integrator, Outputs
 
-# Rebuilds a plan from the arrays that are being differentiated.
+# Rebuilds an integrator from the arrays that are being differentiated.
 IntegratorOf = Callable[[Leaves], Integrator]
 
 
@@ -29,7 +29,7 @@ class AbstractAdjoint(eqx.Module):
 
     @abc.abstractmethod
     def execute(self, integrator: Integrator) -> tuple[Outputs, LoopState]:
-        """`plan.execute()`, with derivatives."""
+        """`integrator.execute()`, with derivatives."""
 
 
 class AbstractSweepingAdjoint(AbstractAdjoint):
@@ -78,7 +78,7 @@ def floating(tree: Any) -> Any:
 
 
 class _IntegratorSweeps(Sweeps):
-    """An adjoint and a plan, as a function of the plan's arrays."""
+    """An adjoint and an integrator, as a function of the integrator's arrays."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class _IntegratorSweeps(Sweeps):
         cls, adjoint: AbstractSweepingAdjoint, integrator: Integrator
     ) -> tuple["_IntegratorSweeps", Leaves]:
         leaves, structure = jax.tree.flatten((adjoint, integrator))
-        # The parts of a plan share their arrays, and each must be differentiated once.
+        # The parts of an integrator share their arrays, and each must be differentiated once.
         arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
         positions = {key: i for i, key in enumerate(arrays)}
         recipe = [(positions[id(x)], None) if id(x) in arrays else (None, x) for x in leaves]

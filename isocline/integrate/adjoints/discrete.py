@@ -1,4 +1,4 @@
-"""The default adjoint: derivatives of the accepted steps, with their sizes held fixed."""
+"""The default adjoint: derivatives of the accepted steps, with their sizes kept fixed."""
 
 import functools
 from typing import Any, NamedTuple, TypeVar
@@ -156,7 +156,7 @@ def _unless_unsolved(derivatives: Tree, given: Any, integrator: Integrator, end:
 
 
 class RecursiveCheckpointAdjoint(DiscreteAdjoint):
-    """The derivative of the solve's steps, with their sizes held fixed, in any mode and order.
+    """The derivative of the solve's steps, with their sizes kept fixed, in any mode and order.
 
     Where adaptive steps are taken again, rounding may move them, within the tolerances. With
     `steps` or `dense` output they are repeated exactly.

@@ -30,13 +30,13 @@ def nan_fault(times: Time) -> Fault:
 
 
 class TStops(eqx.Module):
-    """Distinct times in the order of the solve. Stop 0 is the start, and `last` the end."""
+    """Distinct times in the order of the solve. Tstop 0 is the start, and `last` the end."""
 
     times: Time
     last: Array
     # These are None if the field has no jumps.
     is_jump: Array | None
-    limits: Array | None  # of the times that the field may see on the way to each stop
+    limits: Array | None  # of the times that the field may see on the way to each tstop
 
 
 def limits_before(tstops: TStops | None, index: Array | None) -> Array | None:
@@ -48,7 +48,7 @@ def limits_before(tstops: TStops | None, index: Array | None) -> Array | None:
 def make_tstops(
     interval: Interval, grid: list[Time], given: GivenTStops, events: list[Time]
 ) -> tuple[TStops | None, list[Array]]:
-    """The stops, and for each time of `events` the index of its stop, or −1 if it is outside.
+    """The tstops, and for each time of `events` the index of its tstop, or −1 if it is outside.
 
     `grid` holds the times of a `StepTo`, if there is one.
     """

@@ -16,7 +16,7 @@ _EXPONENT_OF_ONE = 127 - 0.043
 
 
 def fast_log(x: Array) -> Array:
-    """ln |x| within 0.03, held to about ±88 for what float32 cannot hold. NaN counts as huge.
+    """ln |x| within 0.03, bounded by about ±88 for what float32 cannot hold. NaN counts as huge.
 
     A float's bits, read as an integer, are its logarithm interpolated between powers of two
     (Mitchell (1962), IRE Trans. Electronic Computers EC-11, 512-517).

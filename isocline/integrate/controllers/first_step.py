@@ -1,4 +1,4 @@
-"""The first step's length, when the user gives none.
+"""The first step's size, when the user gives none.
 
 After Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, section II.4, but with
 no constant that has the dimension of a time: rescaling time rescales the step.
@@ -38,7 +38,7 @@ def estimate_first_step(
     h = interval.direction * probe.astype(interval.direction.dtype)
     later = system.field(interval.start.value + h, y + h.astype(y.dtype) * slope)
     (turn,) = in_tolerances(system.mass.differential_rows(later) - system.mass.matvec(slope))
-    # The rate that the first two derivatives suggest, times the probe. A step of length h then
+    # The rate that the first two derivatives suggest, times the probe. A step of size h then
     # errs by about size (h rate)^order.
     rate = jnp.maximum(probe * (speed / size), jnp.sqrt(probe * (turn / size)))
     h_abs = probe * (_ERROR_TARGET / size) ** (1 / order) / rate

@@ -48,7 +48,7 @@ def any_of(flags: Array) -> Array:
 
 class _Condition(eqx.Module):
     test: Traced | None  # gives a vector; None for known times
-    tstops: Array | None  # the index of each known time's stop
+    tstops: Array | None  # the index of each known time's tstop
     effect: Traced | None  # of the time, the state and the entries that fired
     kind: int = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)

@@ -1,4 +1,4 @@
-"""What the user asks to have watched."""
+"""What the user asks to have detected."""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """The time and the state of an event, as functions of all that the step depends on.
 
 The share θ of the step solves g(t + θh, p(θ)) = 0 on the interpolant p, and is differentiated
-through that equation. Later steps keep their lengths and shift with the event's time, so the jump
+through that equation. Later steps keep their sizes and shift with the event's time, so the jump
 in the sensitivities (Galán, Feehery & Barton (1999), Appl. Numer. Math. 31, 17-47) comes by itself.
 """
 
@@ -79,7 +79,7 @@ def _slope_before(root: _Root, theta: Array) -> Array:
     )
     before = values[len(early) - 1]
     earlier, later = jnp.split(jnp.abs(values - before), [len(early)])
-    # Across a jump the curve can waver, so that each later point may lie on either side.
+    # Across a jump the interpolant can waver, so that each later point may lie on either side.
     gap = jnp.max(later, axis=0)
     variation = jnp.max(earlier, axis=0) + jnp.max(jnp.minimum(later, gap - later), axis=0)
     jump = jnp.maximum(gap, jnp.abs(lax.stop_gradient(slope) - before))

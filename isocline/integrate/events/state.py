@@ -47,7 +47,7 @@ class RootState(NamedTuple):
         return -(self.residual + behind), jnp.where(is_moving, margins.noise, margins.blur)
 
     def moved_to(self, values: Array, margins: Margins) -> tuple["RootState", Array]:
-        """The bearing a little later, and whether a condition fell through its surface."""
+        """The state a little later, and whether a condition fell through its surface."""
         (low, high), lead = self.band(margins), self.side * values
         has_fallen = jnp.any((self.state >= REBOUNDING) & (lead < low))
         state = jnp.where((lead < low) | (lead > high), CLEAR, self.state)
@@ -129,7 +129,7 @@ def after_effect(
     margins: Margins,
     is_projected: bool,
 ) -> tuple[RootState, Array]:
-    """The bearing at a restart, and the conditions that the effect carried across zero.
+    """The `RootState` after an effect, and the conditions that the effect carried across zero.
 
     Those `touched` crossed zero at the event, heading for their `side`. `soon` lies a little way
     along the slope `after` the effect. If the state `is_projected` onto constraints, that alone

@@ -22,7 +22,7 @@ from .recorders import Segment
 class _Jumps(NamedTuple):
     """Where the solution may jump."""
 
-    follows_one: Array  # for each piece
+    follows_one: Array  # for each segment
     last: Array  # the state after one at the very end
 
 
@@ -140,7 +140,7 @@ def segment_at(
     left: bool = True,
     jumps: _Jumps | None = None,
 ) -> Segment:
-    """The last piece that starts before `time`. Rounded starts may tie, so offsets count too."""
+    """The last segment that starts before `time`. Rounded starts may tie, so offsets count too."""
     starts = segments.start
 
     def halve(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -26,7 +26,7 @@ _LARGEST_FUSED_PRODUCT = 4
 
 
 class LinearSolver(eqx.Module):
-    """A real or complex matrix, ready to divide by. A singular one gives non-finite results."""
+    """A real or complex matrix, ready to solve with. A singular one gives non-finite results."""
 
     @abc.abstractmethod
     def solve(self, right: Array, transposed: bool = False) -> Array:

@@ -209,7 +209,7 @@ class BDF(AbstractImplicitSolver):
 
 class _Errors(NamedTuple):
     own: Array  # of the step that was taken
-    by_order: Array  # that each order would make in equal steps of that length
+    by_order: Array  # that each order would make in equal steps of that size
 
     @classmethod
     def of(cls, past: DividedDifferences, ratios: Array, order: Array) -> "_Errors":
