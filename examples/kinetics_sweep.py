@@ -2,7 +2,7 @@
 
 An enzyme binds its substrate up to a million times faster than it turns it over. The sweep finds
 where the Michaelis-Menten law, which takes that binding to be instant, predicts the yield. The same
-program is then compiled for a TPU, which needs `pip install "jax[tpu]"` but no TPU.
+program is then lowered for a TPU, which needs no TPU.
 """
 
 import jax

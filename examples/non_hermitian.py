@@ -2,7 +2,7 @@
 
 A chain of masses on springs has a damper on each mass. With too little damping it rings, and with
 too much it creeps. Gradient descent finds the dampers that make its slowest mode decay fastest.
-The same step is then compiled for a TPU, which needs `pip install "jax[tpu]"` but no TPU.
+The same step is then lowered for a TPU, which needs no TPU.
 """
 
 import jax

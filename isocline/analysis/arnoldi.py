@@ -12,15 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import linalg
-from .._plumbing import (
-    batch_any,
-    cond_any,
-    pseudo_random_like,
-    repeat,
-    row,
-    set_row,
-    while_loop,
-)
+from .._plumbing import batch_any, cond_any, pseudo_random_like, repeat, row, set_row, while_loop
 from ..linalg.core.matrices import product
 from ..linalg.core.routes import Method
 from ..linalg.core.scalars import by_parts, magnitude

@@ -104,10 +104,7 @@ def continuation(
     model = Model(term, t, y0, None, method)
     given = {"p0": p0, "p1": p1, "max_step": max_step}
     numbers = [as_scalar(x, name, Layout.of(model.y)) for name, x in given.items()]
-    rooms = (
-        as_integer(max_points, "max_points"),
-        as_integer(max_bifurcations, "max_bifurcations"),
-    )
+    rooms = (as_integer(max_points, "max_points"), as_integer(max_bifurcations, "max_bifurcations"))
     return analysed(_continuation, throw, model, args_of, *numbers, max(rooms[0], 2), rooms[1])
 
 

@@ -42,10 +42,8 @@ def locate(curve: Curve, before: Point, after: Point, wanted: Array, method: Met
 
     def probe(share: Array) -> Array:
         """The function whose zero is sought, and then the point."""
-        frozen, (guess, slope) = (
-            lax.stop_gradient(curve),
-            jax.jvp(cubic, (share,), (1 + 0 * share,)),
-        )
+        frozen = lax.stop_gradient(curve)
+        (guess, slope) = jax.jvp(cubic, (share,), (1 + 0 * share,))
         u, has_converged = frozen.corrected(guess, normal, before.scale)
         u = jnp.where(has_converged & ~only_touches, u, guess)  # another branch may cross here
         return jnp.append(jnp.where(only_touches, slope[-1], eigenvalue(frozen, u, index)[0]), u)

@@ -167,8 +167,6 @@ def follow(
 
 def _is_one_crossing(here: Point, there: Point) -> Array:
     """Whether at most one real eigenvalue, or one pair, has crossed the imaginary axis."""
-    change, index = (
-        jnp.abs(there.unstable - here.unstable),
-        jnp.minimum(here.unstable, there.unstable),
-    )
+    change = jnp.abs(there.unstable - here.unstable)
+    index = jnp.minimum(here.unstable, there.unstable)
     return (change <= 1) | ((change == 2) & row(here.is_oscillating & there.is_oscillating, index))

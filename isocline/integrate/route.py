@@ -154,7 +154,7 @@ def _require_light(integrator: Integrator) -> None:
     if special > _MOST_SPECIAL_VALUES + is_stiff * _SPECIAL_VALUES_PER_STATE * n + scalars:
         raise Unsupported("XLA is faster at `exp` and its like on arrays as large as the field's")
     if products > _MOST_MULTIPLICATIONS + 32 * scalars:
-        whose = "the field's" if not system.has_mass else "the field's or the mass matrix"
+        whose = "the field's or the mass matrix" if system.has_mass else "the field's"
         raise Unsupported(f"XLA is faster at products of matrices as large as {whose}")
 
 

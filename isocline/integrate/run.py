@@ -99,9 +99,7 @@ def _for_compiled_route(integrator: Integrator, with_derivatives: bool) -> Integ
 
 
 def _fields(
-    integrator: Integrator,
-    executed: tuple[Outputs, LoopState],
-    args: Any,
+    integrator: Integrator, executed: tuple[Outputs, LoopState], args: Any
 ) -> dict[str, Any]:
     """Of the `Solution`, whose times and values are still `saved`, for each `SubSaveAt`."""
     outputs, end = executed

@@ -57,10 +57,8 @@ class StiffnessState(NamedTuple):
     @classmethod
     def first(cls, system: System, y: Array) -> "StiffnessState":
         zero, nothing = jnp.int32(0), jnp.zeros((), y.dtype)
-        switch_threshold, dominant = (
-            jnp.int32(_first_threshold(system)),
-            DominantEigenpair(jnp.zeros_like(y), nothing),
-        )
+        switch_threshold = jnp.int32(_first_threshold(system))
+        dominant = DominantEigenpair(jnp.zeros_like(y), nothing)
         return cls(jnp.array(False), zero, switch_threshold, zero, dominant, nothing)
 
     def before_step(

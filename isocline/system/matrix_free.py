@@ -90,10 +90,8 @@ class KrylovJacobian(_Unformed):
                 h_gamma = jnp.finfo(self.y.dtype).eps ** 0.5 * self.h.astype(self.y.dtype)
                 rows = jnp.where(step.weight == 0, 1, -h_gamma)
             inverse = _Preconditioner(settings.preconditioner, self.t, self.y, h_gamma, rows)
-        scale, limits = (
-            self.newton.scale(jnp.abs(self.y)),
-            (settings.restart, settings.most_iterations),
-        )
+        scale = self.newton.scale(jnp.abs(self.y))
+        limits = (settings.restart, settings.most_iterations)
         return Iterative(step, inverse, scale, self.newton, *limits, self.is_algebraic)
 
 
@@ -140,11 +138,9 @@ class _BlockSweeps(LinearSolver):
         return next(iter(self.linear_solvers.values())).failure
 
     def solve(self, right: Array, transposed: bool = False) -> Array:
-        kinds, n, right = (
-            self.jacobian.is_adjoint,
-            self.jacobian.block_layout.size,
-            vary_like(right, self),
-        )
+        kinds = self.jacobian.is_adjoint
+        n = self.jacobian.block_layout.size
+        right = vary_like(right, self)
         apply = self.step.linear_map()
         apply = transpose_of(apply, right) if transposed else apply
 

@@ -25,10 +25,8 @@ def missed_row(
     along = linear_map(lambda y: system.field(t, y), y)
     sizes = jnp.maximum(sizes_of(y, h * slope), limits.tiny**0.5)
     direction = sizes * pseudo_random_like(y)
-    gap, terms = (
-        jnp.abs(along(direction) - jacobian.matvec(direction)),
-        jacobian.abs_matvec(sizes),
-    )
+    gap = jnp.abs(along(direction) - jacobian.matvec(direction))
+    terms = jacobian.abs_matvec(sizes)
     # An algebraic equation is not in the units of the state, and always matters.
     negligible = system.mass.differential_rows(limits.eps**0.5 * sizes / jnp.abs(h))
     negligible = jnp.maximum(negligible, _ROUNDING_ULPS * limits.eps * terms)

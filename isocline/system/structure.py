@@ -113,11 +113,9 @@ def _with_given_jacobian(system: System, combine: Callable, t0: Array, y: Array)
 
 def require_room(system: System) -> None:
     """Refuses a Jacobian, or its factors, that would not fit in memory."""
-    n, itemsize, jacobian_form = (
-        system.layout.size,
-        system.layout.dtype.itemsize,
-        system.jacobian_form,
-    )
+    n = system.layout.size
+    itemsize = system.layout.dtype.itemsize
+    jacobian_form = system.jacobian_form
     if jacobian_form is None and n * n * itemsize > _MOST_BYTES:
         raise ValueError(
             f"A dense Jacobian of {n} unknowns takes {n * n * itemsize / 2**30:.1f} GiB, and the "

@@ -111,11 +111,9 @@ class ODETerm(AbstractTerm):
         jac: Callable[[Any, Any, Any], PyTree] | None = None,
         jac_sparsity: Any = None,
     ):
-        self.vector_field, self.jac, self.jac_sparsity = (
-            vector_field,
-            jac,
-            _as_pattern(jac_sparsity),
-        )
+        self.vector_field = vector_field
+        self.jac = jac
+        self.jac_sparsity = _as_pattern(jac_sparsity)
         self.mass_matrix = _as_mass_matrix(mass_matrix, must_be_sparse=jac_sparsity is not None)
 
     def __check_init__(self) -> None:

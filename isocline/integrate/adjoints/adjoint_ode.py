@@ -23,7 +23,7 @@ from ..controllers import StepTo
 from ..loop.state import LoopState
 from ..output.recorders import Recorder, Recording
 from ..setup.integrator import Integrator, Outputs
-from .base import IntegratorOf
+from .base import Primal
 from .continuous import (
     DRIFTED,
     Method,
@@ -107,18 +107,10 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         counts = [recording.filled for recording in recordings[: len(users)]]
         return outputs, end, _Tape(counts, recordings[len(users) : -1], recordings[-1].entries)
 
-    def vjp(
-        self,
-        integrator_of: IntegratorOf,
-        parameters: Leaves,
-        end: LoopState,
-        tape: _Tape,
-        cotangents: Outputs,
-        needed: Array,
-    ) -> Leaves:
-        integrator = integrator_of(parameters)
+    def vjp(self, primal: Primal, cotangents: Outputs, needed: Array) -> Leaves:
+        (integrator_of, parameters, end, tape), integrator = primal, primal.integrator
         require_fixed_jumps(integrator, parameters)
-        direct, save_points = self._save_points(integrator_of, parameters, end, tape, cotangents)
+        direct, save_points = self._save_points(primal, cotangents)
         # A member whose gradient is not needed has nowhere to go.
         save_points = save_points._replace(t=select(needed, save_points.t, end.step_state.t))
         system = integrator.system
@@ -146,16 +138,9 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
             results, jnp.where(needed, status, causes.NONE), self._throws(integrator)
         )
 
-    def _save_points(
-        self,
-        integrator_of: IntegratorOf,
-        parameters: Leaves,
-        end: LoopState,
-        tape: _Tape,
-        cotangents: Outputs,
-    ) -> tuple[Leaves, _SavePoints]:
+    def _save_points(self, primal: Primal, cotangents: Outputs) -> tuple[Leaves, _SavePoints]:
         """The cotangents that bypass the state, and the save points from the last to the first."""
-        integrator = integrator_of(parameters)
+        (integrator_of, parameters, end, tape), integrator = primal, primal.integrator
         interval, reached, y0 = integrator.interval, end.step_state, integrator.y0
 
         def times_of(integrator: Integrator) -> list[Time]:
@@ -203,11 +188,9 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         save_points: _SavePoints,
     ) -> tuple[Array, Leaves, Array]:
         """λ and μ at the start, and the status."""
-        method, interval, hints = (
-            self._method(integrator),
-            integrator.interval,
-            lax.stop_gradient(tape.hints),
-        )
+        method = self._method(integrator)
+        interval = integrator.interval
+        hints = lax.stop_gradient(tape.hints)
         retraced = slice(None if self._retraces else 0)
         # λ and μ are measured in units that make the loss, the state and the parameters of size 1.
         state_units, most_drift = jnp.ones_like(hints.peak), None
@@ -253,10 +236,8 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
 
         def to_save_point(carry: tuple, save_point: _SavePoints) -> tuple[tuple, None]:
             t, state, status = carry
-            aim, hint_times = (
-                select(status == causes.NONE, save_point.t, t),
-                hints.ahead_of(t, interval),
-            )
+            aim = select(status == causes.NONE, save_point.t, t)
+            hint_times = hints.ahead_of(t, interval)
             _, (y, costate, gradients), outcome = method.solve(
                 field, state, t, aim, [], interval.eps, hint_times, block_form=block_form
             )
@@ -267,11 +248,7 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
             return (aim, state, jnp.where(status == causes.NONE, outcome, status)), None
 
         y = save_points.y[0]
-        state = (
-            y[retraced],
-            jnp.zeros_like(y),
-            list(map(jnp.zeros_like, parameters)),
-        )
+        state = (y[retraced], jnp.zeros_like(y), list(map(jnp.zeros_like, parameters)))
         start = save_points.t.at(0), state, jnp.asarray(causes.NONE)
         (_, (_, costate, gradients), status), _ = scan(to_save_point, start, save_points, y)
         gradients = [g * (size / unit).astype(g.dtype) for g, unit in zip(gradients, units)]

@@ -18,10 +18,7 @@ from ..output.recorders import Recorder, Recording
 from ..setup.arguments import step_limit
 from ..setup.integrator import Integrator
 from .adjoint_ode import AbstractBackwardAdjoint
-from .continuous import (
-    Method,
-    save_times,
-)
+from .continuous import Method, save_times
 
 
 class BacksolveAdjoint(AbstractBackwardAdjoint):

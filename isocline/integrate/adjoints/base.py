@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,8 +17,18 @@ from ...errors import causes
 from ..loop.state import LoopState
 from ..setup.integrator import Integrator, Outputs
 
-# Rebuilds an integrator from the arrays that are being differentiated.
-IntegratorOf = Callable[[Leaves], Integrator]
+
+class Primal(NamedTuple):
+    """A solve that has been recorded, as a function of the arrays that are being differentiated."""
+
+    integrator_of: Callable[[Leaves], Integrator]
+    parameters: Leaves
+    end: LoopState
+    tape: Any  # as `record` gave it
+
+    @property
+    def integrator(self) -> Integrator:
+        return self.integrator_of(self.parameters)
 
 
 class AbstractAdjoint(eqx.Module):
@@ -44,26 +54,11 @@ class AbstractSweepingAdjoint(AbstractAdjoint):
         return self.record(integrator)[1:]
 
     @abc.abstractmethod
-    def jvp(
-        self,
-        integrator_of: IntegratorOf,
-        parameters: Leaves,
-        end: LoopState,
-        tape: Any,
-        tangents: Leaves,
-    ) -> Outputs:
+    def jvp(self, primal: Primal, tangents: Leaves) -> Outputs:
         """The tangents of the floating outputs."""
 
     @abc.abstractmethod
-    def vjp(
-        self,
-        integrator_of: IntegratorOf,
-        parameters: Leaves,
-        end: LoopState,
-        tape: Any,
-        cotangents: Outputs,
-        needed: Array,
-    ) -> Leaves:
+    def vjp(self, primal: Primal, cotangents: Outputs, needed: Array) -> Leaves:
         """The parameters' cotangents. If they are not `needed`, it may skip the work."""
 
     def execute(self, integrator: Integrator) -> tuple[Outputs, LoopState]:
@@ -128,16 +123,15 @@ class _IntegratorSweeps(Sweeps):
     def tape(self, x: Leaves, earlier: Any) -> Any:
         return self.rebuild(x)[0].record_again(self._integrator(x), earlier[1])
 
+    def _primal(self, x: Leaves, tape: Any, chosen: Indices) -> Primal:
+        return Primal(as_function_of(self._integrator, x, chosen), [x[i] for i in chosen], *tape)
+
     def jvp(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
-        integrator_of = as_function_of(self._integrator, x, moved)
-        adjoint, (end, tape) = self.rebuild(x)[0], tape
-        return jax.tree.leaves(
-            adjoint.jvp(integrator_of, [x[i] for i in moved], end, tape, tangents)
-        )
+        return jax.tree.leaves(self.rebuild(x)[0].jvp(self._primal(x, tape, moved), tangents))
 
     def vjp(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
-        parameters, (end, tape) = [x[i] for i in wanted], tape
-        if any(varying_axes(parameter) != varying_axes(x) for parameter in parameters):
+        primal = self._primal(x, tape, wanted)
+        if any(varying_axes(parameter) != varying_axes(x) for parameter in primal.parameters):
             raise ValueError(
                 "Under `shard_map`, the vector field closes over a replicated parameter and uses "
                 "it inside a loop, a branch or a custom derivative. To differentiate in it, pass "
@@ -145,14 +139,11 @@ class _IntegratorSweeps(Sweeps):
             )
         # A loss that masks out a failed member sends it zeros, or NaN where its values were not
         # finite. Its own derivatives may be infinite, and must not reach shared parameters.
-        failed = end.status != causes.NONE
+        failed = primal.end.status != causes.NONE
         cotangents = [jnp.where(failed & jnp.isnan(c), 0, c) for c in cotangents]
         needed = ~failed | jnp.any(jnp.array([jnp.any(c != 0) for c in cotangents], bool))
-        integrator_of = as_function_of(self._integrator, x, wanted)
         adjoint, integrator = self.rebuild(x)
-        results = adjoint.vjp(
-            integrator_of, parameters, end, tape, self.unflatten_outputs(cotangents), needed
-        )
+        results = adjoint.vjp(primal, self.unflatten_outputs(cotangents), needed)
         results = [jnp.where(needed, result, 0) for result in results]
         # Where `throw` cannot raise, it promises NaN.
         return (

@@ -67,7 +67,7 @@ class Method(NamedTuple):
         )
 
     def tolerances(self, integrator: Integrator) -> tuple[Array, Array] | None:
-        """`rtol` and `atol` for each component of the integrator's flat state; None for fixed steps."""
+        """`rtol` and `atol` for each component of the flat state; None for fixed steps."""
         if not isinstance(self.controller, PIDController):
             return None
         layout, y0 = integrator.system.layout, integrator.y0
@@ -129,7 +129,7 @@ def _worst_part(parts: tuple) -> Array:
 def block_form_of(
     integrator: Integrator, is_adjoint: tuple[bool, ...], state: Traced | None = None
 ) -> BlockTriangularForm | None:
-    """How the solve for a derivative uses the structure of the integrator's Jacobian, if it has one."""
+    """How the solve for a derivative uses the structure of the Jacobian, if it has one."""
     system = lax.stop_gradient(integrator.system)
     return None if system.jacobian_form is None else BlockTriangularForm(system, state, is_adjoint)
 

@@ -17,7 +17,7 @@ from ..loop.loop import until_done
 from ..loop.state import InitialState, LoopState, StepState
 from ..output.recorders import Recording
 from ..setup.integrator import Integrator, Outputs
-from .base import AbstractSweepingAdjoint, IntegratorOf, floating
+from .base import AbstractSweepingAdjoint, Primal, floating
 from .checkpoints import Checkpoint, Tape, share_out
 from .replay import advance_by, step_log_of
 from .reverse_sweep import Cotangents, ReverseSweep, reverse
@@ -72,16 +72,10 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
             record,
         )
 
-    def jvp(
-        self,
-        integrator_of: IntegratorOf,
-        parameters: Leaves,
-        end: LoopState,
-        tape: _Record,
-        tangents: Leaves,
-    ) -> Outputs:
+    def jvp(self, primal: Primal, tangents: Leaves) -> Outputs:
+        integrator_of, parameters, end, tape = primal
         # Forward mode keeps no checkpoints. A rejected step is dropped by selection.
-        step_log = step_log_of(integrator_of(parameters).problem, tape.recordings)
+        step_log = step_log_of(primal.integrator.problem, tape.recordings)
 
         def outputs(parameters: Leaves) -> tuple[Outputs, Array]:
             integrator = integrator_of(parameters)
@@ -95,17 +89,11 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         if step_log is not None:  # as with a replay that was lost
             is_same = accepted == end.accepted
             changes = jax.tree.map(lambda d: jnp.where(is_same, d, jnp.nan), changes)
-        return _unless_unsolved(changes, tangents, integrator_of(parameters), end)
+        return _unless_unsolved(changes, tangents, primal)
 
-    def vjp(
-        self,
-        integrator_of: IntegratorOf,
-        parameters: Leaves,
-        end: LoopState,
-        tape: _Record,
-        cotangents: Outputs,
-        needed: Array,
-    ) -> Leaves:
+    def vjp(self, primal: Primal, cotangents: Outputs, needed: Array) -> Leaves:
+        integrator_of, parameters, end, tape = primal
+
         def beginning(parameters: Leaves) -> tuple[InitialState, InitialState]:
             initial = vary_like(integrator_of(parameters).initial_state(), end)
             return floating(initial), initial
@@ -123,7 +111,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         )
         direct, initial_bar, state_bar, recordings_bar = through_ending(cotangents)
 
-        problem = integrator_of(parameters).problem
+        problem = primal.integrator.problem
         _, replay_slots = share_out(self._budget, tape.tape.at(jnp.int32(0)), problem.max_steps)
         sweep = ReverseSweep(
             problem_of=lambda parameters: integrator_of(parameters).problem,
@@ -138,20 +126,20 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         state_bar = jax.tree.map(jnp.add, initial_bar.step_state, first.step_state)
         (at_start,) = through_beginning(initial_bar._replace(step_state=state_bar))
         results = list(map(jnp.add, first.parameters, at_start))
-        return _unless_unsolved(results, cotangents, integrator_of(parameters), end)
+        return _unless_unsolved(results, cotangents, primal)
 
 
-def _unless_unsolved(derivatives: Tree, given: Any, integrator: Integrator, end: LoopState) -> Tree:
+def _unless_unsolved(derivatives: Tree, given: Any, primal: Primal) -> Tree:
     """A large system's derivative takes linear solves of its own, and is NaN if they fail."""
-    if not integrator.options.throw or isinstance(
-        integrator.system.implicit.jacobian_form, EntryForm | None
-    ):
+    integrator = primal.integrator
+    form = integrator.system.implicit.jacobian_form
+    if not integrator.options.throw or isinstance(form, EntryForm | None):
         return derivatives
 
     def has_nan(tree: Any) -> Array:
         return jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(tree)], bool))
 
-    has_failed = (end.status == causes.NONE) & has_nan(derivatives) & ~has_nan(given)
+    has_failed = (primal.end.status == causes.NONE) & has_nan(derivatives) & ~has_nan(given)
     return guard(derivatives, has_failed.astype(jnp.int32), ["", _UNSOLVED])
 
 

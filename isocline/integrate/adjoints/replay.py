@@ -38,10 +38,8 @@ def advance_by(
     logged: Attempts = read(step_log.entries, loop_state.attempts)
     h_abs = jnp.where(loop_state.attempts < step_log.filled, logged.sizes, loop_state.h_abs)
     controller = _ReplayController(problem.controller, logged.accepted)
-    problem, loop_state = (
-        dataclasses.replace(problem, controller=controller),
-        loop_state._replace(h_abs=h_abs),
-    )
+    problem = dataclasses.replace(problem, controller=controller)
+    loop_state = loop_state._replace(h_abs=h_abs)
     after, recordings, h_abs = advance(problem, loop_state, recordings, running)
     is_over = is_running(after) & (after.attempts >= step_log.filled)
     status = jnp.where(is_over, causes.STEP_LIMIT, after.status)

@@ -4,8 +4,6 @@ The tangent s of the state obeys s' = f_y s + f_p dp, and is solved for beside i
 Wanner, Solving Ordinary Differential Equations I, section I.14.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,7 +16,7 @@ from ...system.mass import Mass
 from ..events.handler import ConditionHandler
 from ..loop.state import LoopState
 from ..setup.integrator import Integrator, Outputs
-from .base import AbstractSweepingAdjoint, IntegratorOf
+from .base import AbstractSweepingAdjoint, Primal
 from .continuous import (
     Method,
     block_form_of,
@@ -63,15 +61,8 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
                 "so it cannot be combined with `nonnegative`. Use the default adjoint."
             )
 
-    def jvp(
-        self,
-        integrator_of: IntegratorOf,
-        parameters: Leaves,
-        end: LoopState,
-        tape: Any,
-        tangents: Leaves,
-    ) -> Outputs:
-        integrator = integrator_of(parameters)
+    def jvp(self, primal: Primal, tangents: Leaves) -> Outputs:
+        (integrator_of, parameters, end, _), integrator = primal, primal.integrator
         require_fixed_jumps(integrator, parameters)
         # The tolerances are meant for the state, so the change must be of a like size.
         sizes = [
@@ -143,19 +134,12 @@ class ForwardSensitivity(AbstractContinuousAdjoint):
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, None]:
         return *integrator.execute(), None
 
-    def vjp(
-        self,
-        integrator_of: IntegratorOf,
-        parameters: Leaves,
-        end: LoopState,
-        tape: Any,
-        cotangents: Outputs,
-        needed: Array,
-    ) -> Leaves:
+    def vjp(self, primal: Primal, cotangents: Outputs, needed: Array) -> Leaves:
+        parameters = primal.parameters
         layout = Layout.of(parameters)
 
         def entry(direction: Array) -> Array:
-            changes = self.jvp(integrator_of, parameters, end, tape, layout.unflatten(direction))
+            changes = self.jvp(primal, layout.unflatten(direction))
             pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(changes))
             terms = [jnp.sum(jnp.where(c != 0, c * d, 0)).real for c, d in pairs]
             return jnp.sum(jnp.stack([term.astype(layout.dtype) for term in terms]))

@@ -12,11 +12,7 @@ from ...solvers.stepper import Stepper
 from ...system.system import System
 from ..common.time import Interval, Time
 from ..common.tstops import GivenTStops
-from .base import (
-    AbstractAdaptiveStepSizeController,
-    AbstractStepSizeController,
-    BoundController,
-)
+from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController, BoundController
 from .pid import PIDController
 
 

@@ -21,12 +21,7 @@ from ...solvers.stepper import Stepper
 from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval
-from .base import (
-    AbstractAdaptiveStepSizeController,
-    BoundController,
-    ErrorEstimate,
-    StepDecision,
-)
+from .base import AbstractAdaptiveStepSizeController, BoundController, ErrorEstimate, StepDecision
 from .fast_math import at_least, at_most, fast_exp, fast_log
 from .first_step import estimate_first_step
 from .tolerance import Tolerance, rms_norm

@@ -69,10 +69,8 @@ def locate_first_event(
     )
 
     advanced = theta * jnp.abs(h)
-    terms, size = (
-        theta.astype(y.dtype) * interpolant.increment,
-        jnp.maximum(jnp.abs(interpolant.y0), jnp.abs(y)),
-    )
+    terms = theta.astype(y.dtype) * interpolant.increment
+    size = jnp.maximum(jnp.abs(interpolant.y0), jnp.abs(y))
     cancels = (theta < _EARLY) & jnp.any(jnp.abs(terms) > _CANCELLATION * size)
     retries = is_located & cancels & (advanced > shortest_step(problem, current))
 

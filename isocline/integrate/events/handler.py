@@ -262,15 +262,7 @@ def _state_after(
             conditions, t, y, problem.controller.scale(current.y, met.y) + rounding
         )
         own, crossed = after_effect(
-            conditions,
-            interval,
-            roots,
-            touched,
-            before,
-            after,
-            soon,
-            margins,
-            system.has_mass,
+            conditions, interval, roots, touched, before, after, soon, margins, system.has_mass
         )
         return own, nothing._replace(real=crossed & ~info.fired.real, boolean=turned_true)
 

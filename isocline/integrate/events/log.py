@@ -56,10 +56,8 @@ class EventLog(Recorder):
 def listed(conditions: Conditions, layout: Layout, recording: Recording, start: Step) -> Events:
     """The user's view of the log. `start` holds any event that came before the first step."""
     assert start.event is not None
-    first, at_start = (
-        EventLog("events", conditions.capacity).entry(recording.filled, start),
-        start.event.fired.any(),
-    )
+    first = EventLog("events", conditions.capacity).entry(recording.filled, start)
+    at_start = start.event.fired.any()
 
     def one(slot: Array, entry: PyTree) -> Events:
         t, y, fired = select(at_start & (slot == 0), first, entry)

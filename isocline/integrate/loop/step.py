@@ -40,10 +40,8 @@ def try_step(
     result, candidate = project(problem, span, current.y, unprojected, moved)
 
     dense_output = functools.partial(solver.dense_output, system, span, current.y, result)
-    ends, dense = (
-        (candidate.y, result.increment),
-        (zero_dense_coeffs(solver, current.y), jnp.int32(0)),
-    )
+    ends = (candidate.y, result.increment)
+    dense = (zero_dense_coeffs(solver, current.y), jnp.int32(0))
     if problem.events.locates_roots:  # projecting the interpolant too would move them
         ends, dense = (moved.y, unprojected.increment), dense_output()
     elif needs := needs_dense_output(end):

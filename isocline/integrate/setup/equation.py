@@ -33,10 +33,8 @@ def build_system(
     controller = arguments.options.controller
     is_adaptive = isinstance(controller, AbstractAdaptiveStepSizeController)
     term = arguments.solver.term_structure.checked(arguments.term)
-    start, forms = (
-        (t0, arguments.y0, arguments.args),
-        (arguments.block_form, arguments.mass_pattern),
-    )
+    start = (t0, arguments.y0, arguments.args)
+    forms = (arguments.block_form, arguments.mass_pattern)
     system, solver, given = assemble(term, arguments.solver, *start, is_adaptive, *forms)
     faults = [fault_where(causes.NONFINITE_Y0, ~jnp.isfinite(given), given)]
     if arguments.nonnegative is not None:

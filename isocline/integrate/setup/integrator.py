@@ -75,10 +75,8 @@ class Integrator(eqx.Module):
         state = StepState(interval.start, y0, jnp.zeros_like(y0), None, tstop)
         t = one_sided_time(problem, state)
         slope = slope_at(self.system, t, interval.probe, y0)
-        own, (earlier, _, made_jump) = (
-            solver.start(self.system, t, y0, slope),
-            self.options.warm_start,
-        )
+        own = solver.start(self.system, t, y0, slope)
+        (earlier, _, made_jump) = self.options.warm_start
         if earlier is not None:
             point = interval.start.value, self.given_y0, interval.direction
             own = resumed(solver.history, own, earlier, *point, made_jump)
@@ -157,10 +155,8 @@ class Integrator(eqx.Module):
             return None
         # In a truncated step, the stepper went on to the end.
         is_truncated = self.problem.events.landing(last).is_truncated
-        heading, history = (
-            jnp.where(is_truncated, 0, self.interval.direction),
-            self.problem.solver.history,
-        )
+        heading = jnp.where(is_truncated, 0, self.interval.direction)
+        history = self.problem.solver.history
         return SolverState.of(history, last.solver_state, last.t.value, last.y, heading)
 
     def _empty_step(self, initial: InitialState) -> Step:

@@ -8,14 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from ..._plumbing import (
-    integer_field,
-    masked_loop,
-    require_arguments,
-    row,
-    select,
-    set_row,
-)
+from ..._plumbing import integer_field, masked_loop, require_arguments, row, select, set_row
 from ..core.matrices import indices, product, unit_of
 from ..systems.substitution import substitute
 from .iterations import gram_schmidt
