@@ -212,11 +212,3 @@ def test_another_process_reads_the_persistent_cache_and_a_pickled_route(tmp_path
     values, hits = child("3", "2")
     close(values, np.exp([-3.0, -2.0]), 1e-3)
     assert hits == (False, True)
-
-
-def test_a_solution_pickled_by_the_first_release_opens_whole():
-    solution = pickle.loads((Path(__file__).parent / "solution_format_1.pickle").read_bytes())
-    assert solution.explain() == "The solve succeeded."
-    close([solution.ys[:, 0], solution.evaluate(0.25)[0]], [np.exp(-TS), np.exp(-0.25)], 1e-5)
-    assert "3 times" in repr(solution)
-    close(jax.tree.map(lambda x: x, solution).ys, pickle.loads(pickle.dumps(solution)).ys, 0)

@@ -1,0 +1,182 @@
+"""The manual's code and the examples run."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import isocline as iso
+from tools import public_api
+
+from ..support import on_two_hosts, outputs_of
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments):
+    return outputs_of(arguments)[0]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S))
+
+
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
+# What the text beside the code says that it prints.
+PRINTS = {
+    "docs/architecture.md": ["2.000"],
+    "docs/compiled.md": ["It ran on the compiled route."],
+    "docs/ensembles.md": ["143 of 1,000"],
+    "docs/errors.md": ["Batch member 1: The step size vanished"],
+    "docs/scipy.md": ["True"],
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and "tutorial" not in page]
+)
+def test_the_code_of_a_page_runs_by_itself(page):
+    output = run("-c", code_of(page))
+    assert all(text in output for text in PRINTS.get(page, [])), output
+
+
+def test_every_result_code_is_explained():
+    text = (ROOT / "docs" / "errors.md").read_text("utf-8")
+    assert [name for name in public_api.members(iso.RESULTS) if f"`{name}`" not in text] == []
+
+
+def test_every_example_is_run_here():
+    source = Path(__file__).read_text("utf-8")
+    names = [path.name for path in (ROOT / "examples").glob("*.py")]
+    assert [name for name in names if f'"{name}"' not in source] == []
+
+
+@pytest.mark.thorough
+def test_the_tutorial_recovers_its_rates():
+    output = run("-c", code_of("docs/tutorial.md"))
+    assert "looks stiff" in output and "CUDA: passed" in output
+    found, spread, true = np.array(re.findall(r"= (\S+) ± (\S+), truly (\S+)", output), float).T
+    assert len(found) == 2 and all(abs(found - true) < 3 * spread) and all(spread < 0.1 * true)
+
+
+def test_the_demo():
+    output = run(ROOT / "examples" / "robertson.py")
+    assert float(re.search(r"Relative error at the end: (\S+)", output)[1]) < 1e-6
+    assert "looks stiff" in output
+
+
+@pytest.mark.thorough
+def test_the_dampers_are_tuned():
+    output = run(ROOT / "examples" / "non_hermitian.py")
+    before, after = map(float, re.search(r"mode: (\S+), then (\S+)", output).groups())
+    assert after > 5 * before
+    assert "TPU: passed" in output
+
+
+@pytest.mark.thorough
+def test_the_neural_ode_learns():
+    output = run(ROOT / "examples" / "neural_ode.py", "--steps", "100")
+    before, after, _ = map(float, re.findall(r"\d+\.\d+", output))
+    assert after < before / 10
+
+
+@pytest.mark.thorough
+def test_the_fit_recovers_the_rates_within_its_error_bars():
+    output = run(ROOT / "examples" / "fit_robertson.py")
+    errors_off = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("k")]
+    assert len(errors_off) == 3 and max(map(abs, errors_off)) < 3
+
+
+@pytest.mark.thorough
+def test_the_sweep_meets_the_reduced_law_where_that_holds():
+    output = run(ROOT / "examples" / "kinetics_sweep.py")
+    rows = [list(map(float, line.split())) for line in output.splitlines() if line.startswith("1e")]
+    assert "1001 solves in float32" in output
+    assert abs(rows[0][1] - rows[0][2]) < 1e-3 and rows[-1][2] > 5 * rows[-1][1]
+    assert "TPU: passed" in output
+
+
+@pytest.mark.thorough
+def test_the_amplifier_meets_its_published_output():
+    output = run(ROOT / "examples" / "transistor.py")
+    found, published = map(float, re.search(r"output: (\S+) V, published: (\S+)", output).groups())
+    assert abs(found - published) < 1e-5
+
+
+@pytest.mark.thorough
+def test_the_feed_of_the_reaction_diffusion_system_is_fitted(tmp_path):
+    picture = tmp_path / "spots.png"
+    output = run(
+        ROOT / "examples" / "reaction_diffusion.py", "--points", "12", "--picture", picture
+    )
+    assert abs(float(re.search(r"Fitted feed: (\S+),", output)[1]) - 0.9) < 0.01
+    assert picture.stat().st_size > 10_000
+
+
+@pytest.mark.thorough
+def test_the_ball_hits_its_mark_and_then_comes_to_rest():
+    output = run(ROOT / "examples" / "bouncing_ball.py")
+    found, quotient = map(
+        float, re.search(r"Derivative: (\S+), by differences: (\S+)", output).groups()
+    )
+    assert "at 12.000000 m" in output and abs(found - quotient) < 1e-5
+    assert "Events piled up" in output
+
+
+@pytest.mark.thorough
+def test_the_doses_give_back_the_parameters_within_their_error_bars():
+    rows = run(ROOT / "examples" / "dosing.py").splitlines()[1:]
+    assert len(rows) == 5 and max(abs(float(row.split()[-1])) for row in rows) < 3
+
+
+@pytest.mark.thorough
+def test_the_pendulum_is_stabilised():
+    output = run(ROOT / "examples" / "stabilise.py")
+    assert "growth rate +" in output.splitlines()[0] and "Stable: True" in output
+
+
+@pytest.mark.thorough
+def test_the_folds_of_the_reactor(tmp_path):
+    output = run(ROOT / "examples" / "bifurcations.py", "--picture", tmp_path / "reactor.png")
+    # At a fold, 14 x (1 − x) = 3 for the conversion x.
+    x = 0.5 + np.array([-1, 1]) * np.sqrt(0.25 - 3 / 14)
+    folds = [float(p) for p in re.findall(r"Fold at Da = (\S+)", output)]
+    np.testing.assert_allclose(folds, x / (1 - x) * np.exp(-14 * x / 3), atol=1e-8)
+    assert "Stable: True" in output and (tmp_path / "reactor.png").stat().st_size > 10_000
+
+
+@pytest.mark.thorough
+def test_robertson_is_stiff_in_its_trace_species(tmp_path):
+    output = run(ROOT / "examples" / "why_stiff.py", "--picture", tmp_path / "stiff.png")
+    assert "belongs to y['B']" in output and "Use Rodas5P()" in output
+
+
+@pytest.mark.thorough
+def test_training_on_one_device_learns():
+    output = run(ROOT / "examples" / "data_parallel.py", "--steps", "40")
+    before, after = map(float, re.findall(r"loss (\S+)", output))
+    assert after < before / 3
+
+
+@pytest.mark.exhaustive
+def test_training_is_the_same_on_one_device_and_on_two_hosts():
+    command = [ROOT / "examples" / "data_parallel.py", "--steps", "40"]
+    alone = run(*command)
+    shared, _ = on_two_hosts(
+        lambda address, index: [
+            *command,
+            "--coordinator",
+            address,
+            "--hosts",
+            "2",
+            "--index",
+            index,
+        ]
+    )
+    (before, after), both = (
+        [float(x) for x in re.findall(r"loss (\S+)", text)] for text in (alone, shared)
+    )
+    np.testing.assert_allclose(both, [before, after], rtol=1e-2)
+    assert after < before / 3 and "2 devices on 2 hosts" in shared

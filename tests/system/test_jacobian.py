@@ -1,0 +1,109 @@
+"""The stiff solvers get a Jacobian from any field."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from scipy.linalg import expm
+
+import isocline as iso
+
+from ..support import solve
+
+RODAS = iso.Rodas5P()
+
+
+@jax.custom_vjp
+def reverse_only(y):
+    return y
+
+
+reverse_only.defvjp(lambda y: (y, None), lambda _, cotangent: (cotangent,))
+
+
+def doubled_twice(y):
+    return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, 2 * c[1]), (0, y))[1] / 4
+
+
+IDENTITIES = {
+    "sort": lambda y: jnp.sort(y + jnp.array([0.0, 9, 18])) - jnp.array([0.0, 9, 18]),
+    "fft": lambda y: jnp.fft.ifft(jnp.fft.fft(y)).real,
+    "scatter": lambda y: jnp.zeros(3).at[jnp.array([2, 1, 0])].add(y[::-1]),
+    "interp": lambda y: jnp.interp(y, jnp.array([-9.0, 0, 9]), jnp.array([-9.0, 0, 9])),
+    "cond": lambda y: lax.cond(y[0] > 0.5, lambda: y, lambda: (2 * y) / 2),
+    "loop": doubled_twice,
+    "solve": lambda y: jnp.linalg.solve(jnp.eye(3) + 1, y + y.sum()),
+    "custom_vjp": reverse_only,
+    "custom_vjp and loop": lambda y: reverse_only(doubled_twice(y)),
+    "callback": lambda y: jax.pure_callback(np.asarray, y, y),
+}
+
+
+@pytest.mark.parametrize("name", IDENTITIES)
+def test_fields_with_awkward_operations(name):  # F13
+    def field(t, y, args):
+        return -jnp.array([1.0, 1e3, 1e6]) * (IDENTITIES[name](y) - jnp.cos(t)) - jnp.sin(t)
+
+    solution = solve(field, jnp.array([2.0, 1, 1]), solver=RODAS, tol=1e-6)
+    np.testing.assert_allclose(solution.ys[0], np.cos(1) + np.array([np.exp(-1), 0, 0]), rtol=1e-5)
+    steps = solution.stats["num_steps"]
+    assert steps < 60
+    used_quotients = solution.stats["num_field_evaluations"] > 9 * steps + 2
+    assert used_quotients == (name in ("custom_vjp and loop", "callback"))
+
+
+def test_awkward_operations_with_an_explicit_solver():  # F13
+    def field(t, y, args):
+        for identity in IDENTITIES.values():
+            y = identity(y)
+        return -y
+
+    np.testing.assert_allclose(solve(field, jnp.ones(3)).ys[0], np.exp(-1), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "field, y0, expected",
+    [
+        (lambda t, v, _: jnp.array([0, -1]) - jnp.linalg.norm(v) * v, [0, 0], [0, -np.tanh(1)]),
+        (lambda t, y, _: jnp.stack([1.0, jnp.sqrt(y[0])]), [0, 0], [1, 2 / 3]),
+        (lambda t, y, _: jnp.stack([-1.0, jnp.sqrt(-y[0])]), [0, 0], [-1, 2 / 3]),
+        (lambda t, y, _: jnp.sqrt(t) * y, [1], [np.exp(2 / 3)]),
+    ],
+    ids=["norm", "root", "root of a falling state", "root of the time"],
+)
+def test_a_jacobian_that_is_nonfinite_at_the_start(field, y0, expected):  # F12
+    def both_ways(sign):
+        def signed(t, y, args):
+            return sign * field(sign * t, y, args)
+
+        return solve(signed, jnp.array(y0, float), 0.0, sign, solver=RODAS).ys[0]
+
+    np.testing.assert_allclose(jax.vmap(both_ways)(jnp.array([1.0, -1])), [expected] * 2, atol=1e-6)
+
+
+MATRIX = np.array([[-1.0, 2, 0], [0, -1e4, 3], [1, 0, -2]])
+
+
+def unreadable(y):
+    """The identity, with an automatic derivative that is wrong."""
+    return lax.stop_gradient(y)
+
+
+@pytest.mark.parametrize("matrix", [MATRIX, MATRIX + 1j * np.eye(3, k=1)], ids=["real", "complex"])
+def test_a_jacobian_given_as_a_matrix(matrix):
+    term = iso.ODETerm(lambda t, y, a: a @ unreadable(y), jac=lambda t, y, a: a)
+    solution = solve(term, np.ones(3, matrix.dtype), args=matrix, solver=RODAS)
+    np.testing.assert_allclose(solution.ys[0], expm(matrix) @ np.ones(3), atol=1e-7)
+    assert solution.stats["num_steps"] < 150
+
+
+def test_a_jacobian_given_as_a_pytree():
+    def field(t, y, args):
+        slope = MATRIX @ jnp.append(y["a"], y["b"])
+        return {"a": slope[:2], "b": slope[2]}
+
+    term = iso.ODETerm(lambda t, y, a: field(t, unreadable(y), a), jac=jax.jacfwd(field, 1))
+    solution = solve(term, {"a": jnp.ones(2), "b": 1.0}, solver=RODAS)
+    np.testing.assert_allclose(solution.ys["a"][0], (expm(MATRIX) @ np.ones(3))[:2], atol=1e-7)
+    assert solution.stats["num_steps"] < 150
