@@ -56,7 +56,7 @@ def test_reference_gradients_in_the_forward_mode_that_all_share(name, adjoint):
 
 @each_family
 @each(SENSITIVITY, INTERPOLATING)
-def test_a_state_at_rest_whose_sensitivity_is_not(adjoint, solver):  # G4
+def test_a_state_at_rest_whose_sensitivity_is_not(adjoint, solver):
     def final(p):
         def field(t, y, p):
             return -y + p * jnp.sin(t)

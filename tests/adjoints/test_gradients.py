@@ -49,7 +49,7 @@ def test_a_field_too_long_to_be_copied_into_each_stage(method):
 
 
 @each_family
-def test_a_rejected_step_leaks_no_nan(solver):  # G1
+def test_a_rejected_step_leaks_no_nan(solver):
     def final(k):
         return solve(
             lambda t, y, k: -k * y**1.5, 1.0, 0.0, 10.0, dt0=5.0, args=k, solver=solver
@@ -59,7 +59,7 @@ def test_a_rejected_step_leaks_no_nan(solver):  # G1
 
 
 @each_family
-def test_failed_members_do_not_reach_a_shared_gradient(solver):  # G2, G8; grad of vmap
+def test_failed_members_do_not_reach_a_shared_gradient(solver):  # grad of vmap
     def loss(k):
         def member(y0):
             saveat = iso.SaveAt(ts=[0.25, 1.0], t1=True)
@@ -82,7 +82,7 @@ def decayed(k, solver=iso.Tsit5(), **options):
 
 
 @each_family
-def test_forward_mode_and_hessian_from_the_same_call(solver):  # G3
+def test_forward_mode_and_hessian_from_the_same_call(solver):
     def final(k):
         return decayed(k, solver)
 
@@ -108,7 +108,7 @@ def test_every_second_order_combination_is_exact_for_the_steps(outer, inner):
 
 @each_family
 @pytest.mark.parametrize("throw", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
-def test_shard_map_with_a_replicated_parameter(solver, throw):  # G7
+def test_shard_map_with_a_replicated_parameter(solver, throw):
     def loss(k, y0s):
         def member(y0):
             def field(t, y, args):
@@ -128,7 +128,7 @@ def test_shard_map_with_a_replicated_parameter(solver, throw):  # G7
 
 
 @each_family
-def test_members_with_their_own_padded_times(solver):  # G9; vmap of grad
+def test_members_with_their_own_padded_times(solver):  # vmap of grad
     def loss(k, y0, t0, t1, ts):
         def field(t, y, args):
             return -k * t * y

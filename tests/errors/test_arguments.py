@@ -14,7 +14,7 @@ PID = iso.PIDController(1e-3, 1e-3)
 
 @pytest.mark.parametrize(
     "change, kind, message",
-    [  # F6
+    [
         (dict(solver=iso.Tsit5), TypeError, r"`solver` is the class.*`Tsit5\(\)`"),
         (dict(solver="Tsit5"), TypeError, "`solver` is a `str`"),
         (dict(terms=decay), TypeError, r"`terms`.*ODETerm\(f\)"),

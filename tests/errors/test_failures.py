@@ -35,7 +35,7 @@ def reported_time(message):
         (1.0, -np.inf, 1.0, "t0 is -inf"),
     ],
 )
-def test_nonfinite_input_stops_at_once(solver, y0, t0, t1, facts):  # F1
+def test_nonfinite_input_stops_at_once(solver, y0, t0, t1, facts):
     error = failure(decay, y0, t0, t1, solver=solver)
     assert error.result == RESULTS.nonfinite_input
     assert facts in str(error)
@@ -62,7 +62,7 @@ def test_an_infinite_end_needs_a_step_limit():
 
 @pytest.mark.parametrize("method", ["Tsit5", "Dopri8", "Vern9", "Rodas4P", "Rodas5P"])
 @each_direction
-def test_blow_up_is_a_vanishing_step(method, sign):  # F2
+def test_blow_up_is_a_vanishing_step(method, sign):
     saveat = iso.SaveAt(ts=[0.5 * sign, 1.5 * sign])
     options = dict(args=jnp.array(sign), solver=getattr(iso, method)(), saveat=saveat)
     error = failure(square, jnp.array([0.1, 1.0]), 0.0, 2 * sign, **options)
@@ -94,7 +94,7 @@ def spoilt_after_half(t, y, args):
 @each_family
 @each_direction
 @pytest.mark.parametrize("fixed", [True, False])
-def test_nonfinite_field_gives_the_time_and_the_component(solver, sign, fixed):  # F3
+def test_nonfinite_field_gives_the_time_and_the_component(solver, sign, fixed):
     y0 = {"a": 1.0, "b": jnp.ones(2)}
     options = dict(solver=solver, saveat=iso.SaveAt(ts=[0.25 * sign, 0.75 * sign]))
     if fixed:
@@ -141,7 +141,7 @@ def test_a_step_that_leaves_the_domain_is_retried(solver):
         (0.1, [-1e-9, 0.2, 0.3], "ts[0] is", -1e-9),
     ],
 )
-def test_bad_times_are_named_with_their_value(sign, dt0, ts, named, value):  # F4
+def test_bad_times_are_named_with_their_value(sign, dt0, ts, named, value):
     saveat = iso.SaveAt(ts=sign * np.array(ts))
     error = failure(decay, 1.0, 0.0, sign, dt0=sign * dt0, saveat=saveat)
     assert error.result == RESULTS.invalid_times
@@ -162,7 +162,7 @@ def test_bad_tolerances(rtol, atol):
 
 @pytest.mark.parametrize("method", ["Tsit5", "Heun", "Vern7"])
 @each_direction
-def test_step_limit_says_that_a_problem_looks_stiff(method, sign):  # F8
+def test_step_limit_says_that_a_problem_looks_stiff(method, sign):
     robertson = PROBLEMS["robertson"]
     options = dict(args=sign * robertson.args, solver=getattr(iso, method)())
     error = failure(robertson.f, robertson.y0, 0.0, sign * 1e5, **options)

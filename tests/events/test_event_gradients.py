@@ -30,7 +30,7 @@ def in_both_modes(function, x):
 
 
 @sliced("method", ["Tsit5", "Rodas5P", "BDF"], quick=["Tsit5"])
-def test_the_time_of_an_impact(method):  # E4
+def test_the_time_of_an_impact(method):
     def run(sign):
         def impact(gravity):
             options = dict(args=gravity, event=iso.Event(height), solver=named(method))
@@ -47,7 +47,7 @@ def test_the_time_of_an_impact(method):  # E4
     quick=[("Tsit5", "ImplicitAdjoint")],
     thorough=[("Rodas5P", "DirectAdjoint")],
 )
-def test_a_steady_state_with_a_singular_jacobian(method, adjoint):  # G5
+def test_a_steady_state_with_a_singular_jacobian(method, adjoint):
     def exchange(t, y, k):
         return jnp.array([-1.0, 1.0]) * (k * y[0] - y[1])
 
@@ -64,7 +64,7 @@ def test_a_steady_state_with_a_singular_jacobian(method, adjoint):  # G5
 
 
 @sliced("method", ["Tsit5", "Rodas5P", "BDF"], quick=["Tsit5"], thorough=["BDF"])
-def test_the_time_of_a_jump(method):  # G6
+def test_the_time_of_a_jump(method):
     def run(sign):
         def final(switch):
             controller = iso.PIDController(1e-8, 1e-8, jump_ts=[sign * switch])

@@ -44,7 +44,7 @@ def met(solution):
 
 
 @sliced("method", ["Tsit5", "Rodas5P", "BDF"], quick=["Tsit5"])
-def test_the_earliest_of_two_conditions_wins(method):  # E1
+def test_the_earliest_of_two_conditions_wins(method):
     event = iso.Event([lambda t, y, args: y - 0.7, lambda t, y, args: y - 0.3])
     solution = both_ways(
         lambda sign: solve_mirrored(rising, 0.0, 2, sign, 1.0, event=event, solver=named(method))
@@ -55,7 +55,7 @@ def test_the_earliest_of_two_conditions_wins(method):  # E1
 
 
 @each_kind_of_solver("Rodas5P")
-def test_two_crossings_in_one_step(method):  # E2
+def test_two_crossings_in_one_step(method):
     def run(sign):
         options = dict(event=iso.Event(keep), solver=named(method))
         return solve_mirrored(lambda t, y, _: 2 * (t - 2), 3.99, 5, sign, 5.0, **options)
@@ -66,7 +66,7 @@ def test_two_crossings_in_one_step(method):  # E2
 
 
 @each_kind_of_solver("BDF")
-def test_a_condition_sees_the_true_time(method):  # E3
+def test_a_condition_sees_the_true_time(method):
     event = iso.Event(lambda t, y, args: t - 0.5)
 
     def run(t0, t1):
@@ -78,7 +78,7 @@ def test_a_condition_sees_the_true_time(method):  # E3
 
 
 @sliced("method", ["Tsit5", "Rodas5P", "BDF"], quick=["Tsit5"], thorough=["BDF"])
-def test_an_event_far_inside_the_first_step(method):  # E5
+def test_an_event_far_inside_the_first_step(method):
     def run(sign, dt0):
         options = dict(event=iso.Event(lambda t, y, args: y - 1), solver=named(method))
         return solve_mirrored(lambda t, y, _: 2e30 * t, 0.0, 1, sign, dt0, **options).ts[0]
@@ -89,7 +89,7 @@ def test_an_event_far_inside_the_first_step(method):  # E5
 
 
 @sliced("method", ["Tsit5", "Rodas5P", "BDF"], quick=["Tsit5"], thorough=["Rodas5P"])
-def test_a_zero_at_the_start_or_after_an_effect_does_not_fire(method):  # E6
+def test_a_zero_at_the_start_or_after_an_effect_does_not_fire(method):
     """The first hop takes a thousandth of the first step, and the later ones less."""
 
     def run(sign):

@@ -55,7 +55,7 @@ def two_scales(t, y, args):
     ],
     ids=["array", "list", "pytree", "prefix"],
 )
-def test_tolerances_for_each_component(solver, y0, atol):  # S4
+def test_tolerances_for_each_component(solver, y0, atol):
     controller = iso.PIDController(1e-6, atol)
     solution = solve(two_scales, y0, solver=solver, stepsize_controller=controller)
     assert jax.tree.leaves(solution.ys)[0][0, 1] == pytest.approx(1e-10 * np.exp(-5), 1e-4, abs=0)

@@ -42,7 +42,7 @@ def test_slots(sign, saves, max_steps, expected):
 
 @each_family
 @each_direction
-def test_a_save_time_rounded_past_the_end(solver, sign):  # F5
+def test_a_save_time_rounded_past_the_end(solver, sign):
     saveat = iso.SaveAt(ts=[sign * (0.1 + 0.2)])
     solution = solve(decay, 1.0, 0.0, sign * 0.3, solver=solver, saveat=saveat)
     np.testing.assert_allclose(solution.ys, [np.exp(-0.3 * sign)], rtol=1e-7)

@@ -25,7 +25,7 @@ def test_expm_against_scipy(dtype):
 def test_expm_of_stiff_and_badly_scaled_matrices(dtype):
     e, cosh, sinh = np.e, np.cosh(1), np.sinh(1)
     cases = [
-        ([[-1e6, 0], [1e6, 0]], [[0, 0], [1, 1]]),  # case L8
+        ([[-1e6, 0], [1e6, 0]], [[0, 0], [1, 1]]),  # a fast, irreversible reaction
         ([[-1e12, 0], [1e12, -1]], [[0, 0], [1 / e / (1 - 1e-12), 1 / e]]),
         ([[1, 1e17], [0, -1]], [[e, 1e17 * sinh], [0, 1 / e]]),
         ([[0, 1e15], [1e-15, 0]], [[cosh, 1e15 * sinh], [1e-15 * sinh, cosh]]),

@@ -17,7 +17,7 @@ PULL = iso.ODETerm(lambda t, y, rate: -rate * (y - jnp.sin(t)))
 @sliced("method", IMEX, quick=["KenCarp4"], thorough=["Sil3"])
 @each_direction
 def test_saved_values_meet_the_tolerance(method, sign):
-    """Case S1, with its forcing explicit."""
+    """Prothero and Robinson's stiff problem, with its forcing explicit."""
     ts = sign * np.linspace(0, 10, 201)
     options = dict(solver=named(method), tol=1e-6, saveat=iso.SaveAt(ts=ts), max_steps=50_000)
     solution = solve(iso.MultiTerm(FORCING, PULL), 0.0, 0.0, ts[-1], args=sign * 1e6, **options)

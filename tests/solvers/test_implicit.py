@@ -83,7 +83,7 @@ def test_works_no_harder_than_scipy(method, name):
     thorough=["TRBDF2", "KenCarp4"],
 )
 def test_few_steps_are_rejected(method):
-    """Case S2."""
+    """On Robertson's kinetics."""
     solution = run("robertson", getattr(iso, method)(), 1e-6)
     assert reference_error(PROBLEMS["robertson"], solution.ys) < (
         1e-4 if method in ("TRBDF2", "Sil3") else 1e-5
@@ -100,7 +100,7 @@ def test_few_steps_are_rejected(method):
 )
 @each_direction
 def test_saved_values_meet_the_tolerance(method, sign):
-    """Case S1, and the same without stiffness."""
+    """Prothero and Robinson's stiff problem, and the same without stiffness."""
     ts = np.linspace(0, 10, 201)
     for rate in (1e6, 0.0):
         options = dict(

@@ -41,7 +41,7 @@ IDENTITIES = {
 
 
 @pytest.mark.parametrize("name", IDENTITIES)
-def test_fields_with_awkward_operations(name):  # F13
+def test_fields_with_awkward_operations(name):
     def field(t, y, args):
         return -jnp.array([1.0, 1e3, 1e6]) * (IDENTITIES[name](y) - jnp.cos(t)) - jnp.sin(t)
 
@@ -53,7 +53,7 @@ def test_fields_with_awkward_operations(name):  # F13
     assert used_quotients == (name in ("custom_vjp and loop", "callback"))
 
 
-def test_awkward_operations_with_an_explicit_solver():  # F13
+def test_awkward_operations_with_an_explicit_solver():
     def field(t, y, args):
         for identity in IDENTITIES.values():
             y = identity(y)
@@ -72,7 +72,7 @@ def test_awkward_operations_with_an_explicit_solver():  # F13
     ],
     ids=["norm", "root", "root of a falling state", "root of the time"],
 )
-def test_a_jacobian_that_is_nonfinite_at_the_start(field, y0, expected):  # F12
+def test_a_jacobian_that_is_nonfinite_at_the_start(field, y0, expected):
     def both_ways(sign):
         def signed(t, y, args):
             return sign * field(sign * t, y, args)

@@ -25,7 +25,7 @@ def draining(t, y, args):
 
 @sliced("method", METHODS, quick=["Rodas5P", "BDF"], thorough=["Tsit5", "Radau5"])
 def test_components_come_to_rest_at_zero(method):
-    """The first is case S3."""
+    """The first is Michaelis–Menten uptake with a tiny constant."""
     expected = [
         np.maximum(1 - TS, 0),
         np.maximum(1 - TS, 0) ** 2,

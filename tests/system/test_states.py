@@ -38,7 +38,7 @@ def test_the_first_example():
 
 
 @each_family
-def test_degenerate_problems(solver):  # F7
+def test_degenerate_problems(solver):
     saveat = iso.SaveAt(t0=True, ts=[2, 2], t1=True, dense=True)
     still = solve(decay, jnp.arange(2), 2, 2, solver=solver, saveat=saveat)
     np.testing.assert_array_equal(still.ts, [2, 2, 2, 2])
@@ -60,7 +60,7 @@ def test_a_state_with_no_leaves():
 
 
 @each_family
-def test_a_real_state_with_a_complex_field_becomes_complex(solver):  # F6
+def test_a_real_state_with_a_complex_field_becomes_complex(solver):
     np.testing.assert_allclose(solve(linear, 1.0, args=-2j, solver=solver).ys, [np.exp(-2j)], 1e-6)
 
 
@@ -70,14 +70,14 @@ def kerr(t, y, args):
 
 @each_family
 @each_direction
-def test_a_field_that_is_not_holomorphic(solver, sign):  # F14
+def test_a_field_that_is_not_holomorphic(solver, sign):
     solution = solve(kerr, 1 + 0j, 0.0, 3 * sign, solver=solver)
     np.testing.assert_allclose(solution.ys, [np.exp(3j * sign)], rtol=1e-6)
     assert solution.stats["num_steps"] < 100
 
 
 @each_family
-def test_each_leaf_keeps_its_dtype(solver):  # F15
+def test_each_leaf_keeps_its_dtype(solver):
     dtypes = dict(a=np.float32, b=np.float64, c=np.complex64, d=np.complex128)
     y0 = {key: jnp.ones((2, 1), dtype) for key, dtype in dtypes.items()}
 
@@ -92,7 +92,7 @@ def test_each_leaf_keeps_its_dtype(solver):  # F15
 
 
 @pytest.mark.parametrize("state_dtype", [jnp.float32, jnp.bfloat16])
-def test_steps_are_computed_in_float32_at_least(state_dtype):  # F15
+def test_steps_are_computed_in_float32_at_least(state_dtype):
     def field(t, y, args):
         return jnp.ones((), jnp.bfloat16)
 
@@ -103,7 +103,7 @@ def test_steps_are_computed_in_float32_at_least(state_dtype):  # F15
 
 
 @each_family
-def test_a_field_that_returns_bfloat16(solver):  # F15
+def test_a_field_that_returns_bfloat16(solver):
     def field(t, y, args):
         return (-y).astype(jnp.bfloat16)
 
@@ -119,7 +119,7 @@ def rotation(t, y, args):
 
 @each_family
 @pytest.mark.parametrize("x64", [True, False])
-def test_float32_far_from_time_zero(solver, x64):  # F9
+def test_float32_far_from_time_zero(solver, x64):
     with jax.enable_x64(x64):
         for t0, t1 in [(599.0, 600.0), (600.0, 599.0)]:
             solution = solve(rotation, np.float32([1, 0]), t0, t1, solver=solver, tol=1e-4)
@@ -148,7 +148,7 @@ def test_the_field_is_never_asked_beyond_the_end(solver):
 
 
 @each_direction
-def test_float32_steps_below_the_spacing_of_the_time(sign):  # F10
+def test_float32_steps_below_the_spacing_of_the_time(sign):
     rate, one = np.float32(-sign), np.float32(1)
     with jax.enable_x64(False):
         for solver in (iso.Tsit5(), iso.Rodas5P()):
@@ -165,7 +165,7 @@ def test_float32_steps_below_the_spacing_of_the_time(sign):  # F10
 
 
 @each_direction
-def test_a_tiny_time_scale(sign):  # F11
+def test_a_tiny_time_scale(sign):
     options = dict(args=jnp.array(-sign * 1e12), solver=iso.Euler())
     solution = solve_fixed(linear, 1.0, 0.0, sign * 1e-12, sign * 1e-15, **options)
     assert solution.stats["num_steps"] == 1000
