@@ -1,4 +1,4 @@
-"""Adds the pages that are not in `docs/`, such as the README, the examples and the API reference."""
+"""Adds the pages that are not in `docs/`, such as the README and the API reference."""
 
 import re
 import sys

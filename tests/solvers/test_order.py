@@ -9,8 +9,10 @@ from isocline.solvers import stages
 
 from ..support import EXPLICIT, IMEX, IMPLICIT, ROSENBROCK, named, sliced, solve, solve_fixed
 
-ORDERS = dict(zip(EXPLICIT + ROSENBROCK, [1, 2, 2, 2, 3, 5, 5, 8, 7, 9, 3, 4, 5]))
-DENSE_ORDERS = dict(zip(EXPLICIT + ROSENBROCK, [1, 2, 2, 2, 3, 4, 4, 5, 6, 9, 3, 3, 4]))
+ORDERS = dict(zip(EXPLICIT, [1, 2, 2, 2, 3, 5, 5, 8, 7, 9]))
+DENSE_ORDERS = dict(zip(EXPLICIT, [1, 2, 2, 2, 3, 4, 4, 5, 6, 9]))
+ORDERS |= dict(zip(ROSENBROCK, [3, 4, 5]))
+DENSE_ORDERS |= dict(zip(ROSENBROCK, [3, 3, 4]))
 ORDERS |= dict(zip(IMPLICIT, [1, 2, 3, 4, 5, 5]))
 DENSE_ORDERS |= dict(zip(IMPLICIT, [1, 2, 3, 3, 3, 3]))
 ORDERS |= dict(zip(IMEX, [2, 3, 4, 5]))
