@@ -38,11 +38,14 @@ from .implicit import (
 )
 from .lanes import in_lanes
 from .precision import full_precision, is_product, matmul
+from .primitives import FUSES_LOOPS, is_outside_transformations, is_tracer
+from .programs import has_io_callback, if_possible
 from .rows import row, set_row
 from .sharding import vary, vary_like, varying_axes
-from .tracing import Traced, is_outside_transformations
+from .tracing import Traced
 
 __all__ = [
+    "FUSES_LOOPS",
     "Traced",
     "accepted_keywords",
     "all_finite",
@@ -57,6 +60,8 @@ __all__ = [
     "frechet",
     "stop_gradient_unless",
     "full_precision",
+    "has_io_callback",
+    "if_possible",
     "if_needed",
     "implicit",
     "implicit_in",
@@ -65,6 +70,7 @@ __all__ = [
     "pseudo_random_like",
     "is_outside_transformations",
     "is_product",
+    "is_tracer",
     "batch_min",
     "linear_solve",
     "matmul",

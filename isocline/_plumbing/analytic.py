@@ -11,11 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from .batching import batch_size, to_front
 from .implicit import standard_promotion
+from .primitives import Zero, is_undefined_primal, primitive
 from .sharding import vary_like
 
 
@@ -42,17 +41,17 @@ def _jvp(primals: tuple, tangents: tuple, function: Callable) -> tuple[Array, An
     terms = [
         _frechet_p.bind(*others, change, function=function)
         for others, change in zip(kept, tangents)
-        if not isinstance(change, ad.Zero)
+        if not isinstance(change, Zero)
     ]
     return _frechet_p.bind(*primals, function=function), functools.reduce(jnp.add, terms)
 
 
 def _transpose(cotangent: Any, *operands: Any, function: Callable) -> list:
-    if isinstance(cotangent, ad.Zero):
+    if isinstance(cotangent, Zero):
         return [None] * len(operands)
-    known = [x for x in operands if not ad.is_undefined_primal(x)]
+    known = [x for x in operands if not is_undefined_primal(x)]
     result = _frechet_p.bind(*known, cotangent.mT, function=function).mT
-    return [result if ad.is_undefined_primal(x) else None for x in operands]
+    return [result if is_undefined_primal(x) else None for x in operands]
 
 
 def _batch(operands: tuple, axes: tuple, function: Callable) -> tuple[Array, int]:
@@ -60,10 +59,12 @@ def _batch(operands: tuple, axes: tuple, function: Callable) -> tuple[Array, int
     return _frechet_p.bind(*leading, function=function), 0
 
 
-_frechet_p = Primitive("frechet")
-_frechet_p.def_impl(jax.jit(_forward, static_argnames="function"))
-_frechet_p.def_abstract_eval(lambda matrix, *_, function: matrix)
-mlir.register_lowering(_frechet_p, mlir.lower_fun(_forward, multiple_results=False))
-ad.primitive_jvps[_frechet_p] = _jvp
-ad.primitive_transposes[_frechet_p] = _transpose
-batching.primitive_batchers[_frechet_p] = _batch
+_frechet_p = primitive(
+    "frechet",
+    _forward,
+    lambda matrix, *_, function: matrix,
+    eagerly=jax.jit(_forward, static_argnames="function"),
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+)

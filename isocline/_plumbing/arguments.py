@@ -7,10 +7,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from .primitives import is_tracer
 
 
 def require_instance(value: Any, name: str, kind: type, example: str) -> None:
@@ -79,7 +80,7 @@ def integer_field(name: str, default: int | None, *bounds: int, **options: Any) 
 
 def as_flag(value: Any, name: str, hint: str = "") -> bool:
     """A switch that shapes the program, so that its value must be known while tracing."""
-    if isinstance(value, jax.core.Tracer):
+    if is_tracer(value):
         raise TypeError(
             f"`{name}` must be known while tracing. Close over it, or mark it static in `jit`."
         )

@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
+from .primitives import primitive
 from .sharding import vary_like
 
 Tree = TypeVar("Tree")
 
-_batch_any_p = Primitive("batch_any")
-_batch_any_p.def_impl(lambda flag: flag)
-_batch_any_p.def_abstract_eval(lambda flag: flag)
-mlir.register_lowering(_batch_any_p, lambda _, flag: [flag])
-batching.primitive_batchers[_batch_any_p] = lambda flags, _: (batch_any(jnp.any(*flags)), None)
+_batch_any_p = primitive(
+    "batch_any",
+    lambda flag: flag,
+    lambda flag: flag,
+    batch=lambda flags, _: (batch_any(jnp.any(*flags)), None),
+)
 
 
 def batch_any(flag: Array) -> Array:
@@ -30,11 +30,13 @@ def batch_any(flag: Array) -> Array:
     return _batch_any_p.bind(flag)
 
 
-_batch_mask_p = Primitive("batch_mask")
-_batch_mask_p.def_impl(jnp.ones_like)
-_batch_mask_p.def_abstract_eval(lambda flag: flag)
-mlir.register_lowering(_batch_mask_p, lambda *_: [mlir.ir_constant(np.True_)])
-batching.primitive_batchers[_batch_mask_p] = lambda flags, axes: (*flags, *axes)
+_batch_mask_p = primitive(
+    "batch_mask",
+    lambda _: np.True_,
+    lambda flag: flag,
+    eagerly=jnp.ones_like,
+    batch=lambda flags, axes: (*flags, *axes),
+)
 
 
 def batch_mask(flag: Array) -> Array:
@@ -45,11 +47,9 @@ def batch_mask(flag: Array) -> Array:
     return _batch_mask_p.bind(flag)
 
 
-_batch_min_p = Primitive("batch_min")
-_batch_min_p.def_impl(lambda x: x)
-_batch_min_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_batch_min_p, lambda _, x: [x])
-batching.primitive_batchers[_batch_min_p] = lambda xs, _: (batch_min(jnp.min(*xs)), None)
+_batch_min_p = primitive(
+    "batch_min", lambda x: x, lambda x: x, batch=lambda xs, _: (batch_min(jnp.min(*xs)), None)
+)
 
 
 def batch_min(x: Array) -> Array:

@@ -22,18 +22,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
 
 from .batching import batch_size
 from .precision import full_precision
+from .primitives import Zero, bdim_at_front, instantiate_zeros, is_undefined_primal
 from .schedules import (
     Batches,
     Schedule,
     batched_types,
     over_batches,
-    register_lowerings,
     scheduled,
+    scheduled_primitive,
     to_leading,
 )
 
@@ -130,7 +129,7 @@ def differentiable(sweeps: Sweeps, x: Leaves) -> tuple[Leaves, Any]:
 
 
 def _is_live(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.dtypes.float0
+    return not isinstance(tangent, SymbolicZero | Zero) and tangent.dtype != jax.dtypes.float0
 
 
 def _types(leaves: Leaves) -> tuple:
@@ -189,16 +188,6 @@ class _Form:
         return function(x)
 
 
-_derivative_p = Primitive("solve_derivative")
-_derivative_p.multiple_results = True
-_derivative_p.def_abstract_eval(lambda *_, form: form.result_types())
-register_lowerings(
-    _derivative_p,
-    lambda most, *operands, form: form.evaluate(most, *operands),
-    lambda form: form.sweeps.schedule,
-)
-
-
 def _bind(form: _Form, fixed: Leaves, slots: list[Leaves]) -> Leaves:
     return _derivative_p.bind(*fixed, *(leaf for slot in slots for leaf in slot), form=form)
 
@@ -213,7 +202,7 @@ def _jvp(operands: Sequence, tangents: Sequence, *, form: _Form) -> tuple[Leaves
         terms.append(_bind(longer, fixed, [*slots, v]))
     for k, change in enumerate(d_slots):
         if any(map(_is_live, change)):
-            change = list(map(ad.instantiate_zeros, change))
+            change = list(map(instantiate_zeros, change))
             terms.append(_bind(form, fixed, [*slots[:k], change, *slots[k + 1 :]]))
     results = _bind(form, fixed, slots)
     if not terms:
@@ -230,8 +219,8 @@ def _with_all_batch_axes(form: _Form, index: int, leaf: Array) -> Array:
 
 def _transpose(cotangents: Sequence, *operands: Any, form: _Form) -> list:
     fixed, slots = form.split(operands)
-    (k,) = [k for k, slot in enumerate(slots) if any(map(ad.is_undefined_primal, slot))]
-    given = list(map(ad.instantiate_zeros, cotangents))
+    (k,) = [k for k, slot in enumerate(slots) if any(map(is_undefined_primal, slot))]
+    given = list(map(instantiate_zeros, cotangents))
     directions, others = form.directions, [*slots[:k], *slots[k + 1 :]]
     if form.wanted is None:  # P in a `v` is Q, with the given cotangent as `c`
         wanted, directions = directions[k], directions[:k] + directions[k + 1 :]
@@ -244,7 +233,7 @@ def _transpose(cotangents: Sequence, *operands: Any, form: _Form) -> list:
         others = [*others, given]
     results = _bind(dataclasses.replace(form, wanted=wanted, directions=directions), fixed, others)
     answers: list[list] = [[None] * len(slot) for slot in slots]
-    answers[k] = [r if ad.is_undefined_primal(leaf) else None for leaf, r in zip(slots[k], results)]
+    answers[k] = [r if is_undefined_primal(leaf) else None for leaf, r in zip(slots[k], results)]
     return [None] * len(fixed) + [leaf for slot in answers for leaf in slot]
 
 
@@ -255,11 +244,17 @@ def _batch(operands: Sequence, axes: Sequence, *, form: _Form) -> tuple[Leaves, 
     results = _bind(
         dataclasses.replace(form, batches=(batch, *form.batches)),
         fixed,
-        [[batching.bdim_at_front(leaf, axis, size) for leaf, axis in slot] for slot in slots],
+        [[bdim_at_front(leaf, axis, size) for leaf, axis in slot] for slot in slots],
     )
     return results, [0] * len(results)
 
 
-ad.primitive_jvps[_derivative_p] = _jvp
-ad.primitive_transposes[_derivative_p] = _transpose
-batching.primitive_batchers[_derivative_p] = _batch
+_derivative_p = scheduled_primitive(
+    "solve_derivative",
+    lambda most, *operands, form: form.evaluate(most, *operands),
+    lambda *_, form: form.result_types(),
+    lambda form: form.sweeps.schedule,
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+)

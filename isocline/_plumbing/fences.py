@@ -6,8 +6,8 @@ reverse mode so would its cotangents. Accelerators gain from fusion, and get no 
 """
 
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from .primitives import diagonal_primitive
 
 
 def fence(x: Array) -> Array:
@@ -15,12 +15,4 @@ def fence(x: Array) -> Array:
     return _fence_p.bind(x)
 
 
-_fence_p = Primitive("fence")
-_fence_p.def_impl(lambda x: x)
-_fence_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_fence_p, lambda _, x: [x])
-mlir.register_lowering(
-    _fence_p, mlir.lower_fun(lax.optimization_barrier, multiple_results=False), platform="cpu"
-)
-ad.deflinear(_fence_p, lambda cotangent: [fence(cotangent)])
-batching.defvectorized(_fence_p)
+_fence_p = diagonal_primitive("fence", lambda x: x, on_cpu=lax.optimization_barrier)

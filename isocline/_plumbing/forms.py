@@ -5,22 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.core
 from jax import Array
-from jax.extend.core import Jaxpr
 
 from ..native import flow
 from ..native.arrays import Value, parts_of
 from ..native.builder import Builder
 from ..native.flow import outlined_values
 from ..native.jacobians import Differential, Jacobian, JacobianEntries
-from ..native.jaxprs import equations
 from ..native.program import Function
 from .derivatives import Indices, Leaves, TapelessSweeps, pulled, pushed
-from .kernels import Program, kernel
+from .kernels import kernel
+from .programs import Program
 
-_FREE_OPERATIONS = set("broadcast_in_dim convert_element_type fence reshape slice squeeze".split())
-_INDEXING = ("gather", "scatter")
 MOST_INLINED = 30  # operations; on the compiled route a longer function is called
 
 
@@ -37,15 +33,6 @@ class Form:
     def operands(self, constants: list, arguments: tuple) -> list[Array]:
         return [*(constants[i] for i in self._places), *jax.tree.leaves(arguments)]
 
-    @functools.cached_property
-    def operations(self) -> int:
-        names = (equation.primitive.name for equation in equations(self.program.jaxpr))
-        return sum(name not in _FREE_OPERATIONS for name in names)
-
-    @functools.cached_property
-    def live_inputs(self) -> list[bool]:
-        return _live_inputs(self.program.jaxpr)
-
     @property
     def _shape(self) -> tuple[int, ...]:
         return self.program.result_types[0].shape
@@ -53,28 +40,19 @@ class Form:
     @functools.cached_property
     def _written_out(self) -> Function | None:
         """Entry by entry, if that is at hand and spares it looking indices up."""
-        names = (equation.primitive.name for equation in equations(self.program.jaxpr))
-        if self.jacobian is None or not any(name.startswith(_INDEXING) for name in names):
+        if self.jacobian is None or not self.program.looks_up_indices:
             return None
         return self.jacobian.original()
 
     def compute(self, b: Builder, *operands: Value) -> Sequence[Value]:
         if self._written_out is not None:
             return flow.call(b, self._written_out, [self._shape], parts_of(operands))
-        if self.operations <= MOST_INLINED:
+        if self.program.operations <= MOST_INLINED:
             return self.program.compute(b, *operands)
         return outlined_values(b, self, self.program.compute, operands)
 
-
-def _live_inputs(jaxpr: Jaxpr) -> list[bool]:
-    live = {id(var) for var in jaxpr.outvars}
-    for equation in reversed(jaxpr.eqns):
-        if any(id(var) in live for var in equation.outvars):
-            used = [True] * len(equation.invars)
-            if equation.primitive.name == "jit":
-                used = _live_inputs(equation.params["jaxpr"].jaxpr)
-            live.update(id(var) for var, is_used in zip(equation.invars, used) if is_used)
-    return [id(var) in live for var in jaxpr.invars]
+    def call(self, operands: Leaves) -> Leaves:
+        return kernel(self.compute, self.program.result_types, *operands, on_xla=self.program)
 
 
 class GraphSweeps(TapelessSweeps):
@@ -84,10 +62,7 @@ class GraphSweeps(TapelessSweeps):
         self.form, self.entries = form, entries
 
     def run(self, x: Leaves) -> tuple[Leaves, None]:
-        if self.entries is not None:
-            return [evaluated(self.entries, x)], None
-        program = self.form.program
-        return kernel(self.form.compute, program.result_types, *x, on_xla=program), None
+        return self.form.call(x) if self.entries is None else [evaluated(self.entries, x)], None
 
     def jvp(self, x: Leaves, tape: None, moved: Indices, tangents: Leaves) -> Leaves:
         return _called(

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from .batching import batch_size, to_front
+from .primitives import Zero, diagonal_primitive, instantiate_zeros, primitive
 from .sharding import vary_like
 
 Tree = TypeVar("Tree")
@@ -83,9 +82,9 @@ def _outputs(*operands: Any, rule: Callable, counts: tuple[int, int]) -> list:
 def _jvp(primals: tuple, tangents: tuple, rule: Callable, counts: tuple[int, int]) -> tuple:
     inputs, _, others = _split(primals, counts)
     outputs = _implicit_p.bind(*primals, rule=rule, counts=counts)
-    changes = tuple(map(ad.instantiate_zeros, tangents[: len(inputs)]))
+    changes = tuple(map(instantiate_zeros, tangents[: len(inputs)]))
     return outputs, [
-        ad.Zero(jax.typeof(output).to_tangent_aval()) if moved is None else vary_like(moved, output)
+        Zero(jax.typeof(output).to_tangent_aval()) if moved is None else vary_like(moved, output)
         for output, moved in zip(outputs, rule(inputs, tuple(outputs), others, changes))
     ]
 
@@ -99,13 +98,9 @@ def _batch(operands: tuple, axes: tuple, rule: Callable, counts: tuple[int, int]
 
 
 # Not a `custom_jvp`, whose rule jax 0.10 silently drops from second derivatives through a `scan`.
-_implicit_p = Primitive("implicit")
-_implicit_p.multiple_results = True
-_implicit_p.def_impl(_outputs)
-_implicit_p.def_abstract_eval(_outputs)
-mlir.register_lowering(_implicit_p, lambda _, *operands, **params: _outputs(*operands, **params))
-ad.primitive_jvps[_implicit_p] = _jvp
-batching.primitive_batchers[_implicit_p] = _batch
+_implicit_p = primitive(
+    "implicit", _outputs, _outputs, multiple_results=True, batch=_batch, jvp=_jvp
+)
 
 
 def _fenced(rule: Rule, inputs: tuple, outputs: Any, frozen: Any, tangents: tuple, failed: tuple):
@@ -146,12 +141,7 @@ def _nan_unless_zero(x: Array) -> Array:
 
 
 # Multiplication by NaN, as a linear map that keeps zero.
-_taint_p = Primitive("taint")
-_taint_p.def_impl(_nan_unless_zero)
-_taint_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_taint_p, mlir.lower_fun(_nan_unless_zero, multiple_results=False))
-batching.primitive_batchers[_taint_p] = lambda xs, axes: (_taint(*xs), *axes)
-ad.deflinear2(_taint_p, lambda cotangent, _: [_taint(cotangent)])
+_taint_p = diagonal_primitive("taint", _nan_unless_zero)
 
 
 def _taint(x: Array) -> Array:

@@ -1,81 +1,33 @@
 """Parts of a program that the compiled route computes in its own way, or that only it has."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
 
-from ..native import Unsupported, jaxprs
+from ..native import Unsupported
 from ..native.arrays import Value
-from ..native.builder import Builder
 from ..native.rules.control import SUBROUTINE
-from ..native.translation import known, rule, side_effect, translate
 from .precision import full_precision
-from .schedules import UNFOLDINGS
+from .primitives import (
+    ShapedArray,
+    Zero,
+    instantiate_zeros,
+    is_tracer,
+    is_undefined_primal,
+    primitive,
+)
+from .programs import Program, program_of
 from .sharding import vary, varying_axes
 
 Tree = TypeVar("Tree")
 # Takes a builder and the operands, and gives the results.
 Compute = Callable[..., Sequence[Value]]
-
-
-class Program:
-    """A jaxpr as a function of its traced constants and its arguments. It holds no tracer."""
-
-    def __init__(self, closed: Any, constants: Sequence):
-        self.jaxpr = jaxprs.without_constants(closed)
-        own = {i: x for i, x in enumerate(constants) if not isinstance(x, jax.core.Tracer)}
-        self._known = own
-        self.variables = [var for i, var in enumerate(self.jaxpr.invars) if i not in own]
-
-    def traced_among(self, constants: Sequence) -> list[Array]:
-        return [x for i, x in enumerate(constants) if i not in self._known]
-
-    @property
-    def result_types(self) -> list:
-        return [var.aval for var in self.jaxpr.outvars]
-
-    def known_constants(self) -> list[np.ndarray]:
-        return [np.asarray(x) for x in self._known.values() if isinstance(x.dtype, np.dtype)]
-
-    def side_effect(self) -> Unsupported | None:
-        return side_effect(self.jaxpr)
-
-    def _arguments(self, operands: Sequence, as_known: Callable) -> list:
-        rest = iter(operands)
-        return [
-            as_known(self._known[i], var.aval) if i in self._known else next(rest)
-            for i, var in enumerate(self.jaxpr.invars)
-        ]
-
-    def __call__(self, *operands: Any) -> list[Array]:
-        return jax.core.eval_jaxpr(self.jaxpr, [], *self._arguments(operands, lambda x, _: x))
-
-    def compute(self, b: Builder, *operands: Value) -> list[Value]:
-        return translate(b, self.jaxpr, self._arguments(operands, functools.partial(known, b)))
-
-    def for_compiled_derivatives(self) -> "Program":
-        """The same, where JAX differentiates the `differentiated` form of each `by_route`."""
-
-        def replaced(equation: JaxprEqn) -> JaxprEqn:
-            own = equation.params.get("kernel") if equation.primitive is _kernel_p else None
-            if own is None:
-                return equation
-            own = dataclasses.replace(own, on_xla=own.differentiated)
-            return equation.replace(params={"kernel": own})
-
-        program = copy.copy(self)
-        program.jaxpr = self.jaxpr.replace(eqns=list(map(replaced, self.jaxpr.eqns)))
-        return program
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,7 +62,7 @@ def kernel(
 def _varying_like(types: Sequence, operands: Sequence) -> list:
     axes = varying_axes(operands)
     if not axes:
-        return [jax.core.ShapedArray(own.shape, own.dtype) for own in types]
+        return [ShapedArray(own.shape, own.dtype) for own in types]
     return [jax.typeof(vary(jnp.zeros(own.shape, own.dtype), axes)) for own in types]
 
 
@@ -136,7 +88,7 @@ def by_route(
     which spares a large model most of its first call.
     """
     leaves, structure = jax.tree.flatten(tree)
-    tracers = {id(x): x for x in leaves if isinstance(x, jax.core.Tracer)}
+    tracers = {id(x): x for x in leaves if is_tracer(x)}
     places = {key: i for i, key in enumerate(tracers)}
     recipe = [(places[id(x)], None) if id(x) in places else (None, x) for x in leaves]
     avals, is_double = list(map(jax.typeof, tracers.values())), jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
@@ -151,8 +103,7 @@ def by_route(
             return arrays
 
         with jax.enable_x64(is_double), full_precision():
-            closed = jax.make_jaxpr(flat)(*avals)
-        return Program(closed, closed.consts), statics[0]
+            return program_of(flat, *avals)[0], statics[0]
 
     program, rebuild = traced(compiled)
     if effect := program.side_effect():
@@ -166,6 +117,14 @@ def by_route(
     plain, moving = (functools.partial(evaluate, own) for own in (on_xla, differentiated))
     own = _Kernel(program.compute, program.result_types, plain, moving)
     return rebuild(_kernel_p.bind(*tracers.values(), kernel=own))
+
+
+def for_compiled_derivatives(program: Program) -> Program:
+    """The same, where JAX differentiates the `differentiated` form of each `by_route`."""
+    return program.with_parameters(
+        _kernel_p,
+        lambda kernel: {"kernel": dataclasses.replace(kernel, on_xla=kernel.differentiated)},
+    )
 
 
 def _partitioned(tree: Any) -> tuple[list[Array], Callable[[Sequence[Array]], Any]]:
@@ -190,14 +149,12 @@ def closure_of(function: Callable[[], Any]) -> tuple[Program, list[Array], Calla
         rebuilds.append(rebuild)
         return arrays
 
-    closed = jax.make_jaxpr(flat)()
-    program = Program(closed, closed.consts)
-    return program, program.traced_among(closed.consts), rebuilds[0]
+    return *program_of(flat), rebuilds[0]
 
 
 def jvp_through(function: Callable, primals: Sequence, tangents: Sequence) -> tuple[list, list]:
     """For a primitive that `function` computes."""
-    moved = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    moved = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, Zero)]
 
     def of_moved(*own: Array) -> list[Array]:
         replaced = dict(zip(moved, own))
@@ -205,7 +162,7 @@ def jvp_through(function: Callable, primals: Sequence, tangents: Sequence) -> tu
 
     results, changes = jax.jvp(of_moved, [primals[i] for i in moved], [tangents[i] for i in moved])
     return results, [
-        ad.Zero(jax.typeof(x).to_tangent_aval()) if change.dtype == jax.dtypes.float0 else change
+        Zero(jax.typeof(x).to_tangent_aval()) if change.dtype == jax.dtypes.float0 else change
         for x, change in zip(results, changes)
     ]
 
@@ -238,7 +195,7 @@ def _batch(operands: Sequence, axes: Sequence, *, kernel: _Kernel) -> tuple[list
 
 
 def _jvp(primals: Sequence, tangents: Sequence, *, kernel: _Kernel) -> tuple[list, list]:
-    if kernel.transposed is None or not all(isinstance(x, ad.Zero) for x in tangents[:-1]):
+    if kernel.transposed is None or not all(isinstance(x, Zero) for x in tangents[:-1]):
         return jvp_through(functools.partial(_on_xla, kernel=kernel), primals, tangents)
     linear = functools.partial(_kernel_p.bind, *primals[:-1], kernel=kernel)
     return linear(primals[-1]), linear(tangents[-1])
@@ -246,22 +203,18 @@ def _jvp(primals: Sequence, tangents: Sequence, *, kernel: _Kernel) -> tuple[lis
 
 def _transpose(cotangents: Sequence, *operands: Any, kernel: _Kernel) -> list:
     *fixed, _ = operands
-    if kernel.transposed is None or any(map(ad.is_undefined_primal, fixed)):
+    if kernel.transposed is None or any(map(is_undefined_primal, fixed)):
         raise Unsupported("an operation of the compiled route has no transpose")
-    return [None] * len(fixed) + [kernel.transposed(*fixed, ad.instantiate_zeros(cotangents[0]))]
+    return [None] * len(fixed) + [kernel.transposed(*fixed, instantiate_zeros(cotangents[0]))]
 
 
-_kernel_p = Primitive("isocline_kernel")
-_kernel_p.multiple_results = True
-_kernel_p.def_impl(_on_xla)
-_kernel_p.def_abstract_eval(lambda *_, kernel: kernel.types)
-mlir.register_lowering(_kernel_p, mlir.lower_fun(_on_xla))
-UNFOLDINGS[_kernel_p] = _on_xla
-batching.primitive_batchers[_kernel_p] = _batch
-ad.primitive_jvps[_kernel_p] = _jvp
-ad.primitive_transposes[_kernel_p] = _transpose
-
-
-@rule(_kernel_p.name)
-def _compute(b: Builder, equation: JaxprEqn, *operands: Value) -> Sequence[Value]:
-    return equation.params["kernel"].compute(b, *operands)
+_kernel_p = primitive(
+    "isocline_kernel",
+    _on_xla,
+    lambda *_, kernel: kernel.types,
+    multiple_results=True,
+    unfolds=True,
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+)

@@ -1,6 +1,7 @@
 """What Isocline's own primitives are on the compiled route, where a batch runs member by member."""
 
 import functools
+from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn
 
@@ -41,6 +42,11 @@ def _implicit(b: Builder, equation: JaxprEqn, *operands: Value) -> list[Value]:
 
 
 DIFFERENTIATED_BY_JAX.add("implicit")
+
+
+@rule("isocline_kernel")
+def _kernel(b: Builder, equation: JaxprEqn, *operands: Value) -> Sequence[Value]:
+    return equation.params["kernel"].compute(b, *operands)
 
 
 @rule("solve_derivative")

@@ -13,13 +13,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from .rewriting import holds_programs, with_equations, with_programs
+from ..native.jaxprs import evaluate, opened
+from .primitives import (
+    instantiate_zeros,
+    is_undefined_primal,
+    lower_fun,
+    primitive,
+    zeros_like_aval,
+)
+from .rewriting import rewritten
 
 # A matrix with fewer entries is multiplied as fast either way.
 _LEAST_ENTRIES = 144
@@ -46,19 +52,7 @@ def is_product(equation: JaxprEqn) -> bool:
 
 def with_quick_products(jaxpr: Jaxpr) -> Jaxpr:
     """The same program, whose products of a matrix and a vector are not slowed down on a CPU."""
-
-    @functools.cache  # so that a call from many places stays one function
-    def quickened(program: Any) -> Any:
-        return with_equations(program, change)
-
-    def change(equation: JaxprEqn) -> JaxprEqn:
-        if equation.params.get("policy"):  # a checkpoint's, which knows only JAX's own product
-            return equation
-        if holds_programs(equation):
-            return with_programs(equation, quickened)
-        return equation.replace(primitive=_matvec_p) if _is_slow(equation) else equation
-
-    return quickened(jaxpr)
+    return rewritten(jaxpr, lambda own: own.replace(primitive=_matvec_p) if _is_slow(own) else own)
 
 
 def _is_slow(equation: JaxprEqn) -> bool:
@@ -87,8 +81,8 @@ def _is_ordinary(kind: Any) -> bool:
 
 
 def _call_quickly(function: Callable[..., Array], *arrays: Array) -> Array:
-    closed = jax.make_jaxpr(function)(*arrays)
-    return jax.core.eval_jaxpr(with_quick_products(closed.jaxpr), closed.consts, *arrays)[0]
+    jaxpr, constants = opened(jax.make_jaxpr(function)(*arrays))
+    return evaluate(with_quick_products(jaxpr), constants, *arrays)[0]
 
 
 def _plain(a: Array, b: Array, **params: Any) -> Array:
@@ -100,16 +94,16 @@ def _on_cpu(a: Array, b: Array, **params: Any) -> Array:
 
 
 def _transpose(cotangent: Any, a: Any, b: Any, **params: Any) -> list:
-    is_first = ad.is_undefined_primal(a)
+    is_first = is_undefined_primal(a)
     unknown, known = (a, b) if is_first else (b, a)
 
     def transposed(cotangent: Array, known: Array) -> Array:
         def linear(x: Array) -> Array:
             return _plain(x, known, **params) if is_first else _plain(known, x, **params)
 
-        return jax.linear_transpose(linear, ad.zeros_like_aval(unknown.aval))(cotangent)[0]
+        return jax.linear_transpose(linear, zeros_like_aval(unknown.aval))(cotangent)[0]
 
-    result = _call_quickly(transposed, ad.instantiate_zeros(cotangent), known)
+    result = _call_quickly(transposed, instantiate_zeros(cotangent), known)
     return [result, None] if is_first else [None, result]
 
 
@@ -123,15 +117,16 @@ def _batch(operands: Sequence, axes: Sequence, **params: Any) -> tuple[Array, in
     return result, axis % result.ndim
 
 
-_matvec_p = Primitive("matvec")
-_matvec_p.def_impl(_plain)
-_matvec_p.def_effectful_abstract_eval(lax.dot_general_p.abstract_eval)
-mlir.register_lowering(_matvec_p, mlir.lower_fun(_plain, multiple_results=False))
-mlir.register_lowering(_matvec_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
-ad.defjvp(
-    _matvec_p,
-    lambda change, _, b, **params: _matvec_p.bind(change, b, **params),
-    lambda change, a, _, **params: _matvec_p.bind(a, change, **params),
+_matvec_p = primitive(
+    "matvec",
+    _plain,
+    lax.dot_general_p.abstract_eval,
+    has_effects=True,
+    cpu_lowering=lower_fun(_on_cpu, multiple_results=False),
+    batch=_batch,
+    jvp=(
+        lambda change, _, b, **params: _matvec_p.bind(change, b, **params),
+        lambda change, a, _, **params: _matvec_p.bind(a, change, **params),
+    ),
+    transpose=_transpose,
 )
-ad.primitive_transposes[_matvec_p] = _transpose
-batching.primitive_batchers[_matvec_p] = _batch

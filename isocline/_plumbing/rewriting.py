@@ -1,9 +1,13 @@
-"""Replacing operations in a traced program. What does not change stays the same object."""
+"""Making one traced program from another. What does not change stays the same object."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+
+from ..native.jaxprs import evaluate, is_program, opened, replaced
 
 # These hold a program of their own, yet are one operation.
 _INDIVISIBLE = ("scatter", "reduce", "select_and", "pallas")
@@ -18,19 +22,16 @@ def holds_programs(equation: JaxprEqn) -> bool:
 
 def with_equations(program: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     """With each of its own equations changed."""
-    if not isinstance(program, Jaxpr):
-        jaxpr = with_equations(program.jaxpr, change)
-        return program if jaxpr is program.jaxpr else program.replace(jaxpr=jaxpr)
-    equations = list(map(change, program.eqns))
-    return program if _are_same(equations, program.eqns) else program.replace(eqns=equations)
+    own = opened(program)[0].eqns
+    equations = list(map(change, own))
+    return program if _are_same(equations, own) else replaced(program, equations)
 
 
 def with_programs(equation: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
     """With each program that it holds changed."""
 
     def changed(value: Any) -> Any:
-        # Newer versions of JAX have merged the two classes.
-        if type(value).__name__ in ("Jaxpr", "ClosedJaxpr"):
+        if is_program(value):
             return change(value)
         if isinstance(value, tuple) and not _are_same(parts := list(map(changed, value)), value):
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
@@ -41,5 +42,70 @@ def with_programs(equation: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
     return equation if is_same else equation.replace(params=params)
 
 
+def rewritten(program: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """With each operation changed, those inside calls, loops and branches included."""
+
+    @functools.cache  # so that a call from many places stays one function
+    def inside(program: Any) -> Any:
+        return with_equations(program, changed)
+
+    def changed(equation: JaxprEqn) -> JaxprEqn:
+        if equation.params.get("policy"):  # a checkpoint's, which knows only JAX's own operations
+            return equation
+        return with_programs(equation, inside) if holds_programs(equation) else change(equation)
+
+    return inside(program)
+
+
 def _are_same(these: Any, those: Any) -> bool:
     return all(a is b for a, b in zip(these, those))
+
+
+def hoist_constants(jaxpr: Jaxpr, constants: Sequence, arguments: list) -> tuple[Jaxpr, Sequence]:
+    """Evaluates now all that depends on `constants` alone, and returns the rest with its constants.
+
+    That takes in the casts of replicated parameters to varying. The transpose of such a cast is a
+    sum over devices, which must not land in a loop whose length differs between them.
+    """
+    flat = jax.make_jaxpr(lambda *xs: evaluate(_inlined(jaxpr), constants, *xs))
+    jaxpr, own_constants = opened(flat(*arguments))
+    known, early, late = set(jaxpr.constvars), [], []
+    for equation in jaxpr.eqns:
+        is_known = all(isinstance(var, Literal) or var in known for var in equation.invars)
+        if is_known and not equation.effects:
+            known.update(equation.outvars)
+            early.append(equation)
+        else:
+            late.append(equation)
+    used = [*(var for equation in late for var in equation.invars), *jaxpr.outvars]
+    needed = list(dict.fromkeys(v for v in used if not isinstance(v, Literal) and v in known))
+
+    def rest(values: list, *xs: Any) -> list:
+        remainder = Jaxpr([], [*needed, *jaxpr.invars], jaxpr.outvars, late, jaxpr.effects, info)
+        return evaluate(remainder, [], *values, *xs)
+
+    info = jaxpr.debug_info.with_unknown_names()
+    prelude = Jaxpr([], jaxpr.constvars, needed, early, debug_info=info)
+    values = evaluate(prelude, [], *own_constants)
+    return opened(jax.make_jaxpr(lambda *xs: rest(values, *xs))(*arguments))
+
+
+def _inlined(program: Any) -> Any:
+    """The same program, whose `jit` calls dissolve when it is traced again."""
+
+    def inline(equation: JaxprEqn) -> JaxprEqn:
+        if equation.primitive.name != "jit":
+            return equation
+        return equation.replace(primitive=_inline_call_p)
+
+    return with_equations(program, inline)
+
+
+class _InlineCall(Primitive):
+    multiple_results = True
+
+    def bind(self, *arguments: Any, jaxpr: Any, **_: Any) -> list:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return evaluate(*opened(_inlined(jaxpr)), *arguments)
+
+
+_inline_call_p = _InlineCall("inline_call")

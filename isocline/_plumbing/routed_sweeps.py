@@ -16,7 +16,8 @@ from ..native.builder import Builder
 from ..native.jaxprs import traced
 from ..native.translation import translate
 from .derivatives import Indices, Leaves, TapelessSweeps, differentiable, pulled, pushed
-from .kernels import Program, closure_of, kernel
+from .kernels import closure_of, for_compiled_derivatives, kernel
+from .programs import Program
 from .routes import Reporter, routed
 
 
@@ -68,7 +69,7 @@ class _RoutedSweeps(TapelessSweeps):
             return sweep(function, *xs)
 
         def compute(b: Builder, *values: Value) -> list[Value]:
-            compiled = functools.partial(through, self.program.for_compiled_derivatives())
+            compiled = functools.partial(through, for_compiled_derivatives(self.program))
             return translate(b, traced(compiled, given), values)
 
         on_xla = functools.partial(through, self.program)

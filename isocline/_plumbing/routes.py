@@ -6,6 +6,7 @@ The choice falls when it is lowered, since only then are the platform and the de
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,22 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
 
 from .. import native
 from ..native.arrays import Uniform, Value
 from ..native.builder import Builder
-from .kernels import Program, jvp_through, kernel, vmap_through
-from .schedules import (
-    UNFOLDINGS,
-    Batches,
-    batched_types,
-    is_split,
-    over_batches,
-    run_compiled,
-    to_leading,
-)
+from .kernels import jvp_through, kernel, vmap_through
+from .primitives import is_exported, is_split, lower_fun, primitive, run_compiled
+from .programs import Program, program_of
+from .schedules import Batches, batched_types, over_batches, to_leading
 
 
 class Reporter(abc.ABC):
@@ -58,7 +51,7 @@ class _Call:
     batches: Batches = ()
 
     def __repr__(self) -> str:
-        return f"call of {self.program.jaxpr}"
+        return f"call of {self.program}"
 
     def on_xla(self, number: int, *operands: Array) -> list[Array]:
         def member(xs: list[Array], _: None) -> list[Array]:
@@ -102,7 +95,7 @@ def _refused(call: _Call, obstacle: native.Unsupported | str) -> Callable[..., l
 
 
 def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
-    if context.module_context.lowering_parameters.for_export:
+    if is_exported(context):
         obstacle = "the program is being exported"
     elif is_split(context):
         obstacle = "the program is split over devices outside `shard_map`"
@@ -110,12 +103,11 @@ def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
         compute = call.compute_member
         try:
             if call.batches:
-                whole = jax.make_jaxpr(call.in_turn)(*context.avals_in)
-                compute = Program(whole, whole.consts).compute
+                compute = program_of(call.in_turn, *context.avals_in)[0].compute
             return native.lowered(context, compute, operands)
         except native.Unsupported as error:
             obstacle = error
-    return mlir.lower_fun(_refused(call, obstacle))(context, *operands)
+    return lower_fun(_refused(call, obstacle))(context, *operands)
 
 
 def _elsewhere(*operands: Array, call: _Call) -> list[Array]:
@@ -135,24 +127,20 @@ def _batch(operands: Sequence, axes: Sequence, *, call: _Call) -> tuple[list, li
     return _routed_p.bind(*operands, call=call), [0] * len(call.kept)
 
 
-def _without_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+def _without_unused(used: list[bool], *, call: _Call) -> dict:
     """Each result costs an allocation in every call, and its code."""
-    equation = rest[-1]  # newer versions of JAX put another argument before it
-    if not any(used):
-        return [False] * len(equation.invars), None
-    call = equation.params["call"]
-    kept, outvars = zip(*((i, x) for i, x, own in zip(call.kept, equation.outvars, used) if own))
-    params = {"call": call if all(used) else dataclasses.replace(call, kept=kept)}
-    return [True] * len(equation.invars), equation.replace(outvars=list(outvars), params=params)
+    return {"call": dataclasses.replace(call, kept=tuple(itertools.compress(call.kept, used)))}
 
 
-_routed_p = Primitive("isocline_routed")
-_routed_p.multiple_results = True
-_routed_p.def_impl(functools.partial(run_compiled, _routed_p))
-_routed_p.def_abstract_eval(lambda *_, call: batched_types(call.member_types(), call.batches))
-mlir.register_lowering(_routed_p, mlir.lower_fun(_elsewhere))
-mlir.register_lowering(_routed_p, _lower_for_cpu, platform="cpu")
-UNFOLDINGS[_routed_p] = _elsewhere
-ad.primitive_jvps[_routed_p] = _jvp
-batching.primitive_batchers[_routed_p] = _batch
-partial_eval.dce_rules[_routed_p] = _without_unused
+_routed_p = primitive(
+    "isocline_routed",
+    _elsewhere,
+    lambda *_, call: batched_types(call.member_types(), call.batches),
+    multiple_results=True,
+    unfolds=True,
+    eagerly=lambda *operands, call: run_compiled(_routed_p, *operands, call=call),
+    cpu_lowering=_lower_for_cpu,
+    batch=_batch,
+    jvp=_jvp,
+    prune=_without_unused,
+)

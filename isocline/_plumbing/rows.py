@@ -10,15 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive, mapped_aval
-from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from .batching import batch_size, to_front
+from .primitives import instantiate_zeros, is_tracer, is_undefined_primal, mapped_aval, primitive
 from .sharding import vary_like
 
 # A mask passes over a member's whole array. Beyond this size one turn of that loop is quicker.
@@ -44,7 +42,7 @@ def _may_be_masked(array: Array, index: Any) -> bool:
     dtype = array.dtype
     # A TPU has few operations on complex128.
     is_served = isinstance(dtype, np.dtype) and (dtype.kind in "biuf" or dtype == np.complex64)
-    return isinstance(index, jax.core.Tracer) and is_served
+    return is_tracer(index) and is_served
 
 
 def _sliced(array: Array, index: ArrayLike, *, axis: int) -> Array:
@@ -96,60 +94,43 @@ def _batch(
 
 def _row_jvp(primals: Sequence, tangents: Sequence, *, axis: int) -> tuple[Array, Array]:
     array, index = primals
-    return row(array, index, axis), row(ad.instantiate_zeros(tangents[0]), index, axis)
+    return row(array, index, axis), row(instantiate_zeros(tangents[0]), index, axis)
 
 
 def _row_transpose(cotangent: Any, array: Any, index: Array, *, axis: int) -> list:
     zeros = jnp.zeros(array.aval.shape, array.aval.dtype)
-    return [set_row(zeros, index, ad.instantiate_zeros(cotangent), axis), None]
+    return [set_row(zeros, index, instantiate_zeros(cotangent), axis), None]
 
 
 def _set_row_jvp(primals: Sequence, tangents: Sequence, *, axis: int) -> tuple[Array, Array]:
-    (array, index, value), (d_array, d_value) = primals, map(ad.instantiate_zeros, tangents[::2])
+    (array, index, value), (d_array, d_value) = primals, map(instantiate_zeros, tangents[::2])
     return set_row(array, index, value, axis), set_row(d_array, index, d_value, axis)
 
 
 def _set_row_transpose(cotangent: Any, array: Any, index: Array, value: Any, *, axis: int) -> list:
-    cotangent = ad.instantiate_zeros(cotangent)
+    cotangent = instantiate_zeros(cotangent)
     own = row(cotangent, index, axis)
     others = set_row(cotangent, index, jnp.zeros_like(own), axis)
     return [
-        others if ad.is_undefined_primal(array) else None,
+        others if is_undefined_primal(array) else None,
         None,
-        own if ad.is_undefined_primal(value) else None,
+        own if is_undefined_primal(value) else None,
     ]
 
 
-def _primitive(
-    name: str,
-    plain: Callable,
-    abstract: Callable,
-    batch: Callable,
-    jvp: Callable,
-    transpose: Callable,
-) -> Primitive:
-    primitive = Primitive(name)
-    primitive.def_impl(plain)
-    primitive.def_abstract_eval(abstract)
-    mlir.register_lowering(primitive, mlir.lower_fun(plain, multiple_results=False))
-    batching.primitive_batchers[primitive] = batch
-    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
-    return primitive
-
-
-_row_p = _primitive(
+_row_p = primitive(
     "row",
     _sliced,
     lambda array, _, axis: mapped_aval(array.shape[axis], axis, array),
-    functools.partial(_batch, row, _sliced, _picked),
-    _row_jvp,
-    _row_transpose,
+    batch=functools.partial(_batch, row, _sliced, _picked),
+    jvp=_row_jvp,
+    transpose=_row_transpose,
 )
-_set_row_p = _primitive(
+_set_row_p = primitive(
     "set_row",
     _updated,
     lambda array, *_, axis: array,
-    functools.partial(_batch, set_row, _updated, _overlaid),
-    _set_row_jvp,
-    _set_row_transpose,
+    batch=functools.partial(_batch, set_row, _updated, _overlaid),
+    jvp=_set_row_jvp,
+    transpose=_set_row_transpose,
 )

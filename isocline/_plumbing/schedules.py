@@ -9,20 +9,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive, unmapped_aval
-from jax.interpreters import batching, mlir
 
+from ..native import jaxprs
 from .batching import batch_size
+from .primitives import Primitive, is_split, lower_fun, primitive, run_compiled, unmapped_aval
+from .programs import Program
 
 Leaves = list[Array]
 # For each `vmap`, outermost first: its size, and the axis of each operand, which is 0 or None.
 Batches = tuple[tuple[int, tuple[int | None, ...]], ...]
-
-# What each primitive that is lowered by a schedule becomes on an accelerator.
-UNFOLDINGS: dict[Primitive, Callable] = {}
 
 
 class Schedule(NamedTuple):
@@ -83,32 +80,30 @@ def over_batches(
     return function
 
 
-def register_lowerings(primitive: Primitive, evaluate: Callable, schedule_of: Callable) -> None:
-    """For a primitive that `evaluate(most, *operands, **params)` computes."""
+def scheduled_primitive(
+    name: str, evaluate: Callable, types: Callable, schedule_of: Callable, **rules: Any
+) -> Primitive:
+    """One that `evaluate(most, *operands, **params)` computes."""
 
-    def lowering(is_cpu: bool, context: Any, *operands: Any, **params: Any) -> Any:
-        schedule = schedule_of(**params)
+    def elsewhere(*operands: Array, **params: Any) -> Leaves:
+        return evaluate(schedule_of(**params).elsewhere, *operands, **params)
+
+    def cpu_lowering(context: Any, *operands: Any, **params: Any) -> Any:
+        on_cpu = functools.partial(evaluate, schedule_of(**params).on_cpu)
         # If XLA is to split the batch over devices, it must be whole.
-        most = schedule.on_cpu if is_cpu and not is_split(context) else schedule.elsewhere
-        return mlir.lower_fun(functools.partial(evaluate, most))(context, *operands, **params)
+        return lower_fun(elsewhere if is_split(context) else on_cpu)(context, *operands, **params)
 
-    UNFOLDINGS[primitive] = lambda *xs, **params: evaluate(
-        schedule_of(**params).elsewhere, *xs, **params
+    own = primitive(
+        name,
+        elsewhere,
+        types,
+        multiple_results=True,
+        unfolds=True,
+        eagerly=lambda *operands, **params: run_compiled(own, *operands, **params),
+        cpu_lowering=cpu_lowering,
+        **rules,
     )
-    mlir.register_lowering(primitive, functools.partial(lowering, False))
-    mlir.register_lowering(primitive, functools.partial(lowering, True), platform="cpu")
-    primitive.def_impl(functools.partial(run_compiled, primitive))
-
-
-def is_split(context: Any) -> bool:
-    """In a lowering rule: whether XLA is to divide the program among devices."""
-    return getattr(context.module_context.axis_context, "num_devices", 1) > 1
-
-
-def run_compiled(primitive: Primitive, *operands: Any, **params: Any) -> Any:
-    # Under `disable_jit`, or when `debug_nans` looks for a source, this would call itself.
-    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        return jax.jit(functools.partial(primitive.bind, **params))(*operands)
+    return own
 
 
 def batched_types(types: Sequence, batches: Batches) -> list:
@@ -125,24 +120,17 @@ def scheduled(function: Callable[[Leaves], Any], schedule: Schedule) -> Callable
     def call(x: Leaves) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(x)
         if closed.effects:  # a callback or a sum over the batch needs all members at once
-            results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *x)
+            results = jaxprs.evaluate(*jaxprs.opened(closed), *x)
         else:
-            results = _scheduled_p.bind(*x, program=_Program(closed), schedule=schedule, batches=())
+            program = Program(*jaxprs.opened(closed))
+            results = _scheduled_p.bind(*x, program=program, schedule=schedule, batches=())
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return call
 
 
-class _Program:
-    def __init__(self, closed: Any):
-        self.closed = closed
-
-    def __call__(self, x: Leaves, _: None) -> Leaves:
-        return jax.core.eval_jaxpr(self.closed.jaxpr, self.closed.consts, *x)
-
-
-def _evaluate(most: int | None, *x: Array, program: _Program, batches: Batches, **_: Any) -> Leaves:
-    return over_batches(program, batches, most)(list(x), None)
+def _evaluate(most: int | None, *x: Array, program: Program, batches: Batches, **_: Any) -> Leaves:
+    return over_batches(lambda x, _: program(*x), batches, most)(list(x), None)
 
 
 def _batch(operands: Sequence, axes: Sequence, *, batches: Batches, **params: Any) -> tuple:
@@ -158,10 +146,10 @@ def to_leading(operands: Sequence, axes: Sequence, size: int | None = None) -> t
     return moved, (size, tuple(None if axis is None else 0 for axis in axes))
 
 
-_scheduled_p = Primitive("scheduled")
-_scheduled_p.multiple_results = True
-_scheduled_p.def_abstract_eval(
-    lambda *_, program, batches, schedule: batched_types(program.closed.out_avals, batches)
+_scheduled_p = scheduled_primitive(
+    "scheduled",
+    _evaluate,
+    lambda *_, program, batches, schedule: batched_types(program.result_types, batches),
+    lambda schedule, **_: schedule,
+    batch=_batch,
 )
-batching.primitive_batchers[_scheduled_p] = _batch
-register_lowerings(_scheduled_p, _evaluate, lambda schedule, **_: schedule)

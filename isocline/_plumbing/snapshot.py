@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from .tracing import is_outside_transformations
+from ..native.jaxprs import opened
+from .primitives import is_outside_transformations
 
 
 class _Keyed:
@@ -52,7 +53,8 @@ def _key_of(function: Callable, *examples: Any) -> Hashable:
         return object()
     try:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-        key = _spelled_out(closed.jaxpr), *map(_digest, closed.consts), jax.tree.structure(shapes)
+        jaxpr, constants = opened(closed)
+        key = _spelled_out(jaxpr), *map(_digest, constants), jax.tree.structure(shapes)
         hash(key)
     except Exception:  # as when it names an axis of a mesh
         return object()

@@ -5,17 +5,18 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, get_opaque_trace_state
+from jax.extend.core import Jaxpr
 
+from ..native import jaxprs
 from ..native.jacobians import Jacobian, JacobianEntries
 from .derivatives import Leaves, differentiable
 from .forms import MOST_INLINED, Form, GraphSweeps, evaluated
-from .kernels import Program, kernel
 from .precision import with_quick_products
-from .sharding import hoist_constants, vary, varying_axes
+from .programs import Program, Workload, couples_members, has_product, workload
+from .rewriting import hoist_constants
+from .sharding import vary, varying_axes
 
 
 class Traced(eqx.Module):
@@ -33,7 +34,7 @@ class Traced(eqx.Module):
 
     def __init__(self, function: Callable, *examples: Any):
         closed, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
-        jaxpr, constants, structure = closed.jaxpr, closed.consts, jax.tree.structure(outputs)
+        (jaxpr, constants), structure = jaxprs.opened(closed), jax.tree.structure(outputs)
         self._axes = varying_axes(examples)
         program = Program(jaxpr, constants)
         operands = program.traced_among(constants)
@@ -46,7 +47,7 @@ class Traced(eqx.Module):
         jaxpr, count = with_quick_products(jaxpr), len(constants)
 
         def evaluate(constants: list, arguments: tuple) -> Any:
-            flat = jax.core.eval_jaxpr(jaxpr, constants[:count], *jax.tree.leaves(arguments))
+            flat = jaxprs.evaluate(jaxpr, constants[:count], *jax.tree.leaves(arguments))
             return jax.tree.unflatten(structure, flat)
 
         places = {id(constant): i for i, constant in enumerate(constants)}
@@ -62,7 +63,18 @@ class Traced(eqx.Module):
     @property
     def operations(self) -> int:
         """The size of its program, which says what a copy of it costs to compile."""
-        return self._form.operations
+        return self._form.program.operations
+
+    def workload(self) -> Workload:
+        return workload(self.jaxpr)
+
+    def has_product(self, least: int) -> bool:
+        """Whether it convolves, or multiplies by a matrix of `least` entries or more."""
+        return has_product(self.jaxpr, least)
+
+    def couples_members(self) -> bool:
+        """Whether an argument reaches an operation over an axis of an enclosing batch."""
+        return couples_members(self.jaxpr)
 
     def known_constants(self) -> list[np.ndarray]:
         """Those that are not traced, which the compiled route builds into its code."""
@@ -94,19 +106,17 @@ class Traced(eqx.Module):
 
     def reads(self, position: int) -> bool:
         """Whether its result depends on its array argument at `position` at all."""
-        return self._form.live_inputs[position - len(self.jaxpr.invars)]
+        return self._form.program.live_inputs[position - len(self.jaxpr.invars)]
 
 
 class _Compiled(Traced):
     def __call__(self, *arguments: Any) -> Any:
-        form, program = self._form, self._form.program
-        operands = form.operands(self.constants, vary(arguments, self._axes))
-        results = kernel(form.compute, program.result_types, *operands, on_xla=program)
-        return jax.tree.unflatten(form.structure, results)
+        operands = self._form.operands(self.constants, vary(arguments, self._axes))
+        return jax.tree.unflatten(self._form.structure, self._form.call(operands))
 
     @property
     def operations(self) -> int:
-        return min(self._form.operations, MOST_INLINED)
+        return min(self._form.program.operations, MOST_INLINED)
 
 
 class _WithDerivatives(_Compiled):
@@ -119,9 +129,3 @@ class _WithDerivatives(_Compiled):
     def _results(self, entries: JacobianEntries | None, arguments: tuple) -> Leaves:
         operands = self._form.operands(self.constants, vary(arguments, self._axes))
         return differentiable(GraphSweeps(self._form, entries), operands)[0]
-
-
-def is_outside_transformations() -> bool:
-    here = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return here == get_opaque_trace_state()

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.core
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import mlir
+from jax.extend.core import JaxprEqn
 
+from ..native import jaxprs
+from .primitives import UNFOLDINGS, primitive
 from .rewriting import holds_programs, with_equations, with_programs
-from .schedules import UNFOLDINGS
 
 Path = tuple[JaxprEqn, ...]  # the calls, loops and branches around an operation, and then itself
 
@@ -45,8 +44,8 @@ def watched(closed: Any, observer: Observer, around: Path = ()) -> Callable[...,
             return equation.replace(primitive=_watched_p, params={"watch": _Watch(path, observer)})
         return equation
 
-    jaxpr = inside(around, closed.jaxpr)
-    return lambda *arrays: jax.core.eval_jaxpr(jaxpr, closed.consts, *arrays)
+    jaxpr, constants = jaxprs.opened(inside(around, closed))
+    return lambda *arrays: jaxprs.evaluate(jaxpr, constants, *arrays)
 
 
 def alone(operation: JaxprEqn) -> Callable[..., list]:
@@ -75,13 +74,10 @@ class _Watch:
         return lax.optimization_barrier([lax.full(kind.shape, 0, kind.dtype) for kind in types])
 
 
-def _lowering(context: Any, *operands: Any, watch: _Watch) -> Any:
-    return mlir.lower_fun(watch.evaluate)(context, *operands)
-
-
-_watched_p = Primitive("watched")
-_watched_p.multiple_results = True
-_watched_p.def_effectful_abstract_eval(
-    lambda *_, watch: ([var.aval for var in watch.path[-1].outvars], watch.path[-1].effects)
+_watched_p = primitive(
+    "watched",
+    lambda *operands, watch: watch.evaluate(*operands),
+    lambda *_, watch: ([var.aval for var in watch.path[-1].outvars], watch.path[-1].effects),
+    multiple_results=True,
+    has_effects=True,
 )
-mlir.register_lowering(_watched_p, _lowering)

@@ -4,13 +4,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from .._plumbing import one_of, vary, varying_axes
+from .._plumbing import is_tracer, one_of, vary, varying_axes
 from ..integrate.setup.arguments import require_scalar_time
 from ..linalg.core.routes import Method
 from ..linalg.sparse.structure import Constant
@@ -75,7 +74,7 @@ def as_scalar(value: Any, name: str, layout: Layout) -> Any:
 
 
 def _known_rank(mass: Any, layout: Layout) -> int | None:
-    if mass is None or isinstance(mass, jax.core.Tracer) or layout.complex_entries.size:
+    if mass is None or is_tracer(mass) or layout.complex_entries.size:
         return None
     matrix = np.asarray(mass.matrix.toarray() if isinstance(mass, Constant) else mass)
     if matrix.ndim < 2:

@@ -4,14 +4,20 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
 from .. import linalg
-from .._plumbing import batch_mask, if_needed, require_instance, row, stop_gradient_unless
+from .._plumbing import (
+    batch_mask,
+    if_needed,
+    is_tracer,
+    require_instance,
+    row,
+    stop_gradient_unless,
+)
 from ..errors import causes
 from ..errors.diagnosis import labels_of, name_of
 from ..integrate.solution import Solution
@@ -73,7 +79,7 @@ class Stiffness(Outcome):
         return "Rodas5P()" if is_always else "Auto()"
 
     def __str__(self) -> str:
-        if isinstance(self.ts, jax.core.Tracer) or np.ndim(self.is_stiff):
+        if is_tracer(self.ts) or np.ndim(self.is_stiff):
             return repr(self)
         own = jax.device_get(self)
         if own._diagnosis.cause != causes.NONE:

@@ -6,11 +6,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._plumbing import is_tracer
 from .causes import CAUSES, NONE
 from .raising import guard, raises_on_host
 from .results import RESULTS
@@ -45,7 +45,7 @@ class Diagnosis(eqx.Module):
 
     def explain(self) -> str:
         """The outcome in words; for a batch, that of the first members that failed."""
-        if isinstance(self.cause, jax.core.Tracer):
+        if is_tracer(self.cause):
             raise TypeError(
                 "The outcome is not known while JAX traces. Return the result from the "
                 "transformed function and ask there, or branch on its `.result`."

@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import as_any_array, as_flag
+from .._plumbing import as_any_array, as_flag, is_tracer
 from .ledger import Ledger
 from .results import RESULTS
 
@@ -64,7 +63,7 @@ def error_if(x: Tree, pred: ArrayLike, message: str) -> Tree:
 
 def raises_on_host(outcome: Array) -> bool:
     """Whether Python can see the outcome and should raise it; if not, call `guard`."""
-    return not isinstance(outcome, jax.core.Tracer) and _mode() == "raise"
+    return not is_tracer(outcome) and _mode() == "raise"
 
 
 def guard(tree: Tree, cause: Array, messages: Sequence[str]) -> Tree:

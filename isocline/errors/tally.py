@@ -5,11 +5,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._plumbing import is_tracer
 from .causes import CAUSES
 from .results import NAMES, RESULTS
 
@@ -38,11 +38,7 @@ class Tally(eqx.Module):
     _shape: tuple[int, ...] = eqx.field(static=True)
 
     def __repr__(self) -> str:
-        if (
-            not eqx.is_array(self.failed)
-            or isinstance(self.failed, jax.core.Tracer)
-            or self.failed.ndim
-        ):
+        if not eqx.is_array(self.failed) or is_tracer(self.failed) or self.failed.ndim:
             return eqx.tree_pformat(self)
         failed, events = int(self.failed), int(self.counts["event_occurred"])
         counts, firsts = np.asarray(self._by_reason), np.asarray(self._firsts)

@@ -1,6 +1,5 @@
 """Whether a solve runs as machine code or on XLA, and saying which it did."""
 
-import math
 import os
 import zlib
 from typing import Any
@@ -11,13 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._plumbing import Traced, as_flag, equations, is_product
+from .._plumbing import Traced, as_flag
 from .._plumbing.routes import Reporter
 from ..native import Unsupported
-from ..native.jaxprs import type_of
-from ..native.operations import LIBRARY_FUNCTIONS
 from ..native.rules.matrices import is_sparse
-from ..portability.places import place_of
+from ..portability.places import in_words
 from .adjoints import AbstractAdjoint
 from .adjoints.discrete import DiscreteAdjoint
 from .output.step_log import AttemptLog
@@ -31,8 +28,6 @@ _SPECIAL_VALUES_PER_STATE = 32
 # Operations in the field, with which XLA's time and memory to compile a derivative grow steeply.
 # Also states, where XLA would take a dense Jacobian.
 _MOST_DIFFERENTIATED_ON_XLA = 24
-_SPECIAL = {*LIBRARY_FUNCTIONS, "logistic"}
-_ARITHMETIC = {*_SPECIAL, "add", "sub", "mul", "div"}
 
 # A compiled program can only return a number. This process's programs say by it what is here.
 _SENTENCES: dict[int, str] = {}
@@ -95,7 +90,7 @@ class RouteChoice(Reporter):
         return _number_of("It ran on XLA, because it was differentiated.")
 
     def refused(self, obstacle: Unsupported) -> int:
-        reason = _in_words(obstacle)
+        reason = in_words(obstacle)
         if self.insists:
             raise ValueError(
                 f"`native=True`, but the solve cannot take the compiled route, because {reason}. "
@@ -141,15 +136,7 @@ class RouteChoice(Reporter):
 def _require_light(integrator: Integrator) -> None:
     """Raises `Unsupported` if the field's work on whole arrays outweighs that on scalars."""
     system, is_stiff = integrator.problem.system, integrator.problem.solver.innermost.uses_jacobian
-    n, scalars, special, products = system.layout.size, 0, 0, 0
-    for equation in equations(system.field.jaxpr):
-        name, size = equation.primitive.name, sum(map(_size, equation.outvars))
-        if is_product(equation):
-            products += math.isqrt(size * math.prod(map(_size, equation.invars)))
-        elif name in _SPECIAL and size > 1:
-            special += size
-        elif name in _ARITHMETIC and size == 1:
-            scalars += 1
+    n, (scalars, special, products) = system.layout.size, system.field.workload()
     products -= sum(x.size for x in system.field.known_constants() if x.ndim == 2 and is_sparse(x))
     if not is_stiff and n > _MOST_EXPLICIT_STATES + 4 * scalars:
         raise Unsupported("XLA takes explicit steps as fast on a state this large")
@@ -158,15 +145,3 @@ def _require_light(integrator: Integrator) -> None:
     if products > _MOST_MULTIPLICATIONS + 32 * scalars:
         whose = "the field's" if system.mass is None else "the field's or the mass matrix"
         raise Unsupported(f"XLA is faster at products of matrices as large as {whose}")
-
-
-def _size(variable: Any) -> int:
-    return math.prod(type_of(variable.aval)[0])
-
-
-def _in_words(obstacle: Unsupported) -> str:
-    if not obstacle.path:
-        return obstacle.reason
-    file, line = place_of(obstacle.path)
-    place = "" if file is None else f" at {file}:{line}"
-    return f"of `{obstacle.path[-1].primitive.name}`{place}: {obstacle.reason}"

@@ -4,8 +4,9 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.core
 import numpy as np
+
+from .._plumbing import is_tracer
 
 if TYPE_CHECKING:
     from .solution import Solution
@@ -17,7 +18,7 @@ def summary(solution: "Solution") -> str | None:
     """None for one that is being traced, or whose arrays have been replaced."""
     numbers = [solution.t0, solution.t1, *jax.tree.leaves((solution.ts, solution._diagnosis))]
     is_whole = all(isinstance(x, jax.Array | np.ndarray) for x in numbers) and len(numbers) > 2
-    if not is_whole or any(isinstance(x, jax.core.Tracer) for x in numbers):
+    if not is_whole or any(is_tracer(x) for x in numbers):
         return None
     if not all(getattr(x, "is_fully_addressable", True) for x in numbers):
         return None  # part of it is on another host

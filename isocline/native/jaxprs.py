@@ -1,6 +1,6 @@
-"""All that this package reads of JAX's programs and that differs between its versions."""
+"""All that Isocline reads of JAX's programs and that differs between its versions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,20 @@ def opened(program: Any) -> tuple[Jaxpr, Sequence]:
     """A program that may hold its constants, and those. Newer versions have one class for both."""
     jaxpr = program if isinstance(program, Jaxpr) else program.jaxpr
     return jaxpr, getattr(program, "consts", ())
+
+
+def is_program(value: Any) -> bool:
+    return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
+
+
+def replaced(program: Any, equations: list[JaxprEqn]) -> Any:
+    """With these in place of its own."""
+    jaxpr = opened(program)[0].replace(eqns=equations)
+    return jaxpr if isinstance(program, Jaxpr) else program.replace(jaxpr=jaxpr)
+
+
+def evaluate(jaxpr: Jaxpr, constants: Sequence, *arguments: Any) -> list:
+    return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
 
 
 def without_constants(program: Any) -> Jaxpr:
@@ -45,7 +59,10 @@ def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
 
 
 def is_composite(equation: JaxprEqn) -> bool:
-    """Whether it stands for other operations, as `searchsorted` and `einsum` do from jax 0.12."""
+    """Whether it stands for other operations, as `searchsorted` and `einsum` do from jax 0.12.
+
+    So does each `custom_jvp`, under the flag `jax_custom_jvp3`.
+    """
     return equation.primitive.name == "call_hi_primitive"
 
 
@@ -65,13 +82,20 @@ def alone(equation: JaxprEqn, around: Jaxpr) -> Callable[..., list]:
     places = {x: i for i, x in enumerate(equation.invars) if not isinstance(x, Literal)}
     info = around.debug_info.with_unknown_names()
     jaxpr = Jaxpr([], list(places), equation.outvars, [equation], equation.effects, info)
-    return lambda *xs: jax.core.eval_jaxpr(jaxpr, [], *(xs[i] for i in places.values()))
+    return lambda *xs: evaluate(jaxpr, [], *(xs[i] for i in places.values()))
 
 
-def equations(jaxpr: Jaxpr) -> list[JaxprEqn]:
-    """Every equation of `jaxpr`, those inside calls, loops and branches included."""
-    found = list(jaxpr.eqns)
+def programs_in(equation: JaxprEqn) -> Iterable[Jaxpr]:
+    """Those that it holds. Of composite operations, only a function with a custom rule has one."""
+    if is_composite(equation) and hasattr(equation.params["_prim"], "traced"):
+        return [opened(equation.params["_prim"].traced.jaxpr)[0]]
+    return jaxprs_in_params(equation.params)
+
+
+def equations(program: Any) -> list[JaxprEqn]:
+    """Every equation of `program`, those inside calls, loops and branches included."""
+    found = list(opened(program)[0].eqns)
     for equation in found:
-        for inner in jaxprs_in_params(equation.params):
+        for inner in programs_in(equation):
             found += inner.eqns
     return found

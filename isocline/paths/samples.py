@@ -3,14 +3,13 @@
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.dtypes import canonicalize_dtype
 from jaxtyping import PyTree
 
-from .._plumbing import as_any_array, as_time_array
+from .._plumbing import as_any_array, as_time_array, is_tracer
 from ..linalg.core import scalars
 
 
@@ -22,7 +21,7 @@ def read_times(ts: Any, *, may_repeat: bool) -> Array:
     is_floating = jnp.issubdtype(given.dtype, jnp.floating)
     dtype = canonicalize_dtype(given.dtype if is_floating else float)
     dtype = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
-    if not isinstance(given, jax.core.Tracer):
+    if not is_tracer(given):
         _check_times(np.asarray(given), dtype, may_repeat)
         return jnp.asarray(given, dtype)
     times = jnp.asarray(given, dtype)

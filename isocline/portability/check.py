@@ -6,9 +6,8 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 
-from .._plumbing import is_outside_transformations
+from .._plumbing import is_outside_transformations, is_tracer
 from .._plumbing.watching import Observer, watched
 from . import tpu as tpu_compiler
 from .inspection import Census, Inspector, Suspect, collectives_in_loops
@@ -106,7 +105,7 @@ def _arrays_of(result: Any) -> list:
     arrays, others = (jax.tree.leaves(own) for own in eqx.partition(result, eqx.is_array))
     for other in others:
         held = jax.tree.leaves(dict(getattr(other, "__dict__", {})))
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in held):
+        if any(is_tracer(leaf) for leaf in held):
             raise TypeError(
                 f"`fn` returns arrays inside a {type(other).__name__}, which is no pytree, so they "
                 "would not be compiled. Return a tuple, a dict or an `equinox.Module`."

@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from .._plumbing.programs import CALLBACKS
 from .._plumbing.watching import Observer, Path, alone
 from .places import Place, place_of
 from .report import Finding
 
-_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # A product in float64 compiles to the same, whatever its precision.
 _SINGLE = (np.dtype(np.float32), np.dtype(np.complex64))
@@ -46,7 +46,7 @@ class Inspector(Observer):
 
     def wants(self, operation: JaxprEqn) -> bool:
         is_coarse = self.backend in _COARSE and _is_coarse_product(operation)
-        is_dropped = operation.primitive in self._skipped or operation.primitive.name in _CALLBACKS
+        is_dropped = operation.primitive in self._skipped or operation.primitive.name in CALLBACKS
         return is_coarse or is_dropped
 
     def see(self, path: Path) -> bool:
@@ -122,7 +122,7 @@ class Census(Observer):
 
     def see(self, path: Path) -> bool:
         operation = path[-1]
-        if operation.primitive.name not in _CALLBACKS:
+        if operation.primitive.name not in CALLBACKS:
             key = operation.primitive, *map(_dtype, (*operation.invars, *operation.outvars))
             self._suspects.setdefault(key, Suspect(operation)).places[place_of(path)] = None
         return False

@@ -8,6 +8,8 @@ import equinox as eqx
 import jax
 
 from .._plumbing.watching import Path as Nesting
+from ..native import Unsupported
+from ..native.jaxprs import opened
 
 Place = tuple[str, int] | tuple[None, None]
 
@@ -29,7 +31,7 @@ def place_of(nesting: Nesting) -> Place:
             own.append((frame.file_name, frame.line_num))
         lines = own + lines
         # A function of JAX's is traced once, and keeps the lines of whoever called it first.
-        if equation.primitive.name == "jit" and _JAX in _source_of(equation.params["jaxpr"].jaxpr):
+        if equation.primitive.name == "jit" and _JAX in _source_of(equation.params["jaxpr"]):
             break
     outside = [line for line in lines if not _is_core(line[0])]
     theirs = [line for line in outside if not _is_installed(line[0])]
@@ -37,8 +39,17 @@ def place_of(nesting: Nesting) -> Place:
     return next(iter(theirs + outside + layers), (None, None))
 
 
-def _source_of(jaxpr: object) -> str:
-    return getattr(getattr(jaxpr, "debug_info", None), "func_src_info", None) or ""
+def in_words(obstacle: Unsupported) -> str:
+    """What keeps a program off the compiled route, to follow "because"."""
+    if not obstacle.path:
+        return obstacle.reason
+    file, line = place_of(obstacle.path)
+    place = "" if file is None else f" at {file}:{line}"
+    return f"of `{obstacle.path[-1].primitive.name}`{place}: {obstacle.reason}"
+
+
+def _source_of(program: object) -> str:
+    return opened(program)[0].debug_info.func_src_info or ""
 
 
 def _is_installed(file: str) -> bool:

@@ -6,11 +6,10 @@ A `custom_vjp` has no forward mode, a `while_loop` no reverse mode, and a callba
 from collections.abc import Callable
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import Array
 
-from .._plumbing import equations, transpose_of, vary_like
+from .._plumbing import if_possible, transpose_of, vary_like
 
 Function = Callable[[Array], Array]
 
@@ -52,17 +51,6 @@ def linear_map(function: Function, y: Array) -> Function:
             along = mode(y)
             return lambda v: along(vary_like(v, y))
     return lambda v: jnp.nan * v
-
-
-def if_possible(derivative: Function, x: Array) -> Array | None:
-    try:
-        traced = jax.make_jaxpr(derivative)(x)
-    except (TypeError, ValueError, NotImplementedError):
-        return None
-    # The forward mode of a `custom_vjp` traces, and fails only when it is compiled.
-    if any(equation.primitive.name == "custom_lin" for equation in equations(traced.jaxpr)):
-        return None
-    return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, x)[0]
 
 
 def sizes_of(y: Array, motion: Array) -> Array:

@@ -7,14 +7,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
 from jaxtyping import PyTree
 
-from .._plumbing import as_any_array, as_integer, as_time_array
+from .._plumbing import as_any_array, as_integer, as_time_array, is_tracer
 from ..linalg.sparse.structure import colours_of
 from ..native import Unsupported
 from ..terms.base import AbstractTerm, ODETerm
@@ -62,7 +61,7 @@ def find_sparsity(
         seed: For those.
     """
     term = term_from(f, "f")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((t, y, args))):
+    if any(is_tracer(leaf) for leaf in jax.tree.leaves((t, y, args))):
         raise TypeError("`find_sparsity` needs concrete values. Call it once, outside `jit`.")
     samples, seed = as_integer(samples, "samples", 0), as_integer(seed, "seed", 0)
     ts = as_time_array(np.atleast_1d(as_any_array(t, "t")), "t")

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import all_finite, batch_any, cond_any, row, set_row, vary_like
+from .._plumbing import all_finite, batch_any, cond_any, if_possible, row, set_row, vary_like
 from ..linalg.sparse.entries import Entries
 from ..linalg.sparse.matrix import Sparse, constant
 from ..linalg.systems.stepping import Matrix
-from .autodiff import all_derivatives, if_possible, linear_map, sizes_of
+from .autodiff import all_derivatives, linear_map, sizes_of
 from .matrix_free import BlockTriangularJacobian, KrylovJacobian
 from .sparsity_check import missed_row
 from .system import BlockTriangularForm, EntryForm, MatrixFreeForm, SparseForm, System

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -10,6 +9,7 @@ import scipy.sparse
 from jax import Array, lax
 from scipy.sparse.csgraph import connected_components
 
+from .._plumbing import is_tracer
 from ..linalg.sparse.matrix import Sparse
 from ..linalg.sparse.structure import Banded, Constant, Structure, structure_of
 from .flatten import real_form
@@ -83,7 +83,7 @@ def known_pattern(given: Any) -> Constant | None:
     """Where a mass matrix, or its diagonal, is not zero; unless it is traced."""
     if isinstance(given, Constant):
         return Constant(given.matrix != 0)
-    if given is None or isinstance(given, jax.core.Tracer) or np.ndim(given) not in (1, 2):
+    if given is None or is_tracer(given) or np.ndim(given) not in (1, 2):
         return None
     is_entry = np.asarray(given) != 0
     return Constant(is_entry if is_entry.ndim == 2 else _diagonal(is_entry) != 0)

@@ -6,14 +6,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import as_any_array, require_arguments
+from .._plumbing import as_any_array, is_tracer, require_arguments
 from ..linalg.sparse.structure import Banded, Constant
 
 
@@ -55,7 +54,7 @@ def _as_mass_matrix(given: Any, must_be_sparse: bool) -> Any:
         )
     if not must_be_sparse or matrix.ndim != 2:
         return matrix
-    if isinstance(matrix, jax.core.Tracer):
+    if is_tracer(matrix):
         raise TypeError(
             "With `jac_sparsity`, a `mass_matrix` that is traced must be given as its diagonal. "
             "Pass any other as a NumPy array or a SciPy sparse matrix."
@@ -66,7 +65,7 @@ def _as_mass_matrix(given: Any, must_be_sparse: bool) -> Any:
 def _as_pattern(given: Any) -> Banded | Constant | None:
     if given is None or isinstance(given, Banded | Constant):
         return given
-    if isinstance(given, jax.core.Tracer):
+    if is_tracer(given):
         raise TypeError(
             "`jac_sparsity` must be known while tracing. Make it with NumPy or SciPy, and do not "
             "pass it as an argument of a jitted function."

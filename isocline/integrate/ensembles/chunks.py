@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import equations, vary_like
+from ..._plumbing import has_io_callback, vary_like
 from ..._plumbing.schedules import chunked, joined
 from ..output.progress import AbstractProgressMeter
 
@@ -37,8 +37,7 @@ def chunk_by_chunk(
         return shown, jax.vmap(fn)(batch)
     chunks = chunked(batch, most)
     count, solve = size_of(chunks), jax.jit(jax.vmap(fn))
-    steps = equations(solve.trace(jax.tree.map(lambda x: x[0], chunks)).jaxpr.jaxpr)
-    if all(step.primitive.name != "io_callback" for step in steps):  # JAX will not repeat one
+    if not has_io_callback(solve, jax.tree.map(lambda x: x[0], chunks)):  # JAX will not repeat one
         solve = jax.checkpoint(solve, prevent_cse=False)
 
     def turn(carry: tuple[Any, Array], chunk: PyTree) -> tuple[tuple[Any, Array], PyTree]:

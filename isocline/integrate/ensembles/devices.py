@@ -4,12 +4,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from ..._plumbing import is_outside_transformations
+from ..._plumbing import is_outside_transformations, is_tracer
 from ..._plumbing.schedules import padded
 from ..._plumbing.snapshot import Snapshot
 from ...errors.ledger import Ledger
@@ -29,7 +28,7 @@ def mesh_around(batch: PyTree) -> Mesh | AbstractMesh | None:
         return jax.sharding.get_mesh() if is_outside_transformations() else current
     for leaf in jax.tree.leaves(batch):
         if isinstance(leaf, Array):
-            placed = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+            placed = jax.typeof(leaf) if is_tracer(leaf) else leaf
             mesh = getattr(placed.sharding, "mesh", None)
             if mesh is not None and mesh.size > 1:
                 return mesh
@@ -53,9 +52,7 @@ def _freed(tree: PyTree, mesh: Mesh) -> PyTree:
     """An array that is committed to other devices is copied to the mesh's."""
 
     def free(leaf: Any) -> Any:
-        is_held = (
-            isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
-        )
+        is_held = isinstance(leaf, Array) and not is_tracer(leaf) and leaf.committed
         if is_held and leaf.sharding.device_set != set(mesh.devices.flat):
             return jax.device_put(leaf, NamedSharding(mesh, PartitionSpec()))
         return leaf

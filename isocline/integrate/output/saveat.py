@@ -6,7 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 from jaxtyping import PyTree
 
 from ..._plumbing import as_flag, as_time_array, require_arguments

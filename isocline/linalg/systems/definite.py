@@ -6,12 +6,11 @@ Golub & Van Loan, Matrix Computations, section 4.2.
 import dataclasses
 from typing import Any
 
-import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import as_flag, reduce_last, repeat, row
+from ..._plumbing import as_flag, is_tracer, reduce_last, repeat, row
 from ..core import failures
 from ..core.arguments import as_pair, as_right_side, as_square
 from ..core.matrices import adjoint, column, diagonal, from_lower, grid, on_diagonal, product
@@ -58,7 +57,7 @@ def cho_solve(
     """Solves with the matrix that `cho_factor` factorised."""
     c, lower = as_pair("c_and_lower", c_and_lower, "cho_factor")
     c = as_square("c", c)
-    if isinstance(lower, jax.core.Tracer):  # the pair has passed through `jit`
+    if is_tracer(lower):  # the pair has passed through `jit`
         c, lower = jnp.where(lower, c, c.conj().mT), True
     routine = _SolveFactorised(method, as_flag(lower, "lower"))
     return call("cho_solve", routine, throw, c=c, b=as_right_side(b, c))

@@ -100,7 +100,7 @@ def _cond(b: Builder, equation: JaxprEqn, index: Array, *operands: Value) -> lis
 
 def _may_not_end(program: Any) -> bool:
     """Whether it is unsafe to run where it was not chosen."""
-    equations = jaxprs.equations(jaxprs.opened(program)[0])
+    equations = jaxprs.equations(program)
     return any(e.primitive.name == "while" or jaxprs.is_composite(e) for e in equations)
 
 

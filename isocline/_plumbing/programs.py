@@ -1,0 +1,181 @@
+"""A traced program, and the questions that the solvers ask about one."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, no_effects
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from ..native import Unsupported, jaxprs
+from ..native.arrays import Value
+from ..native.builder import Builder
+from ..native.operations import LIBRARY_FUNCTIONS
+from ..native.translation import known, side_effect, translate
+from .precision import is_product
+from .primitives import is_tracer
+from .rewriting import rewritten, with_equations
+
+CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
+_COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
+_INDEXING = ("gather", "scatter")
+_FREE_OPERATIONS = set("broadcast_in_dim convert_element_type fence reshape slice squeeze".split())
+_SPECIAL = {*LIBRARY_FUNCTIONS, "logistic"}
+_ARITHMETIC = {*_SPECIAL, "add", "sub", "mul", "div"}
+
+
+class Program:
+    """A jaxpr as a function of its traced constants and its arguments. It holds no tracer."""
+
+    def __init__(self, jaxpr: Jaxpr, constants: Sequence):
+        self.jaxpr = jaxprs.without_constants(jaxpr)
+        self._known = {i: x for i, x in enumerate(constants) if not is_tracer(x)}
+        self.variables = [var for i, var in enumerate(self.jaxpr.invars) if i not in self._known]
+
+    def __repr__(self) -> str:
+        return str(self.jaxpr)
+
+    def traced_among(self, constants: Sequence) -> list[Array]:
+        return [x for i, x in enumerate(constants) if i not in self._known]
+
+    @property
+    def result_types(self) -> list:
+        return [var.aval for var in self.jaxpr.outvars]
+
+    def known_constants(self) -> list[np.ndarray]:
+        return [np.asarray(x) for x in self._known.values() if isinstance(x.dtype, np.dtype)]
+
+    def side_effect(self) -> Unsupported | None:
+        return side_effect(self.jaxpr)
+
+    def _arguments(self, operands: Sequence, as_known: Callable) -> list:
+        rest = iter(operands)
+        return [
+            as_known(self._known[i], var.aval) if i in self._known else next(rest)
+            for i, var in enumerate(self.jaxpr.invars)
+        ]
+
+    def __call__(self, *operands: Any) -> list[Array]:
+        return jaxprs.evaluate(self.jaxpr, [], *self._arguments(operands, lambda x, _: x))
+
+    def compute(self, b: Builder, *operands: Value) -> list[Value]:
+        return translate(b, self.jaxpr, self._arguments(operands, functools.partial(known, b)))
+
+    def with_parameters(self, primitive: Primitive, change: Callable[..., dict]) -> "Program":
+        """With `change(**params)` for those of each `primitive` that is not inside a call."""
+
+        def replaced(equation: JaxprEqn) -> JaxprEqn:
+            is_own = equation.primitive is primitive
+            return equation.replace(params=change(**equation.params)) if is_own else equation
+
+        program = copy.copy(self)
+        program.jaxpr = with_equations(self.jaxpr, replaced)
+        return program
+
+    @functools.cached_property
+    def operations(self) -> int:
+        return sum(name not in _FREE_OPERATIONS for name in _names(self.jaxpr))
+
+    @functools.cached_property
+    def looks_up_indices(self) -> bool:
+        return any(name.startswith(_INDEXING) for name in _names(self.jaxpr))
+
+    @functools.cached_property
+    def live_inputs(self) -> list[bool]:
+        """Whether the results depend on each. One that is only printed or logged is not live."""
+
+        def silenced(equation: JaxprEqn) -> JaxprEqn:
+            is_callback = equation.primitive.name in CALLBACKS
+            return equation.replace(effects=no_effects) if is_callback else equation
+
+        jaxpr = rewritten(self.jaxpr, silenced) if self.jaxpr.effects else self.jaxpr
+        return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+
+
+def program_of(function: Callable, *examples: Any) -> tuple[Program, list[Array]]:
+    """Its program, whose first operands are the tracers that it closes over, and those."""
+    jaxpr, constants = jaxprs.opened(jax.make_jaxpr(function)(*examples))
+    program = Program(jaxpr, constants)
+    return program, program.traced_among(constants)
+
+
+def _names(program: Any) -> list[str]:
+    return [equation.primitive.name for equation in jaxprs.equations(program)]
+
+
+def if_possible(derivative: Callable[[Array], Array], x: Array) -> Array | None:
+    """`derivative(x)`, or None if JAX lacks a rule for it."""
+    try:
+        traced = jax.make_jaxpr(derivative)(x)
+    except (TypeError, ValueError, NotImplementedError):
+        return None
+    # The forward mode of a `custom_vjp` traces, and fails only when it is compiled.
+    if "custom_lin" in _names(traced):
+        return None
+    return jaxprs.evaluate(*jaxprs.opened(traced), x)[0]
+
+
+def has_io_callback(function: Callable, *examples: Any) -> bool:
+    return "io_callback" in _names(jax.make_jaxpr(function)(*examples))
+
+
+def couples_members(jaxpr: Jaxpr) -> bool:
+    """Whether an argument reaches an operation over an axis of an enclosing batch."""
+    moving = set(map(id, jaxpr.invars))
+    for equation in jaxpr.eqns:
+        if any(id(var) in moving for var in equation.invars):
+            moving.update(map(id, equation.outvars))
+            if _is_collective(equation):
+                return True
+    return False
+
+
+def _is_collective(equation: JaxprEqn) -> bool:
+    if equation.primitive.name.startswith(_COLLECTIVES):
+        axes = jax.tree.leaves([equation.params.get("axes"), equation.params.get("axis_name")])
+        return not all(isinstance(axis, int) for axis in axes)
+    inner = (own for body in jaxprs.programs_in(equation) for own in body.eqns)
+    return equation.primitive.name != "shard_map" and any(map(_is_collective, inner))
+
+
+def has_product(jaxpr: Jaxpr, least: int) -> bool:
+    """Whether it convolves, or multiplies by a matrix of `least` entries or more."""
+
+    def is_large(operand: Any) -> bool:
+        size = operand.aval.size  # it can be symbolic under `jax.export`
+        return not isinstance(size, int) or size >= least
+
+    return any(
+        equation.primitive.name == "conv_general_dilated"
+        or (is_product(equation) and any(map(is_large, equation.invars)))
+        for equation in jaxprs.equations(jaxpr)
+    )
+
+
+class Workload(NamedTuple):
+    scalars: int  # arithmetic operations on single numbers
+    special: int  # values of `exp` and its like, on arrays
+    products: int  # multiplications, in products of matrices
+
+
+def workload(jaxpr: Jaxpr) -> Workload:
+    """Raises `Unsupported` for an array of a type that the compiled route lacks."""
+
+    def size_of(variable: Any) -> int:
+        return math.prod(jaxprs.type_of(variable.aval)[0])
+
+    scalars = special = products = 0
+    for equation in jaxprs.equations(jaxpr):
+        name, size = equation.primitive.name, sum(map(size_of, equation.outvars))
+        if is_product(equation):
+            products += math.isqrt(size * math.prod(map(size_of, equation.invars)))
+        elif name in _SPECIAL and size > 1:
+            special += size
+        elif name in _ARITHMETIC and size == 1:
+            scalars += 1
+    return Workload(scalars, special, products)
