@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from ..native.jaxprs import opened
+from ..native.jaxprs import equations, is_program, opened
 from .primitives import is_outside_transformations
 
 
@@ -45,6 +45,16 @@ class Snapshot(eqx.Module):
 
     def __call__(self, *arguments: Any) -> Any:
         return self._rebuild.value(self.arrays)(*arguments)
+
+    def closes_over_explicit_mesh(self, *examples: Any) -> bool:
+        """Whether it reads an array on a mesh with explicit axes that is none of its leaves."""
+        try:
+            closed = jax.make_jaxpr(Snapshot.__call__)(self, *examples)
+        except Exception:  # as when it names an axis of a mesh
+            return False
+        held = [closed, *(value for own in equations(closed) for value in own.params.values())]
+        constants = [x for program in filter(is_program, held) for x in opened(program)[1]]
+        return any(jax.typeof(x).sharding.mesh.explicit_axes for x in constants)
 
 
 def _key_of(function: Callable, *examples: Any) -> Hashable:

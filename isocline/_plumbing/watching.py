@@ -1,11 +1,12 @@
 """A program that shows its operations to an observer as they are lowered.
 
-That is after dead code is dropped, the branch for the platform is picked, and Isocline's own
-primitives have unfolded, so the observer sees what the compiler would.
+That is after dead code is dropped, the branch for the platform is picked, and composite operations
+and Isocline's own have unfolded, so the observer sees what the compiler would.
 """
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,7 @@ def watched(closed: Any, observer: Observer, around: Path = ()) -> Callable[...,
         equation = path[-1]
         if holds_programs(equation):
             return with_programs(equation, lambda program: inside(path, program))
-        if equation.primitive in UNFOLDINGS or observer.wants(equation):
+        if _unfolding(equation) or observer.wants(equation):
             return equation.replace(primitive=_watched_p, params={"watch": _Watch(path, observer)})
         return equation
 
@@ -58,6 +59,14 @@ def alone(operation: JaxprEqn) -> Callable[..., list]:
     return function
 
 
+def _unfolding(equation: JaxprEqn) -> Callable[..., list] | None:
+    if unfold := UNFOLDINGS.get(equation.primitive):
+        return functools.partial(unfold, **equation.params)
+    # A type that stands for several arrays can pass only through JAX's own primitives.
+    is_plain = not any(var.aval.is_high for var in (*equation.invars, *equation.outvars))
+    return jaxprs.expanded(equation) if jaxprs.is_composite(equation) and is_plain else None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Watch:
     path: Path
@@ -65,8 +74,8 @@ class _Watch:
 
     def evaluate(self, *operands: Any) -> list:
         equation = self.path[-1]
-        if unfold := UNFOLDINGS.get(equation.primitive):
-            closed = jax.make_jaxpr(lambda *xs: unfold(*xs, **equation.params))(*operands)
+        if unfold := _unfolding(equation):
+            closed = jax.make_jaxpr(unfold)(*operands)
             return watched(closed, self.observer, self.path)(*operands)
         if self.observer.see(self.path):
             return alone(equation)(*operands)

@@ -1,5 +1,6 @@
 """All that Isocline reads of JAX's programs and that differs between its versions."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -66,10 +67,14 @@ def is_composite(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "call_hi_primitive"
 
 
+def expanded(equation: JaxprEqn) -> Callable[..., list]:
+    """A composite operation, as a function that calls those it stands for."""
+    return functools.partial(equation.primitive.to_lojax, **equation.params)
+
+
 def expansion(equation: JaxprEqn) -> Any:
     """The program of a composite operation."""
-    expand = equation.primitive.to_lojax
-    return traced(lambda *xs: expand(*xs, **equation.params), [x.aval for x in equation.invars])
+    return traced(expanded(equation), [x.aval for x in equation.invars])
 
 
 def traced(function: Callable, avals: Sequence) -> Any:

@@ -43,7 +43,8 @@ def over_devices(
     try:
         return _in_shares(fn, batch, mesh, most, meter)
     except NotImplementedError as error:
-        if "Closing over inputs to shard_map" in str(error):
+        member = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
+        if fn.closes_over_explicit_mesh(member):
             raise ValueError(_CLOSES_OVER_MESH) from error
         raise
 
