@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from .tracing import is_outside_transformations
+from ..native.jaxprs import equations, is_program, opened
+from .primitives import is_outside_transformations
 
 
 class _Keyed:
@@ -45,6 +46,16 @@ class Snapshot(eqx.Module):
     def __call__(self, *arguments: Any) -> Any:
         return self._rebuild.value(self.arrays)(*arguments)
 
+    def closes_over_explicit_mesh(self, *examples: Any) -> bool:
+        """Whether it reads an array on a mesh with explicit axes that is none of its leaves."""
+        try:
+            closed = jax.make_jaxpr(Snapshot.__call__)(self, *examples)
+        except Exception:  # as when it names an axis of a mesh
+            return False
+        held = [closed, *(value for own in equations(closed) for value in own.params.values())]
+        constants = [x for program in filter(is_program, held) for x in opened(program)[1]]
+        return any(jax.typeof(x).sharding.mesh.explicit_axes for x in constants)
+
 
 def _key_of(function: Callable, *examples: Any) -> Hashable:
     """Without a key, `object()` matches nothing, and the real trace reports any error."""
@@ -52,7 +63,8 @@ def _key_of(function: Callable, *examples: Any) -> Hashable:
         return object()
     try:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-        key = _spelled_out(closed.jaxpr), *map(_digest, closed.consts), jax.tree.structure(shapes)
+        jaxpr, constants = opened(closed)
+        key = _spelled_out(jaxpr), *map(_digest, constants), jax.tree.structure(shapes)
         hash(key)
     except Exception:  # as when it names an axis of a mesh
         return object()

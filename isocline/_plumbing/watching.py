@@ -1,22 +1,22 @@
 """A program that shows its operations to an observer as they are lowered.
 
-That is after dead code is dropped, the branch for the platform is picked, and Isocline's own
-primitives have unfolded, so the observer sees what the compiler would.
+That is after dead code is dropped, the branch for the platform is picked, and composite operations
+and Isocline's own have unfolded, so the observer sees what the compiler would.
 """
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.core
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import mlir
+from jax.extend.core import JaxprEqn
 
+from ..native import jaxprs
+from .primitives import UNFOLDINGS, primitive
 from .rewriting import holds_programs, with_equations, with_programs
-from .schedules import UNFOLDINGS
 
 Path = tuple[JaxprEqn, ...]  # the calls, loops and branches around an operation, and then itself
 
@@ -41,12 +41,12 @@ def watched(closed: Any, observer: Observer, around: Path = ()) -> Callable[...,
         equation = path[-1]
         if holds_programs(equation):
             return with_programs(equation, lambda program: inside(path, program))
-        if equation.primitive in UNFOLDINGS or observer.wants(equation):
+        if _unfolding(equation) or observer.wants(equation):
             return equation.replace(primitive=_watched_p, params={"watch": _Watch(path, observer)})
         return equation
 
-    jaxpr = inside(around, closed.jaxpr)
-    return lambda *arrays: jax.core.eval_jaxpr(jaxpr, closed.consts, *arrays)
+    jaxpr, constants = jaxprs.opened(inside(around, closed))
+    return lambda *arrays: jaxprs.evaluate(jaxpr, constants, *arrays)
 
 
 def alone(operation: JaxprEqn) -> Callable[..., list]:
@@ -59,6 +59,14 @@ def alone(operation: JaxprEqn) -> Callable[..., list]:
     return function
 
 
+def _unfolding(equation: JaxprEqn) -> Callable[..., list] | None:
+    if unfold := UNFOLDINGS.get(equation.primitive):
+        return functools.partial(unfold, **equation.params)
+    # A type that stands for several arrays can pass only through JAX's own primitives.
+    is_plain = not any(var.aval.is_high for var in (*equation.invars, *equation.outvars))
+    return jaxprs.expanded(equation) if jaxprs.is_composite(equation) and is_plain else None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Watch:
     path: Path
@@ -66,8 +74,8 @@ class _Watch:
 
     def evaluate(self, *operands: Any) -> list:
         equation = self.path[-1]
-        if unfold := UNFOLDINGS.get(equation.primitive):
-            closed = jax.make_jaxpr(lambda *xs: unfold(*xs, **equation.params))(*operands)
+        if unfold := _unfolding(equation):
+            closed = jax.make_jaxpr(unfold)(*operands)
             return watched(closed, self.observer, self.path)(*operands)
         if self.observer.see(self.path):
             return alone(equation)(*operands)
@@ -75,13 +83,10 @@ class _Watch:
         return lax.optimization_barrier([lax.full(kind.shape, 0, kind.dtype) for kind in types])
 
 
-def _lowering(context: Any, *operands: Any, watch: _Watch) -> Any:
-    return mlir.lower_fun(watch.evaluate)(context, *operands)
-
-
-_watched_p = Primitive("watched")
-_watched_p.multiple_results = True
-_watched_p.def_effectful_abstract_eval(
-    lambda *_, watch: ([var.aval for var in watch.path[-1].outvars], watch.path[-1].effects)
+_watched_p = primitive(
+    "watched",
+    lambda *operands, watch: watch.evaluate(*operands),
+    lambda *_, watch: ([var.aval for var in watch.path[-1].outvars], watch.path[-1].effects),
+    multiple_results=True,
+    has_effects=True,
 )
-mlir.register_lowering(_watched_p, _lowering)

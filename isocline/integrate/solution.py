@@ -4,12 +4,13 @@ import textwrap
 from typing import Any
 
 import equinox as eqx
-import jax.core
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from .._plumbing import is_tracer
 from ..errors import RESULTS, SolverError, is_okay
 from ..errors.diagnosis import Diagnosis
 from ..paths import AbstractPath
@@ -107,7 +108,7 @@ def _summary(solution: Solution) -> str | None:
     """In a few lines. None if it is being traced, or its arrays have been replaced."""
     numbers = [solution.t0, solution.t1, *jax.tree.leaves((solution.ts, solution._diagnosis))]
     is_whole = all(isinstance(x, jax.Array | np.ndarray) for x in numbers) and len(numbers) > 2
-    if not is_whole or any(isinstance(x, jax.core.Tracer) for x in numbers):
+    if not is_whole or any(is_tracer(x) for x in numbers):
         return None
     if not all(getattr(x, "is_fully_addressable", True) for x in numbers):
         return None  # part of it is on another host

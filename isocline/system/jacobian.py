@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import all_finite, cond_any, masked_loop, row, set_row, while_loop
+from .._plumbing import all_finite, cond_any, if_possible, masked_loop, row, set_row, while_loop
 from ..linalg.sparse.entries import Entries
 from ..linalg.sparse.matrix import Sparse, constant
 from ..linalg.systems.stepping import Matrix
-from .autodiff import all_derivatives, if_possible, linear_map, sizes_of
+from .autodiff import all_derivatives, linear_map, sizes_of
 from .dtypes import time_rounding
 from .matrix_free import BlockTriangularJacobian, KrylovJacobian
 from .sparsity_check import missed_row
