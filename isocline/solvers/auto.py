@@ -74,7 +74,7 @@ class Auto(AbstractAdaptiveSolver):
             )
         if not isinstance(self.stiff, AbstractRosenbrock):
             raise TypeError(
-                f"`stiff` must be `Rodas5P()`, `Rodas4P()` or `Rodas3P()`, not {self.stiff!r}."
+                f"`stiff` must be `Rodas5P()` or another Rodas method, not {self.stiff!r}."
             )
 
     def fitted(self, system: System, is_adaptive: bool) -> AbstractSolver:

@@ -44,8 +44,8 @@ def assemble(
     name = _name_of(solver)
     if system.has_mass and not solver.traits.takes_mass_matrix:
         raise ValueError(
-            f"`solver={name}()` cannot take a `mass_matrix`. Use `Rodas5P()`, `Rodas4P()`, "
-            "`Rodas3P()`, `Radau5()`, `BDF()` or `Auto()`."
+            f"`solver={name}()` cannot take a `mass_matrix`. Use `Rodas5P()` or another "
+            "Rodas method, `Radau5()`, `BDF()` or `Auto()`."
         )
     solver = solver.fitted(system, is_adaptive)
 

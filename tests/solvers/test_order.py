@@ -9,14 +9,34 @@ from isocline.solvers import stages
 
 from ..support import EXPLICIT, IMEX, IMPLICIT, ROSENBROCK, named, sliced, solve, solve_fixed
 
-ORDERS = dict(zip(EXPLICIT, [1, 2, 2, 2, 3, 5, 5, 8, 7, 9]))
-DENSE_ORDERS = dict(zip(EXPLICIT, [1, 2, 2, 2, 3, 4, 4, 5, 6, 9]))
-ORDERS |= dict(zip(ROSENBROCK, [3, 4, 5]))
-DENSE_ORDERS |= dict(zip(ROSENBROCK, [3, 3, 4]))
-ORDERS |= dict(zip(IMPLICIT, [1, 2, 3, 4, 5, 5]))
-DENSE_ORDERS |= dict(zip(IMPLICIT, [1, 2, 3, 3, 3, 3]))
-ORDERS |= dict(zip(IMEX, [2, 3, 4, 5]))
-DENSE_ORDERS |= dict(zip(IMEX, [2, 2, 3, 3]))
+# Of each method and of its interpolant.
+BOTH_ORDERS = {
+    "Euler": (1, 1),
+    "Heun": (2, 2),
+    "Midpoint": (2, 2),
+    "Ralston": (2, 2),
+    "Bosh3": (3, 3),
+    "Tsit5": (5, 4),
+    "Dopri5": (5, 4),
+    "Dopri8": (8, 5),
+    "Vern7": (7, 6),
+    "Vern9": (9, 9),
+    "Rodas3P": (3, 3),
+    "Rodas4P": (4, 3),
+    "Rodas5P": (5, 4),
+    "ImplicitEuler": (1, 1),
+    "TRBDF2": (2, 2),
+    "Kvaerno3": (3, 3),
+    "Kvaerno4": (4, 3),
+    "Kvaerno5": (5, 3),
+    "Radau5": (5, 3),
+    "Sil3": (2, 2),
+    "KenCarp3": (3, 2),
+    "KenCarp4": (4, 3),
+    "KenCarp5": (5, 3),
+}
+NAMES = EXPLICIT + ROSENBROCK + IMPLICIT + IMEX
+ORDERS, DENSE_ORDERS = ({name: BOTH_ORDERS[name][i] for name in NAMES} for i in (0, 1))
 
 
 def exact(t, xp=np):

@@ -1,17 +1,18 @@
 """Radau IIA of order 5. Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.8.
 
-The unknowns are the slopes k_i at the three stages, where the book has z_i = h Σ a_ij k_j. Its
-equations are then multiplied by hA, so that nothing is divided by the step:
+The unknowns are the slopes k_i at the three stages, where the book has z_i = h Σ a_ij k_j. So
+nothing is divided by the step:
 
     stage equations    P k_i = f(t + c_i h, y + h Σ a_ij k_j)    `Radau5._residuals`
     simplified Newton  (I ⊗ P − hA ⊗ J) Δk = f − P k             `Radau5._solve_stages`
-    transformation     T⁻¹ A T = diag(γ, λ, λ̄)                   `_Decoupled`
+    transformation     T⁻¹ A T has blocks for γ and for λ, λ̄    `_Decoupled`
     starting values    the last step's collocation polynomial    `Radau5._extrapolated`
     error estimate     (P − hγJ)⁻¹ P h Σ e_i k_i                 `radau_tableau`, for the weights
 
-So γ and λ are the reciprocals of the book's γ̂ and α̂ ± iβ̂. The parts that all implicit Runge-Kutta
-methods share are in `runge_kutta.py` (the step and its estimate), `jacobian_reuse.py` (when J and
-the factors are renewed) and `nonlinear/newton.py` (the stopping test).
+The book transforms A⁻¹, whose eigenvalues are the reciprocals of γ and λ. The parts that all
+implicit Runge-Kutta methods share are in `runge_kutta.py` (the step and its estimate),
+`jacobian_reuse.py` (when J and the factors are renewed, and when the step size is kept or halved)
+and `nonlinear/newton.py` (the stopping test). `docs/mathematics.md` compares it with RADAU5.
 """
 
 import functools

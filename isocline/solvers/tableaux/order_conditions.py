@@ -1,6 +1,7 @@
-"""The order conditions of Runge-Kutta methods, one for each rooted tree.
+"""The order conditions of Runge-Kutta and Rosenbrock methods, one for each rooted tree.
 
-Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, sections II.2 and II.6.
+Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, sections II.2 and II.6; and
+Hairer & Wanner, II, section IV.7.
 """
 
 import functools
@@ -38,13 +39,15 @@ def _density(tree: Tree) -> int:
     return _nodes(tree) * math.prod(map(_density, tree))
 
 
-def _stage_weights(tree: Tree, a: np.ndarray) -> np.ndarray:
-    return math.prod((a @ _stage_weights(branch, a) for branch in tree), start=np.ones(len(a)))
+def _stage_weights(tree: Tree, a: np.ndarray, gammas: np.ndarray | float) -> np.ndarray:
+    matrix = a + gammas if len(tree) == 1 else a  # the Jacobian stands for f' alone
+    factors = (matrix @ _stage_weights(branch, a, gammas) for branch in tree)
+    return math.prod(factors, start=np.ones(len(a)))
 
 
-def _conditions(a: np.ndarray, order: int) -> np.ndarray:
+def _conditions(a: np.ndarray, order: int, gammas: np.ndarray | float = 0) -> np.ndarray:
     """Weights meet those of this order if their product with each row is 1."""
-    return np.array([_density(tree) * _stage_weights(tree, a) for tree in trees(order)])
+    return np.array([_density(tree) * _stage_weights(tree, a, gammas) for tree in trees(order)])
 
 
 def _hold(matrix: np.ndarray, b: np.ndarray, right: np.ndarray | float) -> bool:
@@ -52,10 +55,13 @@ def _hold(matrix: np.ndarray, b: np.ndarray, right: np.ndarray | float) -> bool:
     return bool(np.all(np.abs(matrix @ b - right) <= _TOLERANCE * size))
 
 
-def order_of(a: np.ndarray, b: np.ndarray) -> int:
-    """The order of the weights `b`, up to `MOST_ORDER`."""
+def order_of(a: np.ndarray, b: np.ndarray, gammas: np.ndarray | float = 0, theta: float = 1) -> int:
+    """The order, up to `MOST_ORDER`, of the weights `b` for the share `theta` of a step.
+
+    `gammas` is the matrix γ_ij of a Rosenbrock method, with its diagonal.
+    """
     for order in range(1, MOST_ORDER + 1):
-        if not _hold(_conditions(a, order), b, 1):
+        if not _hold(_conditions(a, order, gammas), b, theta**order):
             return order - 1
     return MOST_ORDER
 
