@@ -1,6 +1,6 @@
 """Every argument of every call, given every kind of wrong value.
 
-The call must refuse it by name or report a failure, unless the value is listed as one it takes.
+The call must refuse it by name, unless the value is listed as one it takes: then it must work.
 """
 
 import re
@@ -186,7 +186,7 @@ CALLS = {
     "ensemble": (
         iso.ensemble,
         dict(
-            fn=(jnp.sin, "class"),
+            fn=(jnp.sin, ""),
             batch=(Y, "empty tensor"),
             mesh=(None, "none"),
             chunk_size=(None, "none"),
@@ -235,6 +235,11 @@ CALLS = {
     "lstsq": (linalg.lstsq, dict(a=(A, ""), b=(Y, ""), rcond=(None, f"{NUMBERS} none true"))),
     "solve_banded": (linalg.solve_banded, dict(l_and_u=((0, 1), ""), ab=(A, ""), b=(Y, ""))),
 }
+# Values of the right form, which end in a failure that does not name them.
+FAILURES = {
+    ("PIDController", "icoeff", "negative"): iso.RESULTS.step_vanished,
+    ("error_if", "pred", "true"): iso.RESULTS.check_failed,
+}
 
 
 def outcome(call, arguments, name):
@@ -243,11 +248,10 @@ def outcome(call, arguments, name):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             call(**arguments)
-    except iso.SolverError:
-        return "refused"
     except Exception as error:
         is_named = re.search(rf"`[^`]*\b{name}\b[^`]*`", str(error))
-        return "refused" if is_named and isinstance(error, TypeError | ValueError) else repr(error)
+        is_refusal = isinstance(error, TypeError | ValueError | iso.SolverError)
+        return "refused" if is_named and is_refusal else error
     return "taken"
 
 
@@ -260,7 +264,15 @@ def test_a_wrong_value_is_refused_by_name(title):
     call(**good)
     for name, (_, taken) in parameters.items():
         for kind, value in JUNK.items():
-            if kind not in taken.split():
-                found = outcome(call, good | {name: value}, name)
-                faults += [f"{name}={kind}: {found[:150]}"] * (found != "refused")
+            if (title, name, kind) == ("ensemble", "fn", "class"):
+                continue  # a class can be called, and what it does then is its own affair
+            found = outcome(call, good | {name: value}, name)
+            if (title, name, kind) in FAILURES:
+                is_right = (
+                    isinstance(found, iso.SolverError)
+                    and found.result == FAILURES[title, name, kind]
+                )
+            else:
+                is_right = found == ("taken" if kind in taken.split() else "refused")
+            faults += [f"{name}={kind}: {found!r:.150}"] * (not is_right)
     assert not faults, "\n".join(faults)

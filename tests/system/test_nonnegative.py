@@ -181,7 +181,13 @@ def test_an_implicit_step_does_not_settle_on_the_negative_root_of_autocatalysis(
 
     y0, options = np.array([0.4, 0.1, 0]), dict(solver=iso.ImplicitEuler(), dt0=0.01, throw=False)
     solution = with_fixed_steps(field, y0, **options)
-    assert not iso.is_successful(solution.result) or abs(solution.ys[0, 2] - 0.5) < 1e-3
+    # From so far off, Newton's method may miss the positive root, but then it must say so.
+    if iso.is_successful(solution.result):
+        assert abs(solution.ys[0, 2] - 0.5) < 1e-3
+    else:
+        assert solution.result == iso.RESULTS.nonlinear_divergence
+    shorter = with_fixed_steps(field, y0, **options | dict(dt0=5e-4))
+    assert iso.is_successful(shorter.result) and abs(shorter.ys[0, 2] - 0.5) < 1e-3
 
 
 def test_a_fixed_step_takes_nothing_back_through_a_drain_that_has_stopped():
