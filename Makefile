@@ -15,7 +15,7 @@ PYTEST := $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal --durations
 export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS ?= cpu
 
-.PHONY: demo test test-ci test-version test-all release-check lint docs wheel bench clean
+.PHONY: demo test test-ci test-version test-optimised test-all release-check lint docs wheel bench clean
 
 demo: $(VENV)/core
 	$(RUN) examples/robertson.py
@@ -26,9 +26,15 @@ test: $(VENV)/test $(VENV)/libtpu
 test-ci: $(VENV)/test $(VENV)/libtpu
 	$(PYTEST) -m "not exhaustive" $(ARGS)
 
-# The quick tests of what differs between versions of jax, and one solve for each family.
+# The tests of what differs between versions of jax, and one solve for each family.
 test-version: $(VENV)/test $(VENV)/libtpu
-	$(PYTEST) -m "not thorough and not exhaustive" @tests/version_sensitive.txt $(ARGS)
+	$(PYTEST) -m "not exhaustive" @tests/version_sensitive.txt $(ARGS)
+
+# Elsewhere solves take the compiled route, and XLA compiles without its optimiser. Here the tests
+# that rounding could upset run on XLA, which is a TPU's route, and with the optimiser.
+test-optimised: $(VENV)/test $(VENV)/libtpu
+	ISOCLINE_NATIVE=0 ISOCLINE_TEST_OPTIMISED=1 \
+		$(PYTEST) -m "not exhaustive" @tests/rounding_sensitive.txt $(ARGS)
 
 test-all: $(VENV)/test $(VENV)/libtpu
 	$(PYTEST) $(ARGS)

@@ -30,6 +30,7 @@ def each(*adjoints):
     return pytest.mark.parametrize("adjoint", adjoints, ids=lambda a: type(a).__name__)
 
 
+@pytest.mark.thorough
 @each(SENSITIVITY, INTERPOLATING)
 @each_reference_gradient
 def test_reference_gradients(name, adjoint):
@@ -54,6 +55,7 @@ def test_reference_gradients_in_the_forward_mode_that_all_share(name, adjoint):
     close(*reference_gradient(name, jax.jacfwd, adjoint), rtol=1e-5)
 
 
+@pytest.mark.thorough
 @each_family
 @each(SENSITIVITY, INTERPOLATING)
 def test_a_state_at_rest_whose_sensitivity_is_not(adjoint, solver):
@@ -114,6 +116,7 @@ def test_under_shard_map(adjoint):
     close(gradient, -np.sum((y0s / (1 + 2 * y0s)) ** 2))
 
 
+@pytest.mark.thorough
 def test_a_backward_solve_that_loses_the_solution_says_so():
     @eqx.filter_jit
     @jax.grad
@@ -131,6 +134,7 @@ def test_a_backward_solve_that_loses_the_solution_says_so():
         gradient(jnp.array(60.0))
 
 
+@pytest.mark.thorough
 def test_a_failed_solve_for_the_derivative_gives_nan_without_throw():
     def final(k):
         adjoint = iso.BacksolveAdjoint(max_steps=1)

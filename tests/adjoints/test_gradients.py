@@ -33,7 +33,7 @@ def test_reference_gradients(name, mode):
     close(*reference_gradient(name, mode, iso.RecursiveCheckpointAdjoint()), rtol=1e-5)
 
 
-@sliced("method", ["Auto", "Tsit5", "Vern7", "Rodas5P"], quick=["Tsit5"], thorough=["Rodas5P"])
+@sliced("method", ["Auto", "Tsit5", "Vern7", "Rodas5P"], thorough=["Tsit5", "Rodas5P"])
 def test_a_field_too_long_to_be_copied_into_each_stage(method):
     """32 species, each draining into the next. The first solves y + log y = 1 − kt."""
 
@@ -58,6 +58,7 @@ def test_a_rejected_step_leaks_no_nan(solver):
     close(jax.jit(jax.grad(final))(1.0), -10 / 216)
 
 
+@pytest.mark.thorough
 @each_family
 def test_failed_members_do_not_reach_a_shared_gradient(solver):  # grad of vmap
     def loss(k):
@@ -81,6 +82,7 @@ def decayed(k, solver=iso.Tsit5(), **options):
     return solve(linear, 1.0, args=-k, solver=solver, **options).ys[0]
 
 
+@pytest.mark.thorough
 @each_family
 def test_forward_mode_and_hessian_from_the_same_call(solver):
     def final(k):
@@ -92,6 +94,7 @@ def test_forward_mode_and_hessian_from_the_same_call(solver):
     close([tangent, hessian], [-1 / np.e, 1 / np.e])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_every_second_order_combination_is_exact_for_the_steps(outer, inner):
@@ -106,6 +109,7 @@ def test_every_second_order_combination_is_exact_for_the_steps(outer, inner):
     close(jax.jit(outer(inner(by_solver)))(x), jax.hessian(by_hand)(x), rtol=1e-12)
 
 
+@pytest.mark.thorough
 @each_family
 @pytest.mark.parametrize("throw", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_shard_map_with_a_replicated_parameter(solver, throw):
@@ -127,6 +131,7 @@ def test_shard_map_with_a_replicated_parameter(solver, throw):
     close(by_y0, (ys / y0s) ** 2, rtol=1e-5)
 
 
+@pytest.mark.thorough
 @each_family
 def test_members_with_their_own_padded_times(solver):  # vmap of grad
     def loss(k, y0, t0, t1, ts):
@@ -151,6 +156,7 @@ def test_members_with_their_own_padded_times(solver):  # vmap of grad
     close(*results, rtol=3e-5, atol=1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("checkpoints", [1, 6])
 def test_replaying_from_few_checkpoints_changes_nothing(checkpoints):
     def gradient(t1, checkpoints):
@@ -166,6 +172,7 @@ def test_replaying_from_few_checkpoints_changes_nothing(checkpoints):
     close(gradients, steps / 64 * (63 / 64) ** (steps - 1), rtol=1e-12)
 
 
+@pytest.mark.thorough
 @each_family_if_exhaustive
 def test_through_steps_fn_and_dense_output(solver):
     def loss(k, t):
@@ -186,6 +193,7 @@ def test_through_steps_fn_and_dense_output(solver):
     close(gradients, jax.grad(exact, (0, 1))(2.0, 0.4), rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_through_the_times_of_step_to():
     def final(ts):
         options = dict(stepsize_controller=iso.StepTo(ts), solver=iso.Euler(), max_steps=3)
@@ -211,6 +219,7 @@ def tripling(y):
 tripling.defjvp(lambda primals, tangents: (primals[0], 3 * tangents[0]))
 
 
+@pytest.mark.thorough
 @each_family_if_exhaustive
 def test_a_module_with_custom_derivatives_and_a_complex_state(solver):
     class Field(eqx.Module):
@@ -249,6 +258,7 @@ def test_a_jacobian_that_had_to_be_repaired():
     close(jax.jit(jax.grad(speed))(2.0), jax.grad(lambda k: jnp.tanh(k**0.5) / k**0.5)(2.0))
 
 
+@pytest.mark.thorough
 @each_family_if_exhaustive
 def test_a_solve_inside_scan(solver):
     def loss(k):
@@ -264,6 +274,7 @@ def blowing_up(k, y0, throw=True):
     return solve(square, y0, args=k, throw=throw).ys[0]
 
 
+@pytest.mark.thorough
 def test_a_failure_raises_under_jit_of_grad_and_only_with_throw():
     gradient = eqx.filter_jit(jax.grad(blowing_up))
     close(gradient(jnp.array(1.0), jnp.array(0.5)), 1)
@@ -272,6 +283,7 @@ def test_a_failure_raises_under_jit_of_grad_and_only_with_throw():
     assert not has_callback(jax.grad(lambda k: blowing_up(k, 2.0, throw=False)), 1.0)
 
 
+@pytest.mark.thorough
 def test_on_a_tpu_the_gradient_of_a_failed_member_is_nan(as_on_tpu):
     gradients = sharded(jax.vmap(jax.grad(blowing_up)))(jnp.ones(2), jnp.array([0.5, 2.0]))
     close(gradients, [1, np.nan])
@@ -293,6 +305,7 @@ def test_diffrax_names_are_accepted(adjoint):
     close(jax.jacfwd(lambda k: decayed(k, adjoint=adjoint))(1.0), -1 / np.e)
 
 
+@pytest.mark.thorough
 def test_a_training_step_compiles_once():
     traces = []
 

@@ -38,7 +38,7 @@ def test_the_equilibria_of_lorenz_stable_or_not(dtype):
     assert states.stable.tolist() == [False, False, False, True] and states.y.dtype == dtype
 
 
-@sliced("order", ["first", "second"], quick=["first"])
+@sliced("order", ["first", "second"], thorough=["first"])
 def test_the_derivative_of_an_eigenvalue_matches_differences(order):
     def growth(rho):
         return analysis.steady_state(lorenz, np.array([8.0, 9, 25]), rho).eigenvalues[0].real
@@ -96,7 +96,7 @@ def binding(t, y, rates):
     return {"a": -flux, "b": -flux, "ab": flux}
 
 
-@sliced("on", [(2.0,), (1e9,)], quick=[(2.0,)])
+@sliced("on", [(2.0,), (1e9,)], thorough=[(2.0,)])
 def test_conserved_sums_keep_their_values(on):
     def state(p):
         return analysis.steady_state(binding, {"a": p[0], "b": 0.5, "ab": 0.0}, (p[1], 0.3))
@@ -150,7 +150,7 @@ def test_the_steady_state_of_a_dae_under_shard_map():
     )
 
 
-@sliced("dtype", ["float64", "float32"], quick=["float64"], thorough=["float32"])
+@sliced("dtype", ["float64", "float32"], thorough=["float64", "float32"])
 def test_the_folds_of_a_cubic_in_both_directions(dtype):
     signs, rtol = np.array([1, -1], dtype), 1e-10 if dtype == "float64" else 1e-4
     branches = jax.vmap(lambda sign: analysis.continuation(cubic, -sign, -sign, sign))(signs)
@@ -164,6 +164,7 @@ def test_the_folds_of_a_cubic_in_both_directions(dtype):
         assert not len(found(branch.hopfs.ps)) and not len(found(branch.branch_points.ps))
 
 
+@pytest.mark.thorough
 def test_the_hopf_point_of_lorenz():
     branch = analysis.continuation(lorenz, np.array([3.0, 3, 4]), 5.0, 30.0)
     close(found(branch.hopfs.ps), [470 / 19], 1e-11)

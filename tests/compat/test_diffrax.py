@@ -309,9 +309,11 @@ def terms_and_kinds(lib):
     return products, [[isinstance(thing, kind) for kind in kinds] for thing in things], read
 
 
-QUICK = ["saving", "boolean_events", "terms_and_kinds"]
+QUICK = ["terms_and_kinds"]
 # Diffrax is slow to compile and its version is pinned, so CI compares a few programs.
-THOROUGH = ["Dopri5", "backwards_and_batched", "real_events", "by_hand", "data", "meters"]
+THOROUGH = (
+    "Dopri5 saving backwards_and_batched real_events boolean_events by_hand data meters".split()
+)
 
 
 @sliced("name", PROGRAMS, quick=QUICK, thorough=THOROUGH)

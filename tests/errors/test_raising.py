@@ -80,6 +80,7 @@ def test_without_throw_there_is_only_the_code(solver):
     np.testing.assert_array_equal(result == RESULTS.invalid_times, [False, True])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("transform", [jax.jit, sharded], ids=["jit", "shard_map"])
 def test_on_a_tpu_the_failed_member_is_nan_and_keeps_its_code(as_on_tpu, transform):
     def member(y0):
@@ -146,6 +147,7 @@ def test_explain_while_tracing_says_what_to_do():
         jax.eval_shape(lambda y0: solve(square, y0, args=1.0, throw=False).check().ys, 0.5)
 
 
+@pytest.mark.thorough
 def test_disable_jit_still_solves():
     with jax.disable_jit():
         close(solve(decay, 1.0).ys, [np.exp(-1)])

@@ -44,8 +44,7 @@ def test_the_time_of_an_impact(method):
 @sliced(
     "method, adjoint",
     [(m, a) for m in ("Tsit5", "Rodas5P", "BDF") for a in ("ImplicitAdjoint", "DirectAdjoint")],
-    quick=[("Tsit5", "ImplicitAdjoint")],
-    thorough=[("Rodas5P", "DirectAdjoint")],
+    thorough=[("Tsit5", "ImplicitAdjoint"), ("Rodas5P", "DirectAdjoint")],
 )
 def test_a_steady_state_with_a_singular_jacobian(method, adjoint):
     def exchange(t, y, k):
@@ -63,7 +62,7 @@ def test_a_steady_state_with_a_singular_jacobian(method, adjoint):
     close(both_ways(run), (1 / 3, -1 / 9), 2e-6)
 
 
-@sliced("method", ["Tsit5", "Rodas5P", "BDF"], quick=["Tsit5"], thorough=["BDF"])
+@sliced("method", ["Tsit5", "Rodas5P", "BDF"], thorough=["Tsit5", "BDF"])
 def test_the_time_of_a_jump(method):
     def run(sign):
         def final(switch):
@@ -91,8 +90,7 @@ def ball(p, t):
 @sliced(
     "method, checkpoints",
     [(m, c) for m in ("Tsit5", "Rodas5P", "BDF", "Auto", "Kvaerno5") for c in (None, 3)],
-    quick=[("Tsit5", 3)],
-    thorough=[("BDF", 3)],
+    thorough=[("Tsit5", 3), ("BDF", 3)],
 )
 def test_through_bounces(method, checkpoints):
     def outputs(p):
@@ -127,7 +125,7 @@ def test_a_hessian_through_bounces():
     close(jax.jit(jax.hessian(final))(p), jax.hessian(lambda p: ball(p, 4.2)[0])(p), 1e-9)
 
 
-@sliced("method", ["Tsit5", "Rodas5P", "Auto", "BDF", "Radau5"], ["Tsit5"])
+@sliced("method", ["Tsit5", "Rodas5P", "Auto", "BDF", "Radau5"], thorough=["Tsit5"])
 def test_constant_gravity_is_no_jump_to_the_second_derivative_of_a_bounce(method):
     """Dropped from 5, the ball has bounced once by t = 2, and is at 3.6 √(10 g) − 2 g − 13."""
 
@@ -177,7 +175,7 @@ def test_the_derivative_is_exactly_that_of_coarse_fixed_steps(checkpoints):
     close(jax.jit(jax.grad(loss))(p), (values[:6] - values[6:]) / 2e-6, 1e-6)
 
 
-@sliced("method", ["Tsit5", "Rodas5P", "BDF"], quick=["Tsit5"])
+@sliced("method", ["Tsit5", "Rodas5P", "BDF"], thorough=["Tsit5"])
 def test_doses_against_their_closed_form(method, request):
     """Unsorted, repeated, at both ends, outside and unused; differentiated in times and amounts."""
     ts = np.array([0.0, 0.5, 1.0, 1.7, 3.0])

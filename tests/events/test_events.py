@@ -240,6 +240,7 @@ def test_an_effect_sets_off_the_conditions_that_it_carries_across_zero():
     assert solution.event_mask["stop"]
 
 
+@pytest.mark.thorough
 def test_a_boolean_fires_at_the_start_or_at_the_end_of_a_step():
     event = iso.Event(lambda t, y, args: y > 0.6)
     saveat = iso.SaveAt(ts=[0.5, 0.8], t1=True)

@@ -135,6 +135,7 @@ def test_step_to(sign):
         assert f"ts[{index}] is {sign * ts[index]}" in run(ts).explain()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", ["Heun", "Vern7", "Rodas3P", "Rodas5P"])
 def test_counters_match_the_calls_made(method):
     calls = {"field": 0, "jac": 0}

@@ -71,7 +71,7 @@ def saving_gradient(solver, **options):
     return jax.jit(jax.vmap(jax.value_and_grad(total)))
 
 
-@sliced("method", ["Rodas5P", "Tsit5", "BDF", "Radau5"], quick=["Rodas5P"])
+@sliced("method", ["Rodas5P", "Tsit5", "BDF", "Radau5"], thorough=["Rodas5P"])
 def test_a_batch_on_a_tpu_has_no_gather_or_scatter(method):
     def operations(platform):
         export = jax.export.export(saving_gradient(named(method)), platforms=[platform])
@@ -203,7 +203,7 @@ def test_a_failure_on_one_device_raises_on_all_and_is_then_forgotten():
     assert outputs_of(["-c", _FAILING_MEMBER]) == ["survived\n"]
 
 
-@sliced("kind", ["local", "Auto", "Explicit"], quick=["local"], thorough=["Explicit"])
+@sliced("kind", ["local", "Auto", "Explicit"], thorough=["local", "Explicit"])
 def test_an_ensemble_on_four_devices(kind):
     mesh = None if kind == "local" else mesh_of((2, 2), getattr(AxisType, kind))
 
@@ -244,6 +244,7 @@ def test_progress_is_shown_once(capsys):
     assert capsys.readouterr().out.split() == ["0.00%", "50.00%", "100.00%"]
 
 
+@pytest.mark.thorough
 def test_memory_follows_the_chunk_and_not_the_batch():
     def temporaries(size):
         def loss(rate, ys):
@@ -262,8 +263,7 @@ def test_memory_follows_the_chunk_and_not_the_batch():
         for method in "Tsit5 Rodas5P Kvaerno3 Radau5 BDF KenCarp3 Auto".split()
         for how in ("shard_map", "jit")
     ],
-    quick=[("Tsit5", "jit")],
-    thorough=[("Auto", "shard_map")],
+    thorough=[("Tsit5", "jit"), ("Auto", "shard_map")],
 )
 def test_every_family_works_on_sharded_inputs(method, how):
     mesh, ys = mesh_of((4,)), np.linspace(0.1, 0.6, 8)

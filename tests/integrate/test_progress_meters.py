@@ -14,6 +14,7 @@ def final(rate, t1=1.0, meter=iso.TextProgressMeter(0.4)):
     return solve_fixed(linear, 1.0, 0.0, t1, 0.25, **options).ys[0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "run, right",
     [

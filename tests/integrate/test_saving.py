@@ -88,6 +88,7 @@ def test_dense_output(solver, sign):
     assert np.all(np.isnan(solution.evaluate(sign * np.array([-0.01, 9.01, np.nan]))))
 
 
+@pytest.mark.thorough
 def test_left_picks_the_step_at_a_boundary():
     options = dict(solver=iso.Euler(), saveat=iso.SaveAt(dense=True), max_steps=2, throw=False)
     solution = solve_fixed(decay, 1.0, 0.0, 2.0, 0.5, **options)
@@ -110,6 +111,7 @@ def test_the_interpolant_of_vern9_keeps_its_digits_in_float32():
     np.testing.assert_allclose(solution.ys, np.exp(-np.linspace(0, 1, 41)), atol=3e-6)
 
 
+@pytest.mark.thorough
 def test_steps_and_dense_output_in_a_batch():
     def member(t1):
         saveat = iso.SaveAt(steps=True, dense=True)

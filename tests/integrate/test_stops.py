@@ -81,6 +81,7 @@ def test_fixed_steps_and_grids_take_stops_too():
     close(times(iso.StepTo([0.0, 0.2, 0.8, 1.0]), None), [0.2, 0.5, 0.8, 1.0])
 
 
+@pytest.mark.thorough
 def test_a_field_driven_by_data_is_integrated_exactly_between_its_knots():
     rng = np.random.default_rng(1)
     knots = np.sort(rng.uniform(0, 1, 30))

@@ -104,6 +104,7 @@ def real_vector(tree):
     return jnp.concatenate([flat.real, flat.imag])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name, dtype, method", list(variants()))
 def test_against_differences(name, dtype, method):
     shape, function = FUNCTIONS[name]
@@ -142,6 +143,7 @@ def top_pair(a, function=linalg.eig, **options):
     return w[jnp.argmax(w.real)].real, v[:, jnp.argmax(w.real)].real
 
 
+@pytest.mark.thorough
 @mostly_auto
 def test_a_simple_eigenvector_beside_a_repeated_eigenvalue(method):
     """Then with the repeated one made defective, where v = (5 - B)⁻¹ e to first order."""
@@ -185,6 +187,7 @@ def test_the_second_derivative_of_a_simple_eigenvector_beside_repeated_values(fu
     assert_allclose(found, (reference(h) - 2 * reference(0) + reference(-h)) / h**2, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_symmetric_function_of_repeated_eigenvalues():
     random = np.random.default_rng(0)
     bases = gaussian(random, (200, 5, 5)) + 5 * np.eye(5)

@@ -29,17 +29,15 @@ from .support import (
 TRIDIAGONAL = np.array([[2.0, 1, 0], [1, 2, 1], [0, 1, 2]])
 ITS_VALUES = np.array([2 - 2**0.5, 2, 2 + 2**0.5])
 
-# Each size and dtype is a program of its own, so `make test` takes a few and CI some more.
-QUICK = [(0, 0), (1, 2), (2, 1), (3, 0), (6, 3), (20, 1)]
-THOROUGH = [(2, 2), (4, 1), (13, 2), (64, 0)]
+# Each size and dtype is a program of its own, so CI takes a few.
+THOROUGH = [(0, 0), (1, 2), (2, 1), (2, 2), (3, 0), (4, 1), (6, 3), (13, 2), (20, 1), (64, 0)]
 
 
 def grid():
     for n in [*range(21), 64, 128, 256]:
         for kind, dtype in enumerate(DTYPES):
             mark = pytest.mark.thorough if (n, kind) in THOROUGH else pytest.mark.exhaustive
-            marks = [] if (n, kind) in QUICK else [mark]
-            yield pytest.param(n, dtype, marks=marks, id=f"{n}-{dtype.__name__}")
+            yield pytest.param(n, dtype, marks=mark, id=f"{n}-{dtype.__name__}")
 
 
 def stacked_families(n, dtype, seeds):
@@ -100,9 +98,8 @@ def assert_standard_blocks(t):
     assert np.all((np.sign(above) * np.sign(below))[is_block] < 0)
 
 
-@pytest.mark.parametrize(
-    "dtype", [np.float64, pytest.param(np.complex64, marks=pytest.mark.thorough)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [np.float64, np.complex64])
 def test_left_vectors_with_the_limits_of_a_tpu(dtype, as_on_tpu):
     names, a = stacked_families(5, dtype, seeds=3)
     keep = [i for i, name in enumerate(names) if "flow" not in name]  # its float64 lacks the range
@@ -149,6 +146,7 @@ def test_balancing_and_careful_deflation_keep_small_roots_accurate():
     assert_same_values(linalg.eigvals(companion, method="portable")[0], roots, rtol=1e-11)
 
 
+@pytest.mark.thorough
 @each_method
 @pytest.mark.parametrize("dtype, s", [(np.float32, 1e13), (np.float64, 1e140)])
 def test_scaled_and_badly_balanced_matrices(method, dtype, s):
@@ -168,6 +166,7 @@ def test_empty_and_single_entries(method):
     assert w.tolist() == [-7.5] and v.tolist() == [[1]]
 
 
+@pytest.mark.thorough
 @each_route
 def test_the_cyclic_shift_and_nonfinite_members(method):
     a = np.stack([np.roll(np.eye(4), 1, 0)] * 4)
@@ -178,6 +177,7 @@ def test_the_cyclic_shift_and_nonfinite_members(method):
         assert_same_values(found, [1, 1j, -1, -1j], atol=1e-14)
 
 
+@pytest.mark.thorough
 @each_route
 def test_a_defective_matrix_is_ill_conditioned(method):
     """Beside a closed form: the numbers of [[1, t], [0, 2]] are sqrt(1 + t²)."""
@@ -187,6 +187,7 @@ def test_a_defective_matrix_is_ill_conditioned(method):
     np.testing.assert_allclose(conditions[1], 10**0.5)
 
 
+@pytest.mark.thorough
 @each_route
 def test_an_integer_matrix_twice_under_jit(method):
     run = jax.jit(lambda: linalg.eig(jnp.arange(9).reshape(3, 3), method=method))
@@ -196,6 +197,7 @@ def test_an_integer_matrix_twice_under_jit(method):
         np.testing.assert_allclose(np.arange(9).reshape(3, 3) @ v, v * w, atol=1e-13)
 
 
+@pytest.mark.thorough
 @each_route
 def test_the_complex_schur_form_of_a_real_matrix(method):
     names, a = stacked_families(4, np.float32, seeds=3)
@@ -234,6 +236,7 @@ def test_balance_uncovers_a_hidden_triangle():
     np.testing.assert_array_equal(b, a[found][:, found])
 
 
+@pytest.mark.thorough
 @each_route
 @pytest.mark.parametrize("dtype, uplo", [(np.float32, "L"), (np.complex128, "U")])
 def test_eigh_reads_one_triangle(method, dtype, uplo):

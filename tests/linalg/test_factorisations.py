@@ -87,6 +87,7 @@ def test_determinants_at_the_ends_of_the_range():
     assert_matches(linalg.slogdet(a), np.linalg.slogdet(a))
 
 
+@pytest.mark.thorough
 @each_route
 @each_kind
 def test_triangular_and_definite_systems(method, n, dtype):
@@ -129,6 +130,7 @@ def test_qr_of_a_large_bfloat16_matrix():
     assert np.abs(q.T @ q - np.eye(1000)).max() < 2.0**-8
 
 
+@pytest.mark.thorough
 @each_route
 @pytest.mark.parametrize(
     "shape, dtype, full",
@@ -153,6 +155,7 @@ def test_svd_and_qr_on_hard_families(method, shape, dtype, full):
     )
 
 
+@pytest.mark.thorough
 @each_route
 @each_shape
 def test_least_squares_and_polar(method, shape, dtype):

@@ -28,6 +28,7 @@ def test_every_function_has_a_portability_case():
     assert set(CALLS) == set(linalg.__all__) - {"LinAlgError", "GMRES"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CALLS)
 def test_result_types(name):
     def results(shape, dtype):
@@ -42,6 +43,7 @@ def test_result_types(name):
         assert [x.shape for x in found] == [(3, *x.shape) for x in single]
 
 
+@pytest.mark.thorough
 def test_empty_matrices_and_batches():
     def run(a):
         return {name: call(a) for name, call in CALLS.items()}
@@ -59,6 +61,7 @@ def test_narrow_types_are_computed_in_float32():
     assert_allclose(np.asarray(linalg.inv(a), float), expected, rtol=2.0**-10, atol=1e-7)
 
 
+@pytest.mark.thorough
 @each_route
 def test_batch_axes_broadcast_as_in_numpy(method):
     random = np.random.default_rng(0)
@@ -75,6 +78,7 @@ def test_a_shared_matrix_is_not_copied_for_each_right_hand_side():
     assert "77,30,30" not in str(jax.make_jaxpr(jax.grad(loss))(np.eye(30), np.ones((77, 30))))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     [
@@ -112,6 +116,7 @@ FAILURES = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("function, bad, code, words", FAILURES)
 def test_a_failure_raises_or_is_nan_in_its_member(function, bad, code, words):
     batch = np.stack([GOOD, bad, GOOD])
@@ -148,6 +153,7 @@ def test_pivots_out_of_range_are_named():
         linalg.lu_solve((GOOD, [1, 2]), np.ones(2))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "module, limit, function",
     [(francis, "SWEEPS_PER_ROW", linalg.eigvals), (jacobi, "MOST_SWEEPS", linalg.svd)],
@@ -160,6 +166,7 @@ def test_the_cap_on_sweeps(monkeypatch, module, limit, function):
     assert caught.value.result == iso.RESULTS.not_converged
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["jit", "grad"])
 def test_a_failure_raises_inside_a_transformation(transform):
     run = eqx.filter_jit(transform(lambda a: linalg.inv(a).sum()))
@@ -175,6 +182,7 @@ def test_on_a_tpu_the_failed_member_and_its_gradient_are_nan(as_on_tpu):
     assert np.isfinite(gradients[0]).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "function",
     [
@@ -220,6 +228,7 @@ def test_a_bad_argument_is_named(call, error, words):
         call()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["solve", "cholesky", "svd", "eig", "expm", "sqrtm"])
 def test_the_program_does_not_grow_with_the_size(name):
     def operations(n):

@@ -7,6 +7,7 @@ import pytest
 from isocline.linalg.systems.inversion import gauss_jordan
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", [1, 2, 5, 12, 13])
 def test_it_matches_numpy_whichever_rows_hold_the_pivots(n):
     matrices = np.random.default_rng(n).normal(size=(20, n, n))

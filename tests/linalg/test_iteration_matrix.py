@@ -12,6 +12,7 @@ def solve(matrix, right):
     return factorise(matrix).solve(right)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("n", [1, 2, 7, LARGEST_INVERTED, LARGEST_INVERTED + 1])
 def test_error_is_bounded_by_the_condition_number(n, dtype):

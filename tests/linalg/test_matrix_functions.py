@@ -21,6 +21,7 @@ def test_expm_against_scipy(dtype):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_expm_of_stiff_and_badly_scaled_matrices(dtype):
     e, cosh, sinh = np.e, np.cosh(1), np.sinh(1)
@@ -36,6 +37,7 @@ def test_expm_of_stiff_and_badly_scaled_matrices(dtype):
     assert_allclose(linalg.expm(np.array(a, dtype)), expected, rtol=100 * np.finfo(dtype).eps)
 
 
+@pytest.mark.thorough
 @each_route
 def test_sqrtm_of_real_matrices(method):
     g = gaussian(np.random.default_rng(0), (10, 5, 5))

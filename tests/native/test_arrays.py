@@ -96,6 +96,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.thorough
 @each_shape_and_type(
     ((0, 3), "float64"),
     ((2, 2), "float32"),
@@ -106,6 +107,7 @@ def test_moves(shape, dtype):
     assert_agrees(MOVES, spoiled(sample(shape, dtype)), sample(shape, dtype, 1), forms=FORMS[:4])
 
 
+@pytest.mark.thorough
 @each_shape_and_type(
     ((3, 0), "float64"),
     ((6, 6), "float64"),
@@ -183,7 +185,7 @@ def systems(a, right):
 @sliced(
     "n, dtype",
     list(itertools.product([1, 2, 5, 9, 19], ["float32", "float64", "complex128"])),
-    quick=[(1, "float64"), (2, "complex128"), (19, "float32")],
+    thorough=[(1, "float64"), (2, "complex128"), (19, "float32")],
 )
 def test_linear_systems(n, dtype):
     a = sample((n, n), dtype) + np.random.default_rng(0).normal(size=(n, n)).astype(dtype)

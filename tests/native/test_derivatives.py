@@ -33,6 +33,7 @@ def last(rate, field=linear, **options):
     return solution.ys[-1], solution
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("operations, route", [(24, ON_XLA), (25, COMPILED)])
 def test_the_length_of_the_field_chooses_the_route(operations, route):
     sign = (-1) ** (operations - 1)
@@ -57,6 +58,7 @@ def test_so_does_the_size_of_a_stiff_system(n, route):
     assert solution.explain().endswith(route)
 
 
+@pytest.mark.thorough
 def test_a_species_that_rests_under_a_root_spoils_no_other_gradient():
     def field(t, y, k):
         return jnp.stack([0.0, jnp.sqrt(y[0]) - k * y[1] ** 2])
@@ -119,6 +121,7 @@ def test_a_second_derivative():
     close(jax.hessian(lambda rate: last(2 * rate)[0])(-1.0), 4 * np.exp(-2))
 
 
+@pytest.mark.thorough
 def test_xla_sweeps_a_field_that_has_only_a_reverse_rule():
     def solved(rate):
         return last(rate, lambda t, y, rate: backwards_only(rate) * y)[0]
@@ -126,6 +129,7 @@ def test_xla_sweeps_a_field_that_has_only_a_reverse_rule():
     close(jax.grad(solved)(-1.0), np.cos(1) * np.exp(-np.sin(1)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "options",
     [dict(adjoint=iso.InterpolatingAdjoint()), dict(saveat=iso.SaveAt(t1=True, dense=True))],

@@ -64,8 +64,7 @@ def joined_fields(names, order):
 @sliced(
     "order, part",
     [(order, part) for order in (1, 2) for part in range(PARTS)],
-    quick=[(1, 5)],
-    thorough=[(2, 4)],
+    thorough=[(1, 5), (2, 4)],
 )
 def test_each_kind_of_field(order, part):
     assert_right_sweeps(joined_fields(share(DIFFERENTIABLE, part), order), order, *point(6, 2))

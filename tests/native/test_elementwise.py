@@ -93,6 +93,7 @@ def test_exact_operations(dtype):
     assert_agrees(exact_cases(dtype), *pairs(dtype), ulps=0, signed_zeros=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_rounded_operations(dtype):
     assert_agrees(ROUNDED, *pairs(dtype), ulps=256, floor=0.1)

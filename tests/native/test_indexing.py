@@ -84,7 +84,7 @@ _TYPES += [("int32", "uint64")]
 @sliced(
     "shape, count, dtype, index_type",
     [(*size, *types) for size, types in itertools.product(_SIZES, _TYPES)],
-    quick=[
+    thorough=[
         ((2, 2), 4, "float32", "int32"),
         ((9, 13), 22, "float64", "int64"),
     ],

@@ -60,7 +60,7 @@ def point(n, seed, dtype="float64"):
 @sliced(
     "n, dtype, part",
     [(*own, part) for own in [(6, "float64"), (9, "float32")] for part in range(PARTS)],
-    quick=[(6, "float64", 2), (6, "float64", 3)],
+    thorough=[(6, "float64", 2), (6, "float64", 3)],
 )
 def test_each_kind_of_field(n, dtype, part):
     assert_right_jacobians(share(DIFFERENTIABLE, part), *point(n, 0, dtype), ulps=4096)

@@ -34,8 +34,14 @@ METHODS = ["Auto", "Rodas5P", "BDF", "Radau5", "Kvaerno5", "KenCarp4"]
 @sliced(
     "species, method",
     [(species, method) for species in (30, 100, 300) for method in METHODS],
-    quick=[(30, "BDF"), (100, "Radau5"), (100, "Auto")],
-    thorough=[(300, "Auto"), (100, "Kvaerno5"), (100, "BDF")],
+    thorough=[
+        (30, "BDF"),
+        (100, "Radau5"),
+        (100, "Auto"),
+        (300, "Auto"),
+        (100, "Kvaerno5"),
+        (100, "BDF"),
+    ],
 )
 def test_a_network_meets_scipy(species, method):
     network = network_of(species)
@@ -79,8 +85,7 @@ def test_both_routes_take_the_same_steps_and_give_the_same_gradient():
 @sliced(
     "species, method",
     [(species, method) for species in (30, 100, 300) for method in METHODS],
-    quick=[(100, "Auto")],
-    thorough=[(30, "BDF"), (30, "Radau5")],
+    thorough=[(100, "Auto"), (30, "BDF"), (30, "Radau5")],
 )
 def test_the_gradient_of_a_network_meets_differences(species, method):
     network, rng = network_of(species), np.random.default_rng(0)
@@ -93,6 +98,7 @@ def test_the_gradient_of_a_network_meets_differences(species, method):
         close(slope @ step, (ends[0] - ends[1]) / 2, 0, 1e-8 * np.linalg.norm(x * slope))
 
 
+@pytest.mark.thorough
 def test_float32_and_nonnegative():
     network = network_of(30)
     y0, k = network.y0.astype(np.float32), network.k.astype(np.float32)
@@ -112,6 +118,7 @@ def chain(t, y, k):
     return np.pad(chain_matrix(len(y)), ((0, 0), (0, 1))) @ jnp.stack([*rates, k[-1]])
 
 
+@pytest.mark.thorough
 def test_a_constant_matrix_stays_sparse_under_shard_map():
     n = 140  # a dense one of this size would go to XLA
     ks = np.random.default_rng(0).uniform(1, 1e3, (2, n + 1))

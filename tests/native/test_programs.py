@@ -139,7 +139,7 @@ def random_program(seed):
     return program
 
 
-@sliced("seed", [(seed,) for seed in range(60)], quick=[(seed,) for seed in range(6)])
+@sliced("seed", [(seed,) for seed in range(60)], thorough=[(seed,) for seed in range(6)])
 def test_random_programs(seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(assembly, "_LONGEST_PIECE", 15)

@@ -84,6 +84,7 @@ def test_xla_takes_what_has_no_rule_and_the_line_is_named(field, operation):
         iso.solve(field, jnp.ones(2), TS, solver=iso.Tsit5(), native=True)
 
 
+@pytest.mark.thorough
 def test_what_has_no_rule_in_a_condition_sends_a_batch_to_xla():
     event = iso.Event(lambda t, y, args: -by_fourier(t, y, args)[0] - 0.5)
     rates = jnp.array([-1.0, -2.0])
@@ -92,6 +93,7 @@ def test_what_has_no_rule_in_a_condition_sends_a_batch_to_xla():
     assert "because of `fft`" in solution.explain()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size, is_compiled", [(64, True), (65, False)])
 def test_xla_takes_large_products_unless_the_user_insists(size, is_compiled):
     matrix = np.random.default_rng(0).normal(size=(size, size)) / size
@@ -113,6 +115,7 @@ def test_xla_takes_special_functions_of_large_arrays(size, is_compiled):
     close(solution.ys[-1], np.log(2), 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_batch_is_one_call_unless_its_members_step_together():
     rates = -jnp.arange(1.0, 7.0).reshape(2, 3)
     batched = jax.jit(jax.vmap(jax.vmap(decayed)))
@@ -130,6 +133,7 @@ def test_a_batch_is_one_call_unless_its_members_step_together():
     close(solution.ys[:, 0], np.exp(rates[0]))
 
 
+@pytest.mark.thorough
 def test_shard_map_and_ensemble_are_compiled_but_a_split_program_is_not():
     rates = -jnp.arange(1.0, 5.0)
     for solution in sharded(jax.vmap(decayed))(rates), iso.ensemble(decayed, rates):
@@ -191,6 +195,7 @@ for rate in map(float, sys.argv[2:]):
 """
 
 
+@pytest.mark.thorough
 def test_another_process_reads_the_persistent_cache_and_a_pickled_route(tmp_path):
     stored = pickle.dumps(iso.solve(by_fourier, jnp.ones(2), TS, solver=iso.Tsit5())).hex()
     settings = {

@@ -72,8 +72,13 @@ DTYPES = ["float64", "complex128", "float32", "complex64"]
 @sliced(
     "n, dtype",
     [(n, dtype) for n in (2, 9, 200) for dtype in DTYPES],
-    quick=[(9, "complex128"), (200, "float64")],
-    thorough=[(2, "float64"), (9, "float32"), (200, "complex64")],
+    thorough=[
+        (9, "complex128"),
+        (200, "float64"),
+        (2, "float64"),
+        (9, "float32"),
+        (200, "complex64"),
+    ],
 )
 def test_fixed_pivots_serve_until_one_is_tiny_or_zero(n, dtype):
     rng = np.random.default_rng(n)

@@ -38,6 +38,7 @@ def test_trajectories_are_labelled_by_the_pytree(ax, decaying):
     assert np.isnan(drawn["prey[1]"]).all()
 
 
+@pytest.mark.thorough
 def test_dense_output_is_drawn_on_both_sides_of_an_effect(ax):
     options = dict(args=10.0, event=bouncing(0.5), saveat=iso.SaveAt(dense=True))
     drawn = lines(plot.trajectories(solve(falling, jnp.array([5.0, 0]), 0.0, 1.5, **options), ax))

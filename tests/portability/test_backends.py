@@ -61,11 +61,11 @@ EACH_DTYPE_AND_CASE = list(itertools.product(["float32", "float64"], EVERY_CASE)
 @sliced(
     "dtype, name",
     EACH_DTYPE_AND_CASE,
-    quick=[
+    quick=[("float32", name) for name in ["first example", "small stiff", "solve", "svd"]],
+    thorough=[
         *(("float32", name) for name in [*CASES, *LINALG]),
-        *(("float64", name) for name in IN_DOUBLE),
+        *(("float64", name) for name in IN_DOUBLE + SLOW_IN_DOUBLE),
     ],
-    thorough=[("float64", name) for name in SLOW_IN_DOUBLE],
 )
 def test_one_trace_serves_tpu_and_cuda(dtype, name):
     tpu, cuda = checked(name, dtype, ["tpu", "cuda"], throw=True).checks
@@ -74,7 +74,7 @@ def test_one_trace_serves_tpu_and_cuda(dtype, name):
     assert {note.kind for note in cuda.notes} <= {"check"}, cuda
 
 
-@sliced("dtype, name", EACH_DTYPE_AND_CASE, quick=[("float64", name) for name in UNCHECKED])
+@sliced("dtype, name", EACH_DTYPE_AND_CASE, thorough=[("float64", name) for name in UNCHECKED])
 def test_without_throw_cuda_has_no_callback_at_all(dtype, name):
     (check,) = checked(name, dtype, ["cuda"], throw=False).checks
     assert (check.stage, check.findings, check.notes) == ("lowered", (), ()), check
@@ -144,6 +144,7 @@ def test_the_search_for_those_can_fail(function):
     assert complex128_aborts((lambda y, throw: function(jax.lax.complex(y, y)), 3))
 
 
+@pytest.mark.thorough
 def test_a_training_step_exports_for_all_backends_at_once():
     function, size = CASES["training step"]
     export = jax.export.export(

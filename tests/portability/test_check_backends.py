@@ -27,6 +27,7 @@ def blamed(findings):
     return sorted((own.kind, line.partition("# ")[2].strip()) for own, line in zip(findings, lines))
 
 
+@pytest.mark.thorough
 def test_a_training_step_passes():
     with jax.enable_x64(False):
         report = iso.check_backends(training_step, jnp.ones(4), True)
@@ -62,6 +63,7 @@ def test_it_points_to_eig_wherever_that_was_first_traced():
     assert "first = jnp.linalg.eig(x + 1)" in str(report) and "isocline.linalg" in str(report)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "tpu"])
 def test_it_points_to_callbacks_without_calling_them(backend):
     calls = []
@@ -80,6 +82,7 @@ def test_it_points_to_callbacks_without_calling_them(backend):
     assert check.stage == dict(cpu="compiled", cuda="lowered", tpu=TPU_STAGE)[backend] and not calls
 
 
+@pytest.mark.thorough
 def test_it_looks_inside_the_reverse_sweep():
     @jax.custom_vjp
     def decay(y):

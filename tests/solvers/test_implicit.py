@@ -43,7 +43,7 @@ def test_radau_reaches_ten_digits(name):
 @sliced(
     "method, name",
     list(itertools.product(["Radau5", "BDF"], ["hires", "pollution"])),
-    quick=[("Radau5", "hires"), ("BDF", "hires")],
+    thorough=[("Radau5", "hires"), ("BDF", "hires")],
 )
 def test_works_no_harder_than_scipy(method, name):
     problem, tolerances = PROBLEMS[name], np.logspace(-4, -8, 9)
@@ -159,6 +159,7 @@ def test_a_mode_that_stops_being_stiff_behind_one_that_stays_so(method):
         close(solution.ys.mean(), 11 - (np.log(rates[0] / 10) + np.euler_gamma) / 10, 2e-3)
 
 
+@pytest.mark.thorough
 @each_kind
 def test_a_fast_exchange_in_float32(method):
     """It holds y[0] to y[1], which decays, until it is switched off."""
@@ -186,7 +187,7 @@ def test_a_system_too_large_to_invert(method):
     assert solution.stats["num_jacobians"] == 1
 
 
-@sliced("method", [*KINDS, "Auto"], quick=["BDF"], thorough=["Kvaerno5"])
+@sliced("method", [*KINDS, "Auto"], thorough=["BDF", "Kvaerno5"])
 @pytest.mark.parametrize(
     "adjoint",
     [

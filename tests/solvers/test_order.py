@@ -82,7 +82,7 @@ def test_method_and_interpolant_show_their_orders(name):
     assert observed_order(steps, slope_errors, 1e-10) > DENSE_ORDERS[name] - 0.3
 
 
-@sliced("order", [(k,) for k in range(1, 6)], quick=[(5,)], thorough=[(k,) for k in range(1, 5)])
+@sliced("order", [(k,) for k in range(1, 6)], thorough=[(5,), *[(k,) for k in range(1, 5)]])
 def test_each_backward_differentiation_formula_shows_its_order(order):
     """The steps grow from almost nothing, so that the low orders at the start do not count."""
     steps, errors, inside = [2 / n for n in (64, 96, 128, 192, 256)], [], np.linspace(1, 2, 301)

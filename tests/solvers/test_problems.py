@@ -81,11 +81,12 @@ def test_each_stiff_family_reaches_one_in_a_million(method, name):
         *itertools.product(["Rodas5P", "Radau5", "BDF", "Auto"], STIFF_ODES + DAES),
         *itertools.product(["Kvaerno5", "KenCarp4"], STIFF_ODES),
     ],
-    quick=[
+    thorough=[
         *itertools.product(["Rodas5P", "Radau5", "BDF"], ["robertson_long"]),
         *itertools.product(["Rodas5P"], ["vanderpol", "hires"]),
+        ("Kvaerno5", "robertson_long"),
+        ("Rodas5P", "transistor"),
     ],
-    thorough=[("Kvaerno5", "robertson_long"), ("Rodas5P", "transistor")],
 )
 def test_stiff_problems_in_float32(method, name):
     solution = run(name, named(method), 1e-4, np.float32)
@@ -115,6 +116,7 @@ def test_inverting_keeps_mass_conserved_over_eleven_decades():
     np.testing.assert_allclose(solution.ys.sum(axis=1), 1, rtol=1e-11)
 
 
+@pytest.mark.thorough
 def test_a_system_too_large_to_invert():
     n = 60
     laplacian = n**2 * (np.eye(n, k=1) + np.eye(n, k=-1) - 2 * np.eye(n))
@@ -123,6 +125,7 @@ def test_a_system_too_large_to_invert():
     np.testing.assert_allclose(solution.ys[0], expm(0.1 * laplacian) @ y0, atol=1e-7)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("solver", [iso.Rodas3P(), iso.Rodas4P(), iso.Rodas5P()], ids=str)
 def test_values_between_long_stiff_steps_meet_the_tolerance(solver):
     def field(t, y, args):

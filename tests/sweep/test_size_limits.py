@@ -119,6 +119,7 @@ DENSE_LIMITS = (
 )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", around(*DENSE_LIMITS))
 def test_the_linear_solve_of_a_step(n):
     matrix, right, weights = linear_system(n)
@@ -323,6 +324,7 @@ def test_an_ensemble_of_one_chunk_or_more(size):
     close(with_gradient(lambda k: ends(k).sum(), rates), (np.exp(rates).sum(), np.exp(rates)), 1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("count", around(piecewise._MOST_COMPARED))
 def test_a_path_finds_each_of_its_pieces(count):
     random = np.random.default_rng(count)
@@ -364,6 +366,7 @@ SMALL_SYSTEMS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", around(written_out.LARGEST))
 @pytest.mark.parametrize("name", SMALL_SYSTEMS)
 def test_a_matrix_small_enough_to_be_written_out(name, n):

@@ -14,13 +14,13 @@ SEEDS = range(*map(int, os.environ.get("ISOCLINE_SWEEP", "0:400").split(":")))
 THOROUGH = [*range(6), 13, 220, 230, 363]
 
 
-@sliced("seed", [(seed,) for seed in SEEDS], [(0,), (1,)], [(seed,) for seed in THOROUGH])
+@sliced("seed", [(seed,) for seed in SEEDS], [(0,)], [(seed,) for seed in THOROUGH])
 def test_a_random_call_meets_its_closed_form(seed):
     case = Case.of(seed)
     assert error_of(case) < case.allowed_error, case
 
 
-@sliced("seed", [(seed,) for seed in SEEDS], [(2,), (3,)], [(seed,) for seed in range(4, 10)])
+@sliced("seed", [(seed,) for seed in SEEDS], [(3,)], [(seed,) for seed in range(2, 10)])
 def test_both_routes_give_the_same_codes_and_values(seed):
     case = Case.of(seed)
     is_served = case.solver != "GMRES BDF"

@@ -10,6 +10,7 @@ from benchmarks.problems.large import resized
 from benchmarks.problems.network import make_network
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(3))
 def test_the_pattern_of_a_network_that_starts_empty(seed):
     network = make_network(37, 40, seed)
@@ -18,6 +19,7 @@ def test_the_pattern_of_a_network_that_starts_empty(seed):
     np.testing.assert_array_equal(found.toarray(), expected)
 
 
+@pytest.mark.thorough
 def test_a_large_grid():
     problem = resized("brusselator_2d", 64)
     found = iso.find_sparsity(problem.f, 0, problem.y0, problem.args, samples=1)

@@ -40,6 +40,7 @@ IDENTITIES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", IDENTITIES)
 def test_fields_with_awkward_operations(name):
     def field(t, y, args):
@@ -53,6 +54,7 @@ def test_fields_with_awkward_operations(name):
     assert used_quotients == (name in ("custom_vjp and loop", "callback"))
 
 
+@pytest.mark.thorough
 def test_awkward_operations_with_an_explicit_solver():
     def field(t, y, args):
         for identity in IDENTITIES.values():

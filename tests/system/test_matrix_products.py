@@ -48,6 +48,7 @@ def test_only_a_cpu_gets_fences_and_plain_products(function, platform):
     assert ("optimization_barrier" in text) == (platform == "cpu")
 
 
+@pytest.mark.thorough
 @each_family
 def test_a_linear_system_and_its_derivatives(solver):
     flow, change = scipy.linalg.expm_frechet(A, DIRECTION)
@@ -66,6 +67,7 @@ def test_starts_on_two_devices_share_a_matrix():
     close(gradient, exact_gradient(starts.sum(0)), 0, 1e-7)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0), (1, None), (None, 1), (1, 0)])
 @pytest.mark.parametrize(
     "shapes", [((12, 13), (13,)), ((13,), (13, 12)), ((2, 12, 13), (2, 13, 1))], ids=str

@@ -59,6 +59,7 @@ def test_robertson_at_a_tolerance_that_lets_it_go_negative(method):
     close(solution.ys[0], np.array([0, 0, 1]), atol=3e-3)
 
 
+@pytest.mark.thorough
 def test_a_mask_and_the_gradient():
     def end(rates):
         mask = {"free": False, "held": np.array([True, True])}
@@ -99,7 +100,7 @@ def test_the_gradient_follows_what_drains(method):
     )
 
 
-@sliced("method", ["Euler", "Tsit5", "Rodas5P", "Radau5"], quick=["Euler"])
+@sliced("method", ["Euler", "Tsit5", "Rodas5P", "Radau5"], thorough=["Euler"])
 def test_components_that_run_out_in_one_step_each_drain_their_own_way(method):
     def field(t, y, args):
         rates = jnp.where(y[:3] > 0, 1.0, 0.0)
@@ -131,7 +132,7 @@ def network(t, y, args):
 @sliced(
     "method, saturation",
     [("Euler", 0.02), ("Heun", 0.1), ("Tsit5", 0.1)],
-    quick=[("Euler", 0.02)],
+    thorough=[("Euler", 0.02)],
 )
 def test_fixed_steps_keep_the_total_as_chains_and_rings_run_out(method, saturation):
     """All ends up in the last component, whatever the rates."""

@@ -85,8 +85,7 @@ ADJOINTS = ["RecursiveCheckpointAdjoint", "ForwardSensitivity", "InterpolatingAd
         *itertools.product(["Rodas5P", "Radau5", "Auto", *ITERATING[:3]], ["sparse"], ADJOINTS),
         *itertools.product(ITERATING[:3], ["GMRES"], ADJOINTS),
     ],
-    quick=[("BDF", "sparse", ADJOINTS[0])],
-    thorough=[("BDF", "GMRES", ADJOINTS[0])],
+    thorough=[("BDF", "sparse", ADJOINTS[0]), ("BDF", "GMRES", ADJOINTS[0])],
 )
 def test_gradients_agree_with_the_dense_route(method, route, adjoint, dense_gradient):
     solver = (
@@ -167,8 +166,7 @@ def mass_case(kind):
         ),
         *itertools.product(["elements", "diagonal", "dirichlet"], ["GMRES"]),
     ],
-    quick=[("floating", "BDF")],
-    thorough=[("elements", "GMRES"), ("diagonal", "Rodas5P")],
+    thorough=[("floating", "BDF"), ("elements", "GMRES"), ("diagonal", "Rodas5P")],
 )
 def test_sparse_and_diagonal_mass_matrices(kind, route):
     (stiffness, mass), y0 = mass_case(kind), np.linspace(1, 2, 12)

@@ -76,6 +76,7 @@ def test_a_field_that_is_not_holomorphic(solver, sign):
     assert solution.stats["num_steps"] < 100
 
 
+@pytest.mark.thorough
 @each_family
 def test_each_leaf_keeps_its_dtype(solver):
     dtypes = dict(a=np.float32, b=np.float64, c=np.complex64, d=np.complex128)
@@ -102,6 +103,7 @@ def test_steps_are_computed_in_float32_at_least(state_dtype):
     assert solution.ys[0] == 260
 
 
+@pytest.mark.thorough
 @each_family
 def test_a_field_that_returns_bfloat16(solver):
     def field(t, y, args):
@@ -117,6 +119,7 @@ def rotation(t, y, args):
     return 200 * jnp.stack([y[1], -y[0]])
 
 
+@pytest.mark.thorough
 @each_family
 @pytest.mark.parametrize("x64", [True, False])
 def test_float32_far_from_time_zero(solver, x64):
@@ -138,6 +141,7 @@ def test_a_float32_state_keeps_float64_times():
     np.testing.assert_allclose(solution.ys, np.sin(solution.ts) - np.sin(1.7e9), atol=1e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("solver", [iso.Heun(), iso.Rodas3P()], ids=str)
 def test_the_field_is_never_asked_beyond_the_end(solver):
     def succeeds(t1):
