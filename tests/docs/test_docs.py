@@ -9,9 +9,10 @@ import pytest
 import isocline as iso
 from tools import public_api
 
-from ..support import on_two_hosts, outputs_of
+from ..support import COMPILES_FOR_TPU, on_two_hosts, outputs_of
 
 ROOT = Path(__file__).parents[2]
+PASSED_FOR_TPU = f"TPU: passed, {'compiled' if COMPILES_FOR_TPU else 'only lowered'}."
 
 
 def run(*arguments):
@@ -23,14 +24,30 @@ def code_of(page):
 
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
-# What the text beside the code says that it prints.
+# What each page must print: texts, and numbers to three digits, from closed forms or from SciPy.
 PRINTS = {
+    "README.md": [0.017866, -0.79305, -5.2818e-10, 3.1691e-6],
+    "docs/analysis.md": [0.093956, 0.027451],
     "docs/architecture.md": ["2.000"],
+    "docs/backends.md": ["CPU: passed, compiled.", "eigvals", "True False"],
+    "docs/choosing.md": [np.exp(-1)],
     "docs/compiled.md": ["It ran on the compiled route."],
     "docs/ensembles.md": ["143 of 1,000"],
     "docs/errors.md": ["Batch member 1: The step size vanished"],
+    "docs/events.md": [2.6, 3.88, 49.617],
+    "docs/gradients.md": [-np.exp(-1), np.exp(-1)],
+    "docs/large.md": [0.17546],
+    "docs/linalg.md": [-0.5],
     "docs/scipy.md": ["True"],
+    "docs/solving.md": [0.34599, 1.6573, 0.28357, np.exp(-0.75)],
 }
+
+
+def is_printed(expected, output):
+    if isinstance(expected, str):
+        return expected in output
+    numbers = np.array(re.findall(r"-?\d+\.\d*(?:e[-+]\d+)?", output), float)
+    return np.isclose(numbers, expected, rtol=1e-3, atol=0).any()
 
 
 @pytest.mark.thorough
@@ -39,7 +56,7 @@ PRINTS = {
 )
 def test_the_code_of_a_page_runs_by_itself(page):
     output = run("-c", code_of(page))
-    assert all(text in output for text in PRINTS.get(page, [])), output
+    assert [own for own in PRINTS[page] if not is_printed(own, output)] == [], output
 
 
 def test_every_result_code_is_explained():
@@ -56,7 +73,7 @@ def test_every_example_is_run_here():
 @pytest.mark.thorough
 def test_the_tutorial_recovers_its_rates():
     output = run("-c", code_of("docs/tutorial.md"))
-    assert "looks stiff" in output and "CUDA: passed" in output
+    assert "looks stiff" in output and "CUDA: passed, only lowered." in output
     found, spread, true = np.array(re.findall(r"= (\S+) ± (\S+), truly (\S+)", output), float).T
     assert len(found) == 2 and all(abs(found - true) < 3 * spread) and all(spread < 0.1 * true)
 
@@ -72,7 +89,7 @@ def test_the_dampers_are_tuned():
     output = run(ROOT / "examples" / "non_hermitian.py")
     before, after = map(float, re.search(r"mode: (\S+), then (\S+)", output).groups())
     assert after > 5 * before
-    assert "TPU: passed" in output
+    assert PASSED_FOR_TPU in output
 
 
 @pytest.mark.thorough
@@ -95,7 +112,7 @@ def test_the_sweep_meets_the_reduced_law_where_that_holds():
     rows = [list(map(float, line.split())) for line in output.splitlines() if line.startswith("1e")]
     assert "1001 solves in float32" in output
     assert abs(rows[0][1] - rows[0][2]) < 1e-3 and rows[-1][2] > 5 * rows[-1][1]
-    assert "TPU: passed" in output
+    assert PASSED_FOR_TPU in output
 
 
 @pytest.mark.thorough
