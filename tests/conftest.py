@@ -1,4 +1,6 @@
+import gc
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 # Before JAX loads: libtpu is here for its compiler, and must not look for a device or a cloud.
@@ -7,10 +9,18 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.pop("EQX_ON_ERROR", None)
 # The tests spend their time compiling, most of it in LLVM's optimiser. CI also runs them with it.
 if "ISOCLINE_TEST_OPTIMISED" not in os.environ:
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    flags = "--xla_backend_optimization_level=0"
+    # XLA's older emitters are quicker. jaxlib aborts on a flag that it does not know.
+    if version("jaxlib").startswith("0.10."):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    else:
+        flags += " --xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
+    os.environ.setdefault("XLA_FLAGS", flags)
 # In the environment, so that the examples' and the manual's processes share the cache.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".cache" / "jax")
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Tracing makes many objects and few cycles, so the collector need not look often.
+gc.set_threshold(50_000, 20, 20)
 
 import equinox as eqx  # noqa: E402
 import jax  # noqa: E402
