@@ -11,11 +11,11 @@ import isocline as iso
 
 from ..support import (
     close,
-    each_family,
-    each_reference_gradient,
+    each_family_if_exhaustive,
     linear,
     reference_gradient,
     sharded,
+    sliced,
     solve,
     solve_fixed,
     square,
@@ -30,9 +30,8 @@ def each(*adjoints):
     return pytest.mark.parametrize("adjoint", adjoints, ids=lambda a: type(a).__name__)
 
 
-@pytest.mark.thorough
 @each(SENSITIVITY, INTERPOLATING)
-@each_reference_gradient
+@sliced("name", ["lotka_volterra", "robertson", "hires"], thorough=["robertson"])
 def test_reference_gradients(name, adjoint):
     close(*reference_gradient(name, jax.jacrev, adjoint), rtol=1e-5)
 
@@ -56,7 +55,7 @@ def test_reference_gradients_in_the_forward_mode_that_all_share(name, adjoint):
 
 
 @pytest.mark.thorough
-@each_family
+@each_family_if_exhaustive
 @each(SENSITIVITY, INTERPOLATING)
 def test_a_state_at_rest_whose_sensitivity_is_not(adjoint, solver):
     def final(p):

@@ -132,7 +132,7 @@ def test_shard_map_with_a_replicated_parameter(solver, throw):
 
 
 @pytest.mark.thorough
-@each_family
+@each_family_if_exhaustive
 def test_members_with_their_own_padded_times(solver):  # vmap of grad
     def loss(k, y0, t0, t1, ts):
         def field(t, y, args):

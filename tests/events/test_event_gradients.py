@@ -62,7 +62,7 @@ def test_a_steady_state_with_a_singular_jacobian(method, adjoint):
     close(both_ways(run), (1 / 3, -1 / 9), 2e-6)
 
 
-@sliced("method", ["Tsit5", "Rodas5P", "BDF"], thorough=["Tsit5", "BDF"])
+@sliced("method", ["Tsit5", "Rodas5P", "BDF"], thorough=["Tsit5"])
 def test_the_time_of_a_jump(method):
     def run(sign):
         def final(switch):

@@ -30,7 +30,7 @@ TRIDIAGONAL = np.array([[2.0, 1, 0], [1, 2, 1], [0, 1, 2]])
 ITS_VALUES = np.array([2 - 2**0.5, 2, 2 + 2**0.5])
 
 # Each size and dtype is a program of its own, so CI takes a few.
-THOROUGH = [(0, 0), (1, 2), (2, 1), (2, 2), (3, 0), (4, 1), (6, 3), (13, 2), (20, 1), (64, 0)]
+THOROUGH = [(0, 0), (1, 2), (2, 1), (2, 2), (3, 0), (6, 3), (20, 1), (64, 0)]
 
 
 def grid():

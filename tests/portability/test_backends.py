@@ -34,7 +34,6 @@ EVERY_CASE = CASES | VARIANTS | LINALG_CASES
 IN_DOUBLE = ["first example", "large stiff", "svd, float32", "solve, complex batch"]
 SLOW_IN_DOUBLE = [
     "solve, spectrum, gradient",
-    "training step",
     "eigvals",
     "qr, complex batch",
     "cholesky, complex batch",
