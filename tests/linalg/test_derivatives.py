@@ -159,6 +159,7 @@ def test_a_simple_eigenvector_beside_a_repeated_eigenvalue(method):
     assert_allclose(gradient(a), expected, atol=1e-15)
 
 
+@pytest.mark.thorough
 @mostly_auto
 def test_the_second_derivative_of_an_eigenvalue(method):
     """Also beside a long Jordan chain: the eigenvalue is sqrt(p)."""
@@ -226,6 +227,7 @@ def test_broadening_bounds_the_derivative_at_a_small_gap(function):
     assert_allclose(vector, [0, gap / (gap**2 + width**2)], rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_second_derivatives_through_a_scan_over_batches():
     a = gaussian(np.random.default_rng(0), (2, 3, 4, 4))
     a += a.mT

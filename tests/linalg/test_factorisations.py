@@ -35,6 +35,7 @@ def assert_matches(actual, expected, atol=1e-11):
         assert_allclose(found, wanted, rtol=1e-10, atol=atol)
 
 
+@pytest.mark.thorough
 @each_route
 @each_kind
 def test_general_systems(method, n, dtype):

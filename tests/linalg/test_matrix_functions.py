@@ -67,6 +67,7 @@ def test_sqrtm_of_a_complex_matrix():
     assert_allclose(found, scipy.linalg.sqrtm(wide(a)), atol=2e-5)
 
 
+@pytest.mark.thorough
 @each_route
 def test_sqrtm_of_singular_and_indefinite_matrices(method):
     random = np.random.default_rng(0)
