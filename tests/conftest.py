@@ -18,7 +18,7 @@ if "ISOCLINE_TEST_OPTIMISED" not in os.environ:
     os.environ.setdefault("XLA_FLAGS", flags)
 # In the environment, so that the examples' and the manual's processes share the cache.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".cache" / "jax")
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
 # Tracing makes many objects and few cycles, so the collector need not look often.
 gc.set_threshold(50_000, 20, 20)
 
