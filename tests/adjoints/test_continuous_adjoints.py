@@ -11,11 +11,11 @@ import isocline as iso
 
 from ..support import (
     close,
-    each_family,
-    each_reference_gradient,
+    each_family_if_exhaustive,
     linear,
     reference_gradient,
     sharded,
+    sliced,
     solve,
     solve_fixed,
     square,
@@ -31,7 +31,7 @@ def each(*adjoints):
 
 
 @each(SENSITIVITY, INTERPOLATING)
-@each_reference_gradient
+@sliced("name", ["lotka_volterra", "robertson", "hires"], thorough=["robertson"])
 def test_reference_gradients(name, adjoint):
     close(*reference_gradient(name, jax.jacrev, adjoint), rtol=1e-5)
 
@@ -54,7 +54,8 @@ def test_reference_gradients_in_the_forward_mode_that_all_share(name, adjoint):
     close(*reference_gradient(name, jax.jacfwd, adjoint), rtol=1e-5)
 
 
-@each_family
+@pytest.mark.thorough
+@each_family_if_exhaustive
 @each(SENSITIVITY, INTERPOLATING)
 def test_a_state_at_rest_whose_sensitivity_is_not(adjoint, solver):
     def final(p):
@@ -114,6 +115,7 @@ def test_under_shard_map(adjoint):
     close(gradient, -np.sum((y0s / (1 + 2 * y0s)) ** 2))
 
 
+@pytest.mark.thorough
 def test_a_backward_solve_that_loses_the_solution_says_so():
     @eqx.filter_jit
     @jax.grad
@@ -131,6 +133,7 @@ def test_a_backward_solve_that_loses_the_solution_says_so():
         gradient(jnp.array(60.0))
 
 
+@pytest.mark.thorough
 def test_a_failed_solve_for_the_derivative_gives_nan_without_throw():
     def final(k):
         adjoint = iso.BacksolveAdjoint(max_steps=1)

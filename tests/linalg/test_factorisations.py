@@ -35,6 +35,7 @@ def assert_matches(actual, expected, atol=1e-11):
         assert_allclose(found, wanted, rtol=1e-10, atol=atol)
 
 
+@pytest.mark.thorough
 @each_route
 @each_kind
 def test_general_systems(method, n, dtype):
@@ -87,6 +88,7 @@ def test_determinants_at_the_ends_of_the_range():
     assert_matches(linalg.slogdet(a), np.linalg.slogdet(a))
 
 
+@pytest.mark.thorough
 @each_route
 @each_kind
 def test_triangular_and_definite_systems(method, n, dtype):
@@ -129,6 +131,7 @@ def test_qr_of_a_large_bfloat16_matrix():
     assert np.abs(q.T @ q - np.eye(1000)).max() < 2.0**-8
 
 
+@pytest.mark.thorough
 @each_route
 @pytest.mark.parametrize(
     "shape, dtype, full",
@@ -153,6 +156,7 @@ def test_svd_and_qr_on_hard_families(method, shape, dtype, full):
     )
 
 
+@pytest.mark.thorough
 @each_route
 @each_shape
 def test_least_squares_and_polar(method, shape, dtype):

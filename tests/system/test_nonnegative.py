@@ -59,6 +59,7 @@ def test_robertson_at_a_tolerance_that_lets_it_go_negative(method):
     close(solution.ys[0], np.array([0, 0, 1]), atol=3e-3)
 
 
+@pytest.mark.thorough
 def test_a_mask_and_the_gradient():
     def end(rates):
         mask = {"free": False, "held": np.array([True, True])}
@@ -99,7 +100,7 @@ def test_the_gradient_follows_what_drains(method):
     )
 
 
-@sliced("method", ["Euler", "Tsit5", "Rodas5P", "Radau5"], quick=["Euler"])
+@sliced("method", ["Euler", "Tsit5", "Rodas5P", "Radau5"], thorough=["Euler"])
 def test_components_that_run_out_in_one_step_each_drain_their_own_way(method):
     def field(t, y, args):
         rates = jnp.where(y[:3] > 0, 1.0, 0.0)
@@ -131,7 +132,7 @@ def network(t, y, args):
 @sliced(
     "method, saturation",
     [("Euler", 0.02), ("Heun", 0.1), ("Tsit5", 0.1)],
-    quick=[("Euler", 0.02)],
+    thorough=[("Euler", 0.02)],
 )
 def test_fixed_steps_keep_the_total_as_chains_and_rings_run_out(method, saturation):
     """All ends up in the last component, whatever the rates."""
@@ -181,7 +182,13 @@ def test_an_implicit_step_does_not_settle_on_the_negative_root_of_autocatalysis(
 
     y0, options = np.array([0.4, 0.1, 0]), dict(solver=iso.ImplicitEuler(), dt0=0.01, throw=False)
     solution = with_fixed_steps(field, y0, **options)
-    assert not iso.is_successful(solution.result) or abs(solution.ys[0, 2] - 0.5) < 1e-3
+    # From so far off, Newton's method may miss the positive root, but then it must say so.
+    if iso.is_successful(solution.result):
+        assert abs(solution.ys[0, 2] - 0.5) < 1e-3
+    else:
+        assert solution.result == iso.RESULTS.nonlinear_divergence
+    shorter = with_fixed_steps(field, y0, **options | dict(dt0=5e-4))
+    assert iso.is_successful(shorter.result) and abs(shorter.ys[0, 2] - 0.5) < 1e-3
 
 
 def test_a_fixed_step_takes_nothing_back_through_a_drain_that_has_stopped():
