@@ -7,13 +7,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from isocline._plumbing import Traced, equations, implicit_in, matmul
+from isocline._plumbing import Traced, equations, implicit_in
 
-from ..support import close, sharded
+from ..support import close, outputs_of, sharded
 
 MENDS_CUSTOM_JVP, SLOWS_PRODUCTS = (0, 12), (0, 12)
 
@@ -39,28 +38,30 @@ def test_implicit_is_needed_while_a_scan_drops_the_rule_of_a_custom_jvp():
     assert oldest_supported_jax() < MENDS_CUSTOM_JVP, "`implicit` can become a `custom_jvp`"
 
 
-@pytest.fixture
-def uncached():
-    """A program that is loaded from the cache dumps nothing."""
-    name = "jax_persistent_cache_min_compile_time_secs"
-    before = jax.config.values[name]
-    jax.config.update(name, 1e9)
-    yield
-    jax.config.update(name, before)
+_DUMP_PRODUCTS = """
+import sys, jax
+from isocline._plumbing import matmul
+shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((61, 64), (64,))]
+plain = lambda a, x: jax.numpy.dot(a, x, precision="highest")
+for product, folder in zip((matmul, plain), sys.argv[1:]):
+    options = {"xla_embed_ir_in_executable": True, "xla_dump_emitter_re": "llvm"}
+    jax.jit(product).lower(*shapes).compile(options | {"xla_dump_to": folder})
+"""
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the fault is the CPU compiler's")
-def test_matvec_is_needed_while_the_highest_precision_loses_the_vector_code(tmp_path, uncached):
-    def has_vector_code(product, folder):
-        options = {"xla_dump_to": str(folder), "xla_embed_ir_in_executable": True}
-        shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((61, 64), (64,)))
-        jax.jit(product).lower(*shapes).compile(options | {"xla_dump_emitter_re": "llvm"})
+def test_matvec_is_needed_while_the_highest_precision_loses_the_vector_code(tmp_path, monkeypatch):
+    def has_vector_code(folder):
         code = "".join(path.read_text() for path in folder.glob("*.ll"))
         assert code
         return bool(re.search(r"<\d+ x float>", code))
 
-    assert has_vector_code(matmul, tmp_path / "ours")
-    is_quick = has_vector_code(lambda a, x: jnp.dot(a, x, precision="highest"), tmp_path / "plain")
+    # As a user compiles, with XLA's own code generators. A cached program would dump nothing.
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    outputs_of(["-c", _DUMP_PRODUCTS, tmp_path / "ours", tmp_path / "plain"])
+    assert has_vector_code(tmp_path / "ours")
+    is_quick = has_vector_code(tmp_path / "plain")
     assert is_quick == (jax.__version_info__ < SLOWS_PRODUCTS), (
         "If JAX has mended this, `matvec` can go with the last version that had the fault"
     )
