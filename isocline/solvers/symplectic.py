@@ -40,9 +40,9 @@ class SemiImplicitEuler(AbstractSolver):
 
     def attempt(self, system: System, span: StepSpan, y: Array, state: None) -> StepResult:
         h, (f, g) = span.h.astype(y.dtype), system.terms
-        dq = f.field(span.start, y)
-        dp = g.field(span.start, y + h * dq)
-        return StepResult(h * (dq + dp), None, None, None, None, Stats(evaluations=2))
+        dq = h * f.field(span.start, y)
+        increment = dq + h * g.field(span.start, y + dq)
+        return StepResult(increment, None, None, None, None, Stats(evaluations=2))
 
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult

@@ -50,5 +50,5 @@ class _ReplayController(ControllerWrapper):
     accepts: Array
 
     def adapt_step_size(self, estimate: ErrorEstimate, state: Any) -> StepDecision:
-        decision = self.controller.adapt_step_size(estimate, state)
-        return decision._replace(accept=self.accepts & estimate.is_usable, cause=causes.NONE)
+        # The log has the next step size too, so the error is not even measured.
+        return StepDecision(self.accepts & estimate.is_usable, estimate.h_abs, state, causes.NONE)
