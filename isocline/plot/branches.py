@@ -17,7 +17,7 @@ def bifurcation_diagram(
         raise ValueError(
             "`branch` is a batch. Pick one with `jax.tree.map(lambda x: x[i], branch)`."
         )
-    is_used = np.isfinite(branch.ps)
+    is_used = np.isfinite(np.asarray(branch.ps))
     names, columns = columns_of(branch.ys)
     i = index_of(component, names)
     ps, ys, stable = (np.asarray(x)[is_used] for x in (branch.ps, columns[:, i], branch.stable))
@@ -43,7 +43,7 @@ def bifurcation_diagram(
         (branch.branch_points, "C2D", "branch point"),
     )
     for points, style, name in kinds:
-        if (is_found := np.isfinite(points.ps)).any():
+        if (is_found := np.isfinite(np.asarray(points.ps))).any():
             draw(
                 np.asarray(points.ps)[is_found], columns_of(points.ys)[1][is_found, i], style, name
             )

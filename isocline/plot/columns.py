@@ -26,7 +26,7 @@ def states_of(solution: Solution) -> tuple[np.ndarray, PyTree]:
     if solution.interpolation is None:
         if not isinstance(solution.ts, jax.Array | np.ndarray):
             raise ValueError("`solution` must hold one series. Solve with no `subs`, or `dense`.")
-        is_used = np.isfinite(solution.ts)
+        is_used = np.isfinite(np.asarray(solution.ts))
         return np.asarray(solution.ts)[is_used], jax.tree.map(
             lambda x: np.asarray(x)[is_used], solution.ys
         )

@@ -65,7 +65,7 @@ def find_sparsity(
         raise TypeError("`find_sparsity` needs concrete values. Call it once, outside `jit`.")
     samples, seed = as_integer(samples, "samples", 0), as_integer(seed, "seed", 0)
     ts = as_time_array(np.atleast_1d(as_any_array(t, "t")), "t")
-    if not len(ts) or not np.isfinite(ts).all():
+    if not len(ts) or not np.isfinite(np.asarray(ts)).all():
         raise ValueError(f"`t` must be a finite time, or several, not {t!r}.")
     y = jax.tree.map(jnp.asarray, as_state(y, [], "y"))
     layout = Layout.of(y)

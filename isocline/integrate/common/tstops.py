@@ -65,8 +65,9 @@ def make_tstops(
     times = _joined([part for parts in kinds.values() for part in parts])
     ranks = np.concatenate([np.full(len(p.value), k, np.int32) for k in kinds for p in kinds[k]])
     interval, frozen = lax.stop_gradient((interval, times))
-    is_inside = (jnp.isfinite(frozen.value) & interval.contains(frozen)) | (ranks == _END)
-    placed = select(ranks == _END, frozen, interval.clamp(frozen))
+    is_end = jnp.asarray(ranks == _END)
+    is_inside = (jnp.isfinite(frozen.value) & interval.contains(frozen)) | is_end
+    placed = select(is_end, frozen, interval.clamp(frozen))
     tstop = _tstop_of_each(select(is_inside, placed, interval.start), interval)
 
     count = len(ranks)

@@ -42,7 +42,7 @@ class Entries(Operator):
         pattern = self.pattern
         scaled = (_take(weight, pattern.rows) if weight.ndim else weight) * self.values
         first = pattern.is_diagonal.astype(self.values.dtype) if mass is None else mass.values
-        return Entries(first - scaled, pattern)
+        return Entries(jnp.asarray(first) - scaled, pattern)
 
     def dense(self) -> Array:
         pattern = self.pattern

@@ -187,7 +187,7 @@ def padded(x: Array, padding: Node, config: Sequence[tuple[int, int, int]]) -> A
     kept = [np.flatnonzero((own >= 0) & (own < n)) for own, n in zip(places, shape)]
     whole = Mutable.copy_of(Uniform(b, padding, shape), is_small(b, shape))
     if all(map(len, kept)):
-        inner = sliced(x, [own[0] for own in kept], tuple(map(len, kept)), None)
+        inner = sliced(x, [int(own[0]) for own in kept], tuple(map(len, kept)), None)
         lines = [(int(p[k[0]]), int(gap) + 1) for p, k, (*_, gap) in zip(places, kept, config)]
 
         def place(at: Position) -> Any:
