@@ -26,10 +26,11 @@ def all_finite(vector: Array) -> Array:
     return reduce_last(lax.bitwise_and, jnp.isfinite(vector))
 
 
-def pseudo_random_like(like: Array) -> Array:
+def pseudo_random_like(like: Array, seed: Array | int = 0) -> Array:
     """A fixed vector with no pattern to its signs, and sizes from 1/2 to 1."""
     # Knuth's multiplicative hash, of the square so that no stride is periodic.
-    places = lax.iota(jnp.uint32, like.size) + jnp.uint32(1)
+    first = 1 + seed * like.size
+    places = lax.iota(jnp.uint32, like.size) + jnp.asarray(first).astype(jnp.uint32)
     bits = places * places * jnp.uint32(2654435761) >> jnp.uint32(8)
     spread = bits.astype(like.dtype) / 2**24 - 0.5
     return spread + jnp.where(spread < 0, -0.5, 0.5).astype(like.dtype)

@@ -35,6 +35,11 @@ def _batch_mask(b: Builder, equation: JaxprEqn, flag: Array) -> Array:
     return Uniform(b, b.constant(True, BOOL))
 
 
+@rule("largest_over_directions")
+def _largest_over_directions(b: Builder, equation: JaxprEqn, x: Value, primal: Value) -> Value:
+    return x
+
+
 @rule("implicit")
 def _implicit(b: Builder, equation: JaxprEqn, *operands: Value) -> list[Value]:
     inputs, outputs = equation.params["counts"]

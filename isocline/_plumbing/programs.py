@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -18,7 +19,7 @@ from ..native.builder import Builder
 from ..native.operations import LIBRARY_FUNCTIONS
 from ..native.translation import known, side_effect, translate
 from .precision import is_product
-from .primitives import is_tracer
+from .primitives import is_tracer, zeros_like_aval
 from .rewriting import rewritten, with_equations
 
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
@@ -86,6 +87,19 @@ class Program:
         return any(name.startswith(_INDEXING) for name in _names(self.jaxpr))
 
     @functools.cached_property
+    def has_forward_mode(self) -> bool:
+        if not any(map(_has_custom_rule, jaxprs.equations(self.jaxpr))):
+            return True
+
+        def forward(x: Array) -> Array:
+            operands = [zeros_like_aval(var.aval) for var in self.variables]
+            moving, fixed = eqx.partition(operands, eqx.is_inexact_array)
+            jax.jvp(lambda own: self(*eqx.combine(own, fixed)), (moving,), (moving,))
+            return x
+
+        return if_possible(forward, np.zeros(())) is not None  # pyright: ignore[reportArgumentType]
+
+    @functools.cached_property
     def live_inputs(self) -> list[bool]:
         """Whether the results depend on each. One that is only printed or logged is not live."""
 
@@ -106,6 +120,10 @@ def program_of(function: Callable, *examples: Any) -> tuple[Program, list[Array]
 
 def _names(program: Any) -> list[str]:
     return [equation.primitive.name for equation in jaxprs.equations(program)]
+
+
+def _has_custom_rule(equation: JaxprEqn) -> bool:
+    return equation.primitive.name.startswith("custom_vjp") or jaxprs.is_composite(equation)
 
 
 def if_possible(derivative: Callable[[Array], Array], x: Array) -> Array | None:

@@ -76,6 +76,10 @@ class Traced(eqx.Module):
         """Whether an argument reaches an operation over an axis of an enclosing batch."""
         return couples_members(self.jaxpr)
 
+    def has_forward_mode(self) -> bool:
+        """A `custom_vjp` has none."""
+        return self._form.program.has_forward_mode
+
     def known_constants(self) -> list[np.ndarray]:
         """Those that are not traced, which the compiled route builds into its code."""
         return self._form.program.known_constants()

@@ -49,7 +49,9 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
             end = select(span.is_last, (span.start, y), end)
         end_slope = system.field(*end)
         k = k.followed_by(len(tableau.b), end_slope)
-        error = None if tableau.e is None else dt * k.combine(tableau.e)
+        error = None
+        if tableau.e is not None:
+            error = system.gauge.error(dt * k.combine(tableau.e), y, increment)
         stats = Stats(evaluations=len(tableau.b))
         return StepResult(increment, unless_outside(error, end_slope), k, end_slope, state, stats)
 

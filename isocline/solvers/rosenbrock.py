@@ -97,7 +97,8 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
         if system.has_mass:  # no shorter step would undo what the last one left
             residual = lax.stop_gradient(h_gamma * (state - system.mass.differential_rows(state)))
             interior_error -= tableau.residual_weight * matrix.linear_solver.solve(residual)
-        error = jnp.maximum(jnp.abs(u.combine(tableau.e)), jnp.abs(interior_error))
+        estimates = u.combine(tableau.e), interior_error
+        error = jnp.maximum(*(jnp.abs(system.gauge.error(x, y, increment)) for x in estimates))
         last_stage = LastStage(
             seen.rights[0], last_correction, h_gamma * (end_slope - seen.slopes[0])
         )

@@ -79,7 +79,7 @@ class HalfSolver(AbstractAdaptiveSolver):
         second = self.solver.attempt(system, late, y + first.increment, first.state_if_accepted)
 
         increment = first.increment + second.increment
-        error = jnp.abs(increment - whole.increment)
+        error = jnp.abs(system.gauge.error(increment - whole.increment, y, increment))
         if self.traits.uses_jacobian and whole.error is not None:
             # Stiff components agree at the ends of any steps. This also covers the interpolant.
             error = jnp.maximum(error, jnp.abs(whole.error))

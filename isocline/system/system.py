@@ -12,6 +12,7 @@ from ..linalg.systems.stepping import Matrix, iteration_matrix
 from ..native.jacobians import JacobianEntries
 from ..nonlinear.newton import Newton
 from .domain import Domain
+from .gauge import ErrorGauge
 from .layout import Layout
 from .mass import IdentityMass, Mass
 
@@ -64,6 +65,7 @@ class System(eqx.Module):
     jacobian_form: JacobianForm | None = None  # None for a dense Jacobian
     terms: tuple["System", ...] = ()  # the field's summands, if the stepper takes them apart
     domain: Domain = Domain()
+    gauge: ErrorGauge = ErrorGauge()
     newton: Newton | None = None  # for a solver with `newton_options`
     mass_pattern: Constant | None = eqx.field(default=None, static=True)  # of P, if it is known
 

@@ -1,4 +1,4 @@
-"""The default adjoint: derivatives of the accepted steps, with their sizes kept fixed."""
+"""The default adjoint: derivatives of steps with their sizes kept fixed."""
 
 import functools
 from typing import Any, NamedTuple, TypeVar
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._plumbing import integer_field, vary_like
+from ..._plumbing import as_flag, integer_field, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...errors.raising import guard
@@ -16,11 +16,14 @@ from ...system.system import EntryForm
 from ..loop.loop import until_done
 from ..loop.state import InitialState, LoopState, StepState
 from ..output.recorders import Recording
+from ..output.step_log import AttemptLog
 from ..setup.integrator import Integrator, Outputs
 from .base import AbstractSweepingAdjoint, Primal, floating
 from .checkpoints import Checkpoint, Tape, share_out
+from .error_control import Surveyed, can_control, step_limit
 from .replay import advance_by, step_log_of
 from .reverse_sweep import Cotangents, ReverseSweep, reverse
+from .survey import Survey, Surveyor
 
 Tree = TypeVar("Tree")
 
@@ -32,7 +35,7 @@ _UNSOLVED = (
 
 
 class _Record(NamedTuple):
-    tape: Tape
+    tape: Tape | Survey  # under error control, the sweeps choose steps of their own
     recordings: list[Recording]
 
 
@@ -40,6 +43,14 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     @property
     def _budget(self) -> int | None:
         return None
+
+    @property
+    def _wants_control(self) -> bool:
+        return True
+
+    def _controls(self, integrator: Integrator) -> bool:
+        is_logged = any(isinstance(own, AttemptLog) for own in integrator.problem.recorders)
+        return self._wants_control and not is_logged and can_control(integrator)
 
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Record]:
         return self._record(integrator, None)
@@ -51,6 +62,11 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         self, integrator: Integrator, step_log: Recording | None
     ) -> tuple[Outputs, LoopState, _Record]:
         problem, initial = integrator.problem, integrator.initial_state()
+        if self._controls(integrator):
+            surveying = integrator.with_problem(recorders=[*problem.recorders, Surveyor("survey")])
+            end, (*recordings, survey) = surveying.run(initial)
+            outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
+            return outputs, end, _Record(survey.entries, recordings)
         loop_state, recordings = integrator.begin(initial)
         is_logged = step_log_of(problem, recordings) is not None
         first = Checkpoint.of(loop_state, loop_state.h_abs, is_logged)
@@ -74,6 +90,8 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
     def jvp(self, primal: Primal, tangents: Leaves) -> Outputs:
         integrator_of, parameters, end, tape = primal
+        if isinstance(tape.tape, Survey):
+            return _unless_unsolved(_controlled_jvp(primal, tangents), tangents, primal)
         # Forward mode keeps no checkpoints. A rejected step is dropped by selection.
         step_log = step_log_of(primal.integrator.problem, tape.recordings)
 
@@ -112,11 +130,20 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         direct, initial_bar, state_bar, recordings_bar = through_ending(cotangents)
 
         problem = primal.integrator.problem
-        _, replay_slots = share_out(self._budget, tape.tape.at(jnp.int32(0)), problem.max_steps)
+        if isinstance(tape.tape, Survey):
+            start = vary_like(primal.integrator.begin(initial)[0], end)
+            probe, start = Surveyed(integrator_of, parameters, end, tape.tape).probe(start)
+            first = Checkpoint.of(start, start.h_abs, False)
+            slots, replay_slots = share_out(self._budget, first, step_limit(problem))
+            checkpoints = Tape(first.slots(slots), jnp.int32(1)).offer(first, jnp.array(True))
+        else:
+            probe, checkpoints = None, tape.tape
+            _, replay_slots = share_out(self._budget, checkpoints.at(jnp.int32(0)), problem.max_steps)
         sweep = ReverseSweep(
             problem_of=lambda parameters: integrator_of(parameters).problem,
             parameters=parameters,
-            tape=tape.tape,
+            tape=checkpoints,
+            probe=probe,
             step_log=step_log_of(problem, tape.recordings),
             replay_slots=replay_slots,
             entry_cotangents=[recording.entries for recording in recordings_bar],
@@ -127,6 +154,29 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         (at_start,) = through_beginning(initial_bar._replace(step_state=state_bar))
         results = list(map(jnp.add, first.parameters, at_start))
         return _unless_unsolved(results, cotangents, primal)
+
+
+def _controlled_jvp(primal: Primal, tangents: Leaves) -> Outputs:
+    integrator_of, parameters, end, (survey, recorded) = primal
+    first_step = primal.integrator.begin(primal.integrator.initial_state())[0].h_abs
+    control = Surveyed(integrator_of, parameters, end, survey).control_along(tangents, first_step)
+
+    def outputs(parameters: Leaves) -> tuple[Outputs, Array]:
+        integrator = integrator_of(parameters)
+        initial, problem = integrator.initial_state(), integrator.problem
+
+        def turn(before: LoopState, recordings: list[Recording], running: Array) -> tuple:
+            after, recordings, _ = control.advance(problem, before, recordings, running)
+            return control.stopping_with_failure(after), recordings
+
+        last, recordings = until_done(problem, turn, *integrator.begin(initial), None)
+        saved = integrator.finish(initial, last.step_state, last.accepted, recordings)
+        agree = [own.filled == theirs.filled for own, theirs in zip(recordings, recorded)]
+        return floating(saved), jnp.all(jnp.stack([last.status == causes.NONE, *agree]))
+
+    _, changes, is_whole = jax.jvp(outputs, (parameters,), (tangents,), has_aux=True)
+    is_whole |= end.status != causes.NONE
+    return jax.tree.map(lambda d: jnp.where(is_whole, d, jnp.nan), changes)
 
 
 def _unless_unsolved(derivatives: Tree, given: Any, primal: Primal) -> Tree:
@@ -158,10 +208,17 @@ class RecursiveCheckpointAdjoint(DiscreteAdjoint):
     """
 
     checkpoints: int | None = integer_field("checkpoints", None)
+    error_control: bool = eqx.field(
+        default=True, static=True, kw_only=True, converter=lambda x: as_flag(x, "error_control")
+    )
 
     @property
     def _budget(self) -> int | None:
         return self.checkpoints
+
+    @property
+    def _wants_control(self) -> bool:
+        return self.error_control
 
 
 class ForwardMode(DiscreteAdjoint):

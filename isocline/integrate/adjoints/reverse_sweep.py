@@ -3,6 +3,9 @@
 A replay is compiled apart from the solve and may round differently, so it may not repeat the same
 steps. It is therefore aimed at a time rather than a count, under the solve's own error control.
 The event that ended a step is not searched for again: the state after it says which it was.
+
+Under error control the solve leaves no checkpoints. The first replay, which has a `Probe` as all
+the others then do, goes the whole way and fills the tape.
 """
 
 import dataclasses
@@ -28,6 +31,7 @@ from ..output.recorders import Recorder, Recording, Step
 from ..setup.arguments import NO_STEP_LIMIT
 from .base import floating
 from .checkpoints import Checkpoint, Tape, steps_to_next_checkpoint
+from .error_control import Probe
 from .replay import advance_by
 
 # The step that should be a replay's last may fall this much short of its aim, and be stretched.
@@ -39,7 +43,8 @@ class ReverseSweep(NamedTuple):
 
     problem_of: Callable[[Leaves], Problem]
     parameters: Leaves
-    tape: Tape
+    tape: Tape  # with a probe, it holds the first state alone
+    probe: Probe | None
     step_log: Recording | None  # if a replay must repeat the attempts exactly
     replay_slots: int
     entry_cotangents: list[PyTree]  # for each recorder
@@ -71,6 +76,8 @@ class _Cursor(NamedTuple):
     stack: Checkpoint  # later ones, from replays
     depth: Array
     lost: Array  # whether a replay failed
+    tape: Tape | None  # if the first replay fills it
+    is_first: Array | None  # whether that is still to come
 
 
 def reverse(
@@ -78,19 +85,23 @@ def reverse(
 ) -> Cotangents:
     """Carries `cotangents` from the last state to the first. `counts` are the slots filled."""
     problem = sweep.problem_of(sweep.parameters)
+    is_probed, last = sweep.probe is not None, sweep.tape.before(end.accepted)
     cursor = _Cursor(
         t=end.step_state.t,
         number=end.accepted,
         arrival=_Arrival.at(problem, end.step_state),
-        on_tape=jnp.where(needed, sweep.tape.before(end.accepted), -1),
-        stack=Checkpoint.of(end, end.h_abs, sweep.step_log is not None).slots(sweep.replay_slots),
+        on_tape=jnp.where(needed, jnp.minimum(last, 0) if is_probed else last, -1),
+        stack=sweep.tape.at(jnp.int32(0)).slots(sweep.replay_slots),
         depth=jnp.int32(0),
         lost=jnp.array(False),
+        tape=sweep.tape if is_probed else None,
+        is_first=jnp.array(True) if is_probed else None,
     )
 
     def can_step_back(carry: tuple) -> Array:
         cursor = carry[0]
-        return (cursor.on_tape >= 0) & _leads_to(problem, _latest(sweep, cursor), cursor)
+        is_ready = (cursor.on_tape >= 0) & _leads_to(problem, _latest(sweep, cursor), cursor)
+        return is_ready if cursor.is_first is None else is_ready & ~cursor.is_first
 
     def step_back(carry: tuple, active: Array) -> tuple:
         cursor, counts, cotangents = carry
@@ -125,7 +136,7 @@ def reverse(
 
 
 def _latest(sweep: ReverseSweep, cursor: _Cursor) -> Checkpoint:
-    on_tape = sweep.tape.at(cursor.on_tape)
+    on_tape = (cursor.tape or sweep.tape).at(cursor.on_tape)
     if not sweep.replay_slots:
         return on_tape
     return select(cursor.depth > 0, read(cursor.stack, jnp.maximum(cursor.depth - 1, 0)), on_tape)
@@ -146,12 +157,12 @@ def _leads_to(problem: Problem, checkpoint: Checkpoint, cursor: _Cursor) -> Arra
 def _popped(
     sweep: ReverseSweep, problem: Problem, cursor: _Cursor, checkpoint: Checkpoint, active: Array
 ) -> _Cursor:
-    from_stack = cursor.depth > 0
+    from_stack, earlier = cursor.depth > 0, (cursor.tape or sweep.tape).before(cursor.on_tape)
     return cursor._replace(
         t=select(active, checkpoint.step_state.t, cursor.t),
         number=jnp.where(active, checkpoint.number, cursor.number),
         arrival=select(active, _Arrival.at(problem, checkpoint.step_state), cursor.arrival),
-        on_tape=jnp.where(active & ~from_stack, sweep.tape.before(cursor.on_tape), cursor.on_tape),
+        on_tape=jnp.where(active & ~from_stack, earlier, cursor.on_tape),
         depth=cursor.depth - (active & from_stack).astype(jnp.int32),
     )
 
@@ -238,16 +249,32 @@ def _through_entries(
     return while_loop(lambda carry: is_due(carry[0]), through_one, (count, sums), step)
 
 
+def _taped(cursor: _Cursor, checkpoint: Checkpoint, due: Array, arrived: Array) -> _Cursor:
+    """After a step of the first replay. Only at its end is the number of steps known."""
+    assert cursor.tape is not None and cursor.is_first is not None
+    tape, is_last, count = cursor.tape.offer(checkpoint, due), due & arrived, checkpoint.number + 1
+    return cursor._replace(
+        tape=tape,
+        is_first=cursor.is_first & ~is_last,
+        number=jnp.where(is_last, count, cursor.number),
+        on_tape=jnp.where(is_last, tape.before(count), cursor.on_tape),
+    )
+
+
 def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array) -> _Cursor:
     """Steps from the latest checkpoint to the cursor, stacking checkpoints on the way."""
     # Tstops and events tie the steps to the solve's own end. One that passes the cursor serves too.
     end = cursor.t if problem.events.is_empty else problem.interval.end
-    problem = dataclasses.replace(
-        problem,
-        interval=dataclasses.replace(problem.interval, end=end),
-        recorders=[],
-        max_steps=min(2 * problem.max_steps, NO_STEP_LIMIT),
-    )
+
+    def aimed(problem: Problem) -> Problem:
+        return dataclasses.replace(
+            problem,
+            interval=dataclasses.replace(problem.interval, end=end),
+            recorders=[],
+            max_steps=min(2 * problem.max_steps, NO_STEP_LIMIT),
+        )
+
+    problem = aimed(problem)
     planned_slots = sweep.replay_slots - 1  # one is kept for the step that ends at the cursor
 
     def next_to_keep(index: Array, depth: Array) -> Array:
@@ -256,7 +283,10 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
 
     def turn(carry: tuple, running: Array) -> tuple[LoopState, Array, _Cursor]:
         before, keep_at, cursor = carry
-        after, _, h_abs = advance_by(sweep.step_log, problem, before, [], running)
+        if sweep.probe is None:
+            after, _, h_abs = advance_by(sweep.step_log, problem, before, [], running)
+        else:
+            after, h_abs = sweep.probe.advance(aimed, before, running)
         accepted = after.accepted > before.accepted
         # One event more must be the cursor's, found a little early.
         gap = lax.stop_gradient(problem.interval.distance(before.step_state.t, cursor.t))
@@ -267,6 +297,9 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
         keep = arrived | (
             accepted & (checkpoint.number >= keep_at) & (cursor.depth < planned_slots)
         )
+        if cursor.tape is not None and cursor.is_first is not None:
+            keep &= ~cursor.is_first
+            cursor = _taped(cursor, checkpoint, accepted & cursor.is_first, arrived)
         lost = (before.status == RUNNING) & (after.status != RUNNING) & ~arrived
         cursor = cursor._replace(
             stack=write(cursor.stack, cursor.depth, checkpoint, keep),

@@ -15,6 +15,7 @@ from ...solvers.stepper import NextOrder, Stepper
 from ...system.system import System
 from ..common.input_checks import Fault
 from ..common.time import Interval
+from .tolerance import Tolerance
 
 _UNCONTROLLED_SHARE = 1e-3
 
@@ -57,6 +58,10 @@ class BoundController(eqx.Module):
 
     def restart_step_size(self, system: System, rest: Interval, y: Array, slope: Array) -> Array:
         """The step for a method that has lost its past. Only adaptive ones are asked."""
+        raise NotImplementedError
+
+    def tolerances(self) -> Tolerance:
+        """Only adaptive ones are asked."""
         raise NotImplementedError
 
     def bounded(self, h_abs: Array) -> Array:

@@ -183,6 +183,9 @@ class _BoundPID(BoundController):
         h_abs = estimate_first_step(system, rest, y, slope, self.tolerance, self.order)
         return self.bounded(h_abs)
 
+    def tolerances(self) -> Tolerance:
+        return self.tolerance
+
     def scale(self, y0: Array, y1: Array) -> Array:
         return self.tolerance.scale(y0, y1)
 

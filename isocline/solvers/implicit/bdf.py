@@ -122,7 +122,8 @@ class BDF(AbstractImplicitSolver):
         is_equal_step = steps.is_equal(h, state.past.psi[0])
         n_equal_steps = jnp.where(is_equal_step, jnp.maximum(state.n_equal_steps, 0), 0) + 1
         roundoff = system.mass.roundoff(cache.h, cache.jacobian, cache.factors, y)
-        errors = _Errors.of(*lax.stop_gradient((past, ratios, order)))
+        errors = _Errors.of(*system.gauge.tracked((past, ratios, order)))
+        errors = _Errors(*(system.gauge.error(x, y, increment) for x in errors))
         magnitude = lax.stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(y + increment)))
         scale = newton.excused(roundoff).added_to(newton.scale(magnitude))
         following = self._next_order(steps, errors, scale, order, n_equal_steps > order)

@@ -94,9 +94,10 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
             frozen.h,
             self._blank(frozen.y),
         )
-        error, end_value = self._estimate(frozen, solved.slopes, cache.factors[0])
+        slopes = implicit_in(self._stage_tangents, inputs, solved.slopes)
+        error, end_value = self._estimate(*system.gauge.tracked((inputs, slopes)), cache.factors[0])
 
-        k = Stages(list(implicit_in(self._stage_tangents, inputs, solved.slopes)))
+        k = Stages(list(slopes))
         predictor = self._predictor(solved.slopes, frozen.h)
         return StepResult(
             increment=inputs.h * k.combine(self.tableau.b),
@@ -144,6 +145,7 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
             for p, f in zip(tableau.probes, inside)
         ]
         embedded = system.mass.matvec(k.combine(tableau.e))
-        errors = (jnp.abs(linear_solver.solve_inexact(h * x)[0]) for x in (embedded, *defects))
-        error = functools.reduce(jnp.maximum, errors)
+        step = y, h * k.combine(tableau.b), lambda x: linear_solver.solve_inexact(x)[0]
+        errors = (jnp.abs(system.gauge.error(h * x, *step)) for x in (embedded, *defects))
+        error, at_end = functools.reduce(jnp.maximum, errors), lax.stop_gradient(at_end)
         return lax.optimization_barrier(unless_outside(error, at_end)), at_end

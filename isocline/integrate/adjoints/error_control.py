@@ -1,0 +1,250 @@
+"""Steps that hold the error of a derivative too, and not that of the state alone.
+
+The derivative of a step's error estimate estimates the error of its derivative. So the solve is
+taken again with one tangent, and both are tested, as with the sensitivities of CVODES: Serban &
+Hindmarsh (2005), Proc. IDETC/CIE, DETC2005-85597. Forward mode has its own tangent. Reverse mode
+takes a probe, in a pseudo-random direction in which every input has a like effect.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._plumbing import Traced, pseudo_random_like, vary_like
+from ..._plumbing.derivatives import Leaves, as_function_of
+from ..._plumbing.tangents import largest_over_directions, tangent_of
+from ...errors import causes
+from ...solvers.implicit.jacobian_reuse import JacobianCache
+from ...system.consistent_init import ConsistencyEquations
+from ...system.gauge import ErrorGauge, Tree, unfiltered
+from ...system.layout import Layout
+from ..controllers.tolerance import Tolerance
+from ..loop.acceptance import shortest_step
+from ..loop.loop import advance
+from ..loop.problem import Problem
+from ..loop.state import LoopState, StepState, is_running
+from ..loop.step import one_sided_time
+from ..output.recorders import Recording
+from ..setup.arguments import NO_STEP_LIMIT
+from ..setup.integrator import Integrator
+from .survey import Scales, Survey
+
+import os
+# The tangent's tolerances are this many times the state's.
+_LOOSENING = float(os.environ.get("KAPPA",10))
+# A tangent below this share of what its direction would suggest is held to an absolute tolerance.
+_LEAST_LEVEL = 1e-4
+_ROUNDING_ULPS = 16
+# The derivative may take this many attempts, or twice `max_steps` if that is more.
+_LEAST_STEP_LIMIT = 2**17
+_SHORTEST_STEPS = 16  # it rejects no step within this many of the shortest
+
+
+def can_control(integrator: Integrator) -> bool:
+    problem = integrator.problem
+    functions = _traced_in((problem.system, problem.events))
+    return problem.controller.is_adaptive and all(own.has_forward_mode() for own in functions)
+
+
+def step_limit(problem: Problem) -> int:
+    return min(max(2 * problem.max_steps, _LEAST_STEP_LIMIT), NO_STEP_LIMIT)
+
+
+class TangentGauge(ErrorGauge):
+    """Reports a tangent's error as the error of the state that would be as far from its tolerance.
+
+    The tangent is scaled until its largest component is as large as the state's own. Then the
+    state's tolerances apply to it.
+    """
+
+    tolerance: Tolerance
+    size: Array  # of each component of the state
+    least_level: Array
+    is_on: Array
+
+    def tracked(self, tree: Tree) -> Tree:
+        return tree
+
+    def error(
+        self,
+        estimate: Array,
+        y: Array,
+        increment: Array,
+        filtered: Callable[[Array], Array] = unfiltered,
+    ) -> Array:
+        tolerance, limits = self.tolerance, jnp.finfo(y.dtype)
+        ends = y, y + increment
+        tangent = jnp.maximum(*(_finite(tolerance.layout.magnitude(tangent_of(x))) for x in ends))
+        level = jnp.maximum(jnp.max(tangent / self.size), self.least_level)
+        absolute = _LOOSENING * tolerance.atol + _ROUNDING_ULPS * float(limits.eps) * self.size
+        allowed = _LOOSENING * tolerance.rtol * tangent + level * absolute
+        scale = tolerance.scale(*lax.stop_gradient(ends))
+        if estimate.ndim > 1:
+            allowed, scale = allowed[None], scale[None]
+        ratio = jnp.where(self.is_on, _finite(jnp.abs(filtered(tangent_of(estimate))) / allowed), 0)
+        own = jnp.abs(filtered(lax.stop_gradient(estimate)))
+        return lax.stop_gradient(jnp.maximum(own, largest_over_directions(ratio, own) * scale))
+
+
+class ErrorControl(NamedTuple):
+    """For one sweep over a solve that has been surveyed."""
+
+    gauge: TangentGauge
+    first_step: Array
+    end: LoopState  # of that solve
+
+    def advance(
+        self, problem: Problem, loop_state: LoopState, recordings: list[Recording], running: Array
+    ) -> tuple[LoopState, list[Recording], Array]:
+        """`advance`, which also tests the tangent of the innermost `jax.jvp`."""
+        # A derivative with a singularity must not make the steps vanish.
+        shortest = jnp.maximum(
+            _SHORTEST_STEPS * shortest_step(problem, loop_state.step_state),
+            float(jnp.finfo(self.gauge.size.dtype).eps) * self.first_step,
+        )
+        is_on = self.gauge.is_on & (loop_state.h_abs > problem.controller.bounded(shortest))
+        gauge = dataclasses.replace(self.gauge, is_on=is_on)
+        problem = dataclasses.replace(
+            problem,
+            system=dataclasses.replace(problem.system, gauge=gauge),
+            max_steps=step_limit(problem),
+        )
+        return advance(problem, loop_state, recordings, running)
+
+    def stopping_with_failure(self, loop_state: LoopState) -> LoopState:
+        """A solve that failed is not refined, and its replay goes no further than it did."""
+        is_over = ~self.gauge.is_on & (loop_state.attempts >= self.end.attempts)
+        status = jnp.where(is_over & is_running(loop_state), self.end.status, loop_state.status)
+        return loop_state._replace(status=status)
+
+
+class Surveyed:
+    """A solve that has been surveyed, as a function of the arrays that are differentiated."""
+
+    def __init__(
+        self,
+        integrator_of: Callable[[Leaves], Integrator],
+        parameters: Leaves,
+        end: LoopState,
+        survey: Survey,
+    ):
+        self.integrator_of, self.parameters, self.end = integrator_of, parameters, end
+        self.integrator = integrator = integrator_of(parameters)
+        self.inner = _places(parameters, (integrator.system, integrator.problem.events))
+        self.moves_start = len(_places(parameters, integrator)) < len(parameters)
+        self.tolerance = integrator.problem.controller.tolerances()
+        given = integrator.problem, self.tolerance, survey, end.step_state.t
+        self.scales = Scales(*lax.stop_gradient(given))
+
+    def _field(self, constants: Leaves, t: Array, y: Array) -> Array:
+        return self._of_constants(constants).system.field(t, y)
+
+    def _of_constants(self, constants: Leaves) -> Integrator:
+        return as_function_of(self.integrator_of, self.parameters, self.inner)(constants)
+
+    def _control(self, level: Array, first_step: Array) -> ErrorControl:
+        least_level = (_LEAST_LEVEL * level).astype(self.scales.size.dtype)
+        succeeded = self.end.status == causes.NONE
+        gauge = TangentGauge(self.tolerance, self.scales.size, least_level, succeeded)
+        return lax.stop_gradient(ErrorControl(gauge, first_step, self.end))
+
+    def control_along(self, tangents: Leaves, first_step: Array) -> ErrorControl:
+        tangents, size = lax.stop_gradient(tangents), self.scales.size
+        start = jax.jvp(lambda own: self.integrator_of(own).y0, (self.parameters,), (tangents,))[1]
+        level = jnp.max(jnp.abs(start) / size)
+        if self.inner:
+            frozen = lax.stop_gradient(self.parameters)
+            constants, change = ([x[i] for i in self.inner] for x in (frozen, tangents))
+            level = jnp.maximum(level, self.scales.effect(self._field, constants, change))
+        return self._control(level, first_step)
+
+    def probe(self, first: LoopState) -> tuple["Probe", LoopState]:
+        """With the `first` state of the loop that carries it."""
+        moving, size = [self.parameters[i] for i in self.inner], self.scales.size
+        constants = lax.stop_gradient(moving)
+        direction, level = [], jnp.array(self.moves_start)
+        if constants:
+            layout = Layout.of(constants)
+            effects, own = self.scales.effects(self._field, constants), layout.flatten(constants)
+            has_effect = effects > float(jnp.finfo(effects.dtype).tiny) ** 0.5
+            steps = jnp.where(has_effect, 1 / effects, jnp.where(own != 0, jnp.abs(own), 1))
+            direction = layout.unflatten(_finite(steps) * pseudo_random_like(steps, 1))
+            level |= jnp.any(has_effect)
+        seed = size * pseudo_random_like(size) if self.moves_start else jnp.zeros_like(size)
+
+        def start(constants: Leaves, y0: Array) -> Any:
+            integrator = self._of_constants(constants)
+            if (system := integrator.system).has_mass:
+                t = one_sided_time(integrator.problem, lax.stop_gradient(first.step_state))
+                point = system, t, integrator.interval.probe, system.mass.matvec(y0)
+                y0 = ConsistencyEquations(*point).with_implicit_derivative(y0)
+            return _moving(dataclasses.replace(integrator, y0=y0).initial_state().step_state)
+
+        primals = constants, lax.stop_gradient(self.integrator.y0)
+        change = jax.tree.map(vary_like, lax.stop_gradient((direction, seed)), primals)
+        tangent = _carried(jax.jvp(start, primals, change)[1], first)
+        probe = Probe(self._control(level, first.h_abs), self._of_constants, moving, change[0])
+        return probe, first._replace(controller_state=(first.controller_state, tangent))
+
+
+class Probe(NamedTuple):
+    """One tangent beside the state. A loop carries it with the controller's state."""
+
+    control: ErrorControl
+    integrator_of: Callable[[Leaves], Integrator]
+    constants: Leaves
+    direction: Leaves
+
+    def advance(
+        self, adapted: Callable[[Problem], Problem], loop_state: LoopState, running: Array
+    ) -> tuple[LoopState, Array]:
+        """One turn of the loop for the `adapted` problem, and the size of the step attempted."""
+        controller_state, tangent = loop_state.controller_state
+
+        def turn(constants: Leaves, moving: StepState) -> tuple[StepState, tuple]:
+            step_state = eqx.combine(moving, loop_state.step_state, is_leaf=_is_cache)
+            own = loop_state._replace(step_state=step_state, controller_state=controller_state)
+            problem = adapted(self.integrator_of(constants).problem)
+            after, _, h_abs = self.control.advance(problem, own, [], running)
+            return _moving(after.step_state), (after, h_abs)
+
+        primals = self.constants, _moving(loop_state.step_state)
+        _, tangent, (after, h_abs) = jax.jvp(turn, primals, (self.direction, tangent), has_aux=True)
+        return after._replace(
+            controller_state=(after.controller_state, _carried(tangent, after))
+        ), h_abs
+
+
+def _is_cache(node: Any) -> bool:
+    return isinstance(node, JacobianCache)
+
+
+def _moving(state: StepState) -> StepState:
+    """Its parts that have a tangent, with None for the others."""
+    state = state._replace(compensation=None, event_state=None)
+    return eqx.filter(state, eqx.is_inexact_array, is_leaf=_is_cache)
+
+
+def _carried(tangent: StepState, like: LoopState) -> StepState:
+    """An infinite slope on the way does not put the probe out for good."""
+    return vary_like(lax.stop_gradient(jax.tree.map(_finite, tangent)), like.step_state)
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _traced_in(tree: Any) -> list[Traced]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return [node for node in nodes if isinstance(node, Traced)]
+
+
+def _places(parameters: Leaves, tree: Any) -> tuple[int, ...]:
+    """Of the parameters that some function in `tree` closes over."""
+    constants = {id(x) for own in _traced_in(tree) for x in own.constants}
+    return tuple(i for i, x in enumerate(parameters) if id(x) in constants)

@@ -1,0 +1,127 @@
+"""The sizes that a solve shows: of its states, of its field, and of a telling change in a parameter.
+
+They make the control of a derivative's error independent of units, and of parameters being zero.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PyTree
+
+from ..._plumbing import pseudo_random_like, repeat, row, vary_like
+from ..._plumbing.derivatives import Leaves
+from ...system.layout import Layout
+from ..common.time import Time
+from ..controllers.tolerance import Tolerance
+from ..loop.problem import Problem
+from ..output.recorders import Recorder, Recording, SaveHorizon, Step
+from .checkpoints import Tape
+
+_STATES, _TIMES = 3, 12  # at which the field is sampled; the times only if it depends on them
+_GOLDEN = 0.6180339887498949  # its multiples spread the times evenly, and fit no period
+# Samples lie this share of its size off the solution, where a balanced reaction has an effect too.
+_DISPLACEMENT = 2.0**-7
+
+Field = Callable[[Leaves, Array, Array], Array]  # of some parameters, the time and the state
+
+
+class _Sample(NamedTuple):
+    y: Array
+    number: Array
+
+
+class Survey(NamedTuple):
+    peak: Array  # the largest size of each component
+    samples: Tape  # the state at evenly many steps
+
+
+class Surveyor(Recorder):
+    interpolates = False
+
+    @property
+    def slots(self) -> int:
+        return 0
+
+    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
+        return jnp.array(False)
+
+    def entry(self, slot: Array, step: Step) -> PyTree:
+        return lax.stop_gradient(step.last_state)
+
+    def empty(self, example: Step) -> Recording:
+        y = lax.stop_gradient(example.segment.interpolant.y0)
+        samples = _Sample(jnp.stack([y] * (_STATES + 1)), jnp.zeros(_STATES + 1, jnp.int32))
+        return Recording(jnp.int32(0), Survey(jnp.abs(y), Tape(samples, jnp.int32(1))))
+
+    def record(
+        self, recording: Recording, step: Step, horizon: SaveHorizon, accepted: Array
+    ) -> Recording:
+        (peak, samples), index = recording.entries, horizon.steps - 1
+        y = self.entry(index, step)
+        peak = jnp.where(accepted, jnp.maximum(peak, jnp.abs(y)), peak)
+        return recording._replace(entries=Survey(peak, samples.offer(_Sample(y, index), accepted)))
+
+
+class Scales:
+    """Of a solve that got to `end`. Nothing that it is given may have a derivative."""
+
+    def __init__(self, problem: Problem, tolerance: Tolerance, survey: Survey, end: Time):
+        self.system, self.start, self.survey = problem.system, problem.interval.start, survey
+        self.span = end.since(self.start)
+        # Below atol / rtol, the tolerances count a component as that large.
+        peak, has_rtol = self.system.layout.magnitude(survey.peak), tolerance.rtol > 0
+        least = jnp.where(has_rtol, tolerance.atol / tolerance.rtol, jnp.max(peak))
+        size = peak + jnp.where(jnp.isfinite(least), least, 0)
+        self.size = jnp.where(size > 0, size, jnp.where(jnp.any(size > 0), jnp.max(size), 1))
+        self.rate = self._largest(self._response, self.size)
+
+    def effects(self, field: Field, parameters: Leaves) -> Array:
+        """For each entry of the `parameters`, flat: how it moves the field, in units of `rate`."""
+        layout = Layout.of(parameters)
+
+        def effect(i: Array) -> Array:
+            weights = pseudo_random_like(self.size, i) / self.rate
+            value, pullback = jax.vjp(field, parameters, *self._displaced(i))
+            return layout.flatten(pullback(vary_like(weights, value))[0])
+
+        return self._largest(effect, layout.flatten(parameters))
+
+    def effect(self, field: Field, parameters: Leaves, change: Leaves) -> Array:
+        """How far this `change` of the parameters moves the field, in units of `rate`."""
+
+        def effect(i: Array) -> Array:
+            point = self._displaced(i)
+            return jax.jvp(field, (parameters, *point), (change, *map(jnp.zeros_like, point)))[1]
+
+        return jnp.max(self._largest(effect, self.size) / self.rate)
+
+    def _response(self, i: Array) -> Array:
+        """How far each row of the equation moves, if the state does by its size."""
+        (t, y), own = self._displaced(i), self._state(i)
+        moved = jnp.abs(self.system.field(t, y) - self.system.field(t, own))
+        drift = jnp.abs(self.system.mass.matvec(y - own) / self.span.astype(y.dtype))
+        return (jnp.where(jnp.isfinite(moved), moved, 0) + drift) / _DISPLACEMENT
+
+    def _state(self, i: Array) -> Array:
+        return row(self.survey.samples.checkpoints.y, i % _STATES)
+
+    def _displaced(self, i: Array) -> tuple[Array, Array]:
+        share = (i + 1).astype(self.span.dtype) * _GOLDEN
+        y, spread = self._state(i), jnp.abs(pseudo_random_like(self.size, i + _TIMES))
+        # Away from zero, where domains most often end.
+        offset = jnp.where(y < 0, -_DISPLACEMENT, _DISPLACEMENT).astype(y.dtype) * spread
+        t = self.start.value + (share - jnp.floor(share)) * self.span
+        return vary_like((t, y + offset * self.size), y)
+
+    def _largest(self, function: Callable[[Array], Array], like: Array) -> Array:
+        """The largest finite size of each entry, over the samples."""
+
+        def update(i: Array, largest: Array) -> Array:
+            size = jnp.abs(function(i))
+            return jnp.where(jnp.isfinite(size) & (size > largest), size, largest)
+
+        count = _STATES if self.system.is_autonomous else _TIMES
+        return repeat(0, count, update, jnp.zeros_like(like), self.size)
