@@ -8,13 +8,14 @@ import jax
 
 from .._plumbing import full_precision
 from .._plumbing.kernels import by_route, closure_of
-from .._plumbing.routed_sweeps import routed_with_derivatives
+from .._plumbing.routed_sweeps import Check, routed_with_derivatives
 from .._plumbing.routes import routed
 from .._plumbing.schedules import Schedule
 from ..errors import RESULTS
 from ..native import Unsupported
 from ..system.compiled import for_compiled_route
 from .adjoints import AbstractAdjoint
+from .adjoints.failures import unless_lost
 from .controllers.base import ControllerState
 from .diagnose import diagnose, parameters_in
 from .loop.state import LoopState
@@ -85,7 +86,8 @@ def _routed(
     if found["compiles_derivatives"]:
         places = rebuild(range(len(program.result_types)))
         constant = jax.tree.leaves([places["_diagnosis"], places["controller_state"]])
-        results, number = routed_with_derivatives(*call, constant)
+        check = Check(unless_lost, places["_diagnosis"].cause) if arguments.options.throw else None
+        results, number = routed_with_derivatives(*call, constant, check)
     else:
         results, number = routed(*call)
     return rebuild(results), Route(number)
@@ -95,7 +97,8 @@ def _for_compiled_route(integrator: Integrator, with_derivatives: bool) -> Integ
     uses_jacobian = integrator.problem.solver.traits.uses_jacobian
     system = for_compiled_route(integrator.system, uses_jacobian, with_derivatives)
     # A batch goes member by member.
-    return dataclasses.replace(integrator.with_problem(system=system), schedule=Schedule())
+    integrator = integrator.with_problem(system=system)
+    return dataclasses.replace(integrator, schedule=Schedule(), is_compiled=True)
 
 
 def _fields(

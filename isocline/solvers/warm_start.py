@@ -25,6 +25,13 @@ class History:
         """Whether the stepper can go on with a step as long as those before."""
         return True
 
+    def order(self, state: Any) -> Any:
+        """That of the next step, if the error estimates choose it."""
+        return None
+
+    def with_order(self, state: Any, order: Array) -> Any:
+        return state
+
     def grid(self, state: Any) -> Any:
         """The past times that the state refers to."""
         return None

@@ -1,7 +1,6 @@
 """What all adjoints share: the link to JAX's derivatives, and failed batch members."""
 
 import abc
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,7 +48,7 @@ class AbstractSweepingAdjoint(AbstractAdjoint):
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, Any]:
         """Solves, and keeps what `vjp` needs."""
 
-    def record_again(self, integrator: Integrator, tape: Any) -> tuple[LoopState, Any]:
+    def record_again(self, integrator: Integrator, end: LoopState, tape: Any) -> tuple[LoopState, Any]:
         """The end and the `tape` of the same solve, in a form that can be differentiated."""
         return self.record(integrator)[1:]
 
@@ -108,9 +107,7 @@ class _IntegratorSweeps(Sweeps):
 
     def _integrator(self, x: Leaves) -> Integrator:
         """For the sweeps, which show no progress."""
-        integrator = self.rebuild(x)[1]
-        options = dataclasses.replace(integrator.options, meter=None)
-        return dataclasses.replace(integrator, options=options)
+        return self.rebuild(x)[1].without_meter()
 
     def run(self, x: Leaves) -> tuple[Leaves, Any]:
         return self._flatten(*self.rebuild(x)[1].execute())
@@ -121,7 +118,7 @@ class _IntegratorSweeps(Sweeps):
         return *self._flatten(outputs, end), (end, tape)
 
     def tape(self, x: Leaves, earlier: Any) -> Any:
-        return self.rebuild(x)[0].record_again(self._integrator(x), earlier[1])
+        return self.rebuild(x)[0].record_again(self._integrator(x), *earlier)
 
     def _primal(self, x: Leaves, tape: Any, chosen: Indices) -> Primal:
         return Primal(as_function_of(self._integrator, x, chosen), [x[i] for i in chosen], *tape)

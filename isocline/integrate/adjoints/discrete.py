@@ -8,35 +8,55 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._plumbing import as_flag, integer_field, vary_like
+from ..._plumbing import as_flag, integer_field, straight_through, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
-from ...errors.raising import guard
 from ...system.system import EntryForm
 from ..loop.loop import until_done
 from ..loop.state import InitialState, LoopState, StepState
 from ..output.recorders import Recording
-from ..output.step_log import AttemptLog
+from ..output.step_log import attempts_of
 from ..setup.integrator import Integrator, Outputs
 from .base import AbstractSweepingAdjoint, Primal, floating
 from .checkpoints import Checkpoint, Tape, share_out
-from .error_control import Surveyed, can_control, step_limit
-from .replay import advance_by, step_log_of
+from .error_control import can_control, step_limit
+from .failures import unless_lost, unless_unsolved
+from .refinement import (
+    RefinedSteps,
+    Solved,
+    forward_sweep,
+    may_stray,
+    probed_run,
+    refined_if_possible,
+    solve_and_survey,
+)
+from .replay import StepLog, advance_by
 from .reverse_sweep import Cotangents, ReverseSweep, reverse
-from .survey import Survey, Surveyor
 
 Tree = TypeVar("Tree")
 
-_UNSOLVED = (
-    "The solve succeeded, but its derivative is NaN. With GMRES, that may not have converged for "
-    "it: give it a `preconditioner`, raise its `restart`, or shorten the steps with `dtmax`. With "
-    "`jac_sparsity`, the pattern may lack an entry. Or the field's own derivative is not finite."
-)
+
+class _Run(NamedTuple):
+    """One whose own steps are differentiated."""
+
+    last: LoopState
+    tape: Tape
+    step_log: StepLog | None
 
 
 class _Record(NamedTuple):
-    tape: Tape | Survey  # under error control, the sweeps choose steps of their own
+    """Without error control there is only a `run`. With it there is one only for dense output."""
+
     recordings: list[Recording]
+    run: _Run | None = None
+    solved: Solved | None = None
+    refined: RefinedSteps | None = None
+
+    def following(self, integrator: Integrator) -> Integrator:
+        """The integrator of its `run`."""
+        if self.solved is None or self.refined is None:
+            return integrator
+        return self.solved.landmarks.followed_by(integrator, self.refined.is_refined)
 
 
 class DiscreteAdjoint(AbstractSweepingAdjoint):
@@ -48,69 +68,86 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     def _wants_control(self) -> bool:
         return True
 
-    def _controls(self, integrator: Integrator) -> bool:
-        is_logged = any(isinstance(own, AttemptLog) for own in integrator.problem.recorders)
-        return self._wants_control and not is_logged and can_control(integrator)
-
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Record]:
-        return self._record(integrator, None)
-
-    def record_again(self, integrator: Integrator, tape: _Record) -> tuple[LoopState, _Record]:
-        return self._record(integrator, step_log_of(integrator.problem, tape.recordings))[1:]
-
-    def _record(
-        self, integrator: Integrator, step_log: Recording | None
-    ) -> tuple[Outputs, LoopState, _Record]:
-        problem, initial = integrator.problem, integrator.initial_state()
-        if self._controls(integrator):
-            surveying = integrator.with_problem(recorders=[*problem.recorders, Surveyor("survey")])
-            end, (*recordings, survey) = surveying.run(initial)
+        initial = integrator.initial_state()
+        if not (self._wants_control and can_control(integrator)):
+            run, recordings = self._run(integrator, initial, None)
+            end = run.last
             outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
-            return outputs, end, _Record(survey.entries, recordings)
-        loop_state, recordings = integrator.begin(initial)
-        is_logged = step_log_of(problem, recordings) is not None
+            return outputs, end, _Record(recordings, run)
+        end, recordings, solved = solve_and_survey(integrator, initial)
+        record = _Record(recordings, solved=solved)
+        if not integrator.options.dense:
+            return integrator.finish(initial, end.step_state, end.accepted, recordings), end, record
+
+        refined = RefinedSteps.of(integrator, end, solved)
+        record = record._replace(refined=refined)
+        run, saved = self._run(record.following(integrator.without_meter()), initial, refined.log)
+        outputs = integrator.finish(initial, run.last.step_state, end.accepted, saved)
+        attempts = attempts_of(integrator.problem.by_name(recordings)["attempts"])
+        return (
+            outputs._replace(attempts=vary_like(attempts, outputs)),
+            end._replace(status=jnp.where(end.status == causes.NONE, run.last.status, end.status)),
+            record._replace(recordings=saved, run=run),
+        )
+
+    def record_again(
+        self, integrator: Integrator, end: LoopState, tape: _Record
+    ) -> tuple[LoopState, _Record]:
+        if tape.run is not None:
+            following = tape.following(integrator)
+            run, recordings = self._run(following, integrator.initial_state(), tape.run.step_log)
+            return end, tape._replace(recordings=recordings, run=run)
+        # The sweep replays every step itself. Only `fn` at `t1` is not linear in what it is given.
+        if all(saving.saves_y or not saving.t1 for saving in integrator.savings):
+            return end, tape
+        assert tape.solved is not None
+        last = probed_run(integrator, end, tape.solved, end.status == causes.NONE)[0].step_state
+        t, y = jax.tree.map(straight_through, (last.t, last.y), end.step_state[:2])
+        return end._replace(step_state=end.step_state._replace(t=t, y=y)), tape
+
+    def _run(
+        self, integrator: Integrator, initial: InitialState, step_log: StepLog | None
+    ) -> tuple[_Run, list[Recording]]:
+        problem, (loop_state, recordings) = integrator.problem, integrator.begin(initial)
+        is_logged = StepLog.among(problem, recordings) is not None
         first = Checkpoint.of(loop_state, loop_state.h_abs, is_logged)
         tape = Tape(first.slots(share_out(self._budget, first, problem.max_steps)[0]), jnp.int32(1))
 
-        def turn(before: LoopState, record: _Record, running: Array) -> tuple[LoopState, _Record]:
-            tape, recordings = record
+        def turn(before: LoopState, kept: tuple, running: Array) -> tuple[LoopState, tuple]:
+            tape, recordings = kept
             after, recordings, h_abs = advance_by(step_log, problem, before, recordings, running)
             checkpoint = Checkpoint.of(before, h_abs, is_logged)
-            return after, _Record(
-                tape.offer(checkpoint, after.accepted > before.accepted), recordings
-            )
+            return after, (tape.offer(checkpoint, after.accepted > before.accepted), recordings)
 
-        blank = _Record(tape, recordings)
-        end, record = until_done(problem, turn, loop_state, blank, integrator.options.meter)
-        return (
-            integrator.finish(initial, end.step_state, end.accepted, record.recordings),
-            end,
-            record,
-        )
+        meter = integrator.options.meter
+        last, (tape, recordings) = until_done(problem, turn, loop_state, (tape, recordings), meter)
+        return _Run(last, tape, step_log or StepLog.among(problem, recordings)), recordings
 
     def jvp(self, primal: Primal, tangents: Leaves) -> Outputs:
-        integrator_of, parameters, end, tape = primal
-        if isinstance(tape.tape, Survey):
-            return _unless_unsolved(_controlled_jvp(primal, tangents), tangents, primal)
+        integrator_of, parameters, end, record = primal
+        if record.run is None:
+            given = parameters, tangents, end, record.recordings, record.solved
+            return _checked(forward_sweep(integrator_of, *given), tangents, primal)
         # Forward mode keeps no checkpoints. A rejected step is dropped by selection.
-        step_log = step_log_of(primal.integrator.problem, tape.recordings)
+        step_log = record.run.step_log
 
         def outputs(parameters: Leaves) -> tuple[Outputs, Array]:
-            integrator = integrator_of(parameters)
+            integrator = record.following(integrator_of(parameters))
             initial, problem = integrator.initial_state(), integrator.problem
             turn = functools.partial(advance_by, step_log, problem)
             last, recordings = until_done(problem, turn, *integrator.begin(initial), None)
-            saved = integrator.finish(initial, last.step_state, last.accepted, recordings)
+            saved = integrator.finish(initial, last.step_state, end.accepted, recordings)
             return floating(saved), last.accepted
 
         _, changes, accepted = jax.jvp(outputs, (parameters,), (tangents,), has_aux=True)
         if step_log is not None:  # as with a replay that was lost
-            is_same = accepted == end.accepted
-            changes = jax.tree.map(lambda d: jnp.where(is_same, d, jnp.nan), changes)
-        return _unless_unsolved(changes, tangents, primal)
+            changes = _nan_unless(accepted == record.run.last.accepted, changes)
+        return _checked(changes, tangents, primal)
 
     def vjp(self, primal: Primal, cotangents: Outputs, needed: Array) -> Leaves:
-        integrator_of, parameters, end, tape = primal
+        integrator_of, parameters, end, record = primal
+        last = end if record.run is None else record.run.last
 
         def beginning(parameters: Leaves) -> tuple[InitialState, InitialState]:
             initial = vary_like(integrator_of(parameters).initial_state(), end)
@@ -125,79 +162,70 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
         _, through_beginning, initial = jax.vjp(beginning, parameters, has_aux=True)
         _, through_ending = eqx.filter_vjp(
-            ending, parameters, initial, end.step_state, tape.recordings
+            ending, parameters, initial, last.step_state, record.recordings
         )
         direct, initial_bar, state_bar, recordings_bar = through_ending(cotangents)
+        entries_bar = [recording.entries for recording in recordings_bar]
+        counts = [recording.filled for recording in record.recordings]
+        at_end = Cotangents(direct, state_bar)
 
-        problem = primal.integrator.problem
-        if isinstance(tape.tape, Survey):
-            start = vary_like(primal.integrator.begin(initial)[0], end)
-            probe, start = Surveyed(integrator_of, parameters, end, tape.tape).probe(start)
-            first = Checkpoint.of(start, start.h_abs, False)
-            slots, replay_slots = share_out(self._budget, first, step_limit(problem))
-            checkpoints = Tape(first.slots(slots), jnp.int32(1)).offer(first, jnp.array(True))
-        else:
-            probe, checkpoints = None, tape.tape
-            _, replay_slots = share_out(self._budget, checkpoints.at(jnp.int32(0)), problem.max_steps)
-        sweep = ReverseSweep(
-            problem_of=lambda parameters: integrator_of(parameters).problem,
-            parameters=parameters,
-            tape=checkpoints,
-            probe=probe,
-            step_log=step_log_of(problem, tape.recordings),
-            replay_slots=replay_slots,
-            entry_cotangents=[recording.entries for recording in recordings_bar],
-        )
-        counts = [recording.filled for recording in tape.recordings]
-        first = reverse(sweep, end, counts, Cotangents(direct, state_bar), needed)
+        def run(is_refined: Array) -> tuple[Cotangents, Array]:
+            sweep = self._reverse_sweep(primal, entries_bar, is_refined)
+            first, cause = reverse(sweep, last, counts, at_end, needed)
+            return first, (cause != causes.NONE) & (cause != causes.STEP_LIMIT)
+
+        strays = record.run is None and may_stray(primal.integrator)
+        first = refined_if_possible(run, at_end, end, strays)
         state_bar = jax.tree.map(jnp.add, initial_bar.step_state, first.step_state)
         (at_start,) = through_beginning(initial_bar._replace(step_state=state_bar))
-        results = list(map(jnp.add, first.parameters, at_start))
-        return _unless_unsolved(results, cotangents, primal)
+        return _checked(list(map(jnp.add, first.parameters, at_start)), cotangents, primal)
+
+    def _reverse_sweep(self, primal: Primal, entries_bar: list, is_refined: Array) -> ReverseSweep:
+        integrator_of, parameters, end, record = primal
+        problem = primal.integrator.problem
+        if record.run is not None:
+            _, tape, step_log = record.run
+            return ReverseSweep(
+                problem_of=lambda own: record.following(integrator_of(own)).problem,
+                parameters=parameters,
+                tape=tape,
+                probe=None,
+                step_log=step_log,
+                replay_slots=share_out(self._budget, tape.at(jnp.int32(0)), problem.max_steps)[1],
+                entry_cotangents=entries_bar,
+            )
+        surveyed = record.solved.surveyed(integrator_of, parameters, end, is_refined)
+        probe, start = surveyed.probe()
+        first = Checkpoint.of(start, start.h_abs, False)
+        slots, replay_slots = share_out(self._budget, first, step_limit(problem))
+        return ReverseSweep(
+            problem_of=lambda own: surveyed.integrator_of(own).problem,
+            parameters=parameters,
+            tape=Tape(first.slots(slots), jnp.int32(1)).offer(first, jnp.array(True)),
+            probe=probe,
+            step_log=None,
+            replay_slots=replay_slots,
+            entry_cotangents=entries_bar,
+        )
 
 
-def _controlled_jvp(primal: Primal, tangents: Leaves) -> Outputs:
-    integrator_of, parameters, end, (survey, recorded) = primal
-    first_step = primal.integrator.begin(primal.integrator.initial_state())[0].h_abs
-    control = Surveyed(integrator_of, parameters, end, survey).control_along(tangents, first_step)
-
-    def outputs(parameters: Leaves) -> tuple[Outputs, Array]:
-        integrator = integrator_of(parameters)
-        initial, problem = integrator.initial_state(), integrator.problem
-
-        def turn(before: LoopState, recordings: list[Recording], running: Array) -> tuple:
-            after, recordings, _ = control.advance(problem, before, recordings, running)
-            return control.stopping_with_failure(after), recordings
-
-        last, recordings = until_done(problem, turn, *integrator.begin(initial), None)
-        saved = integrator.finish(initial, last.step_state, last.accepted, recordings)
-        agree = [own.filled == theirs.filled for own, theirs in zip(recordings, recorded)]
-        return floating(saved), jnp.all(jnp.stack([last.status == causes.NONE, *agree]))
-
-    _, changes, is_whole = jax.jvp(outputs, (parameters,), (tangents,), has_aux=True)
-    is_whole |= end.status != causes.NONE
-    return jax.tree.map(lambda d: jnp.where(is_whole, d, jnp.nan), changes)
+def _nan_unless(is_right: Array, derivatives: Tree) -> Tree:
+    return jax.tree.map(lambda d: jnp.where(is_right, d, jnp.nan), derivatives)
 
 
-def _unless_unsolved(derivatives: Tree, given: Any, primal: Primal) -> Tree:
-    """A large system's derivative takes linear solves of its own, and is NaN if they fail."""
-    integrator = primal.integrator
-    form = integrator.system.implicit.jacobian_form
-    if not integrator.options.throw or isinstance(form, EntryForm | None):
+def _checked(derivatives: Tree, given: Any, primal: Primal) -> Tree:
+    integrator, refined = primal.integrator, primal.tape.refined
+    if refined is not None:
+        derivatives = _nan_unless(refined.is_enough, derivatives)
+    # A compiled sweep cannot call the host, and is checked from outside.
+    if not integrator.options.throw or integrator.is_compiled:
         return derivatives
-
-    def has_nan(tree: Any) -> Array:
-        return jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(tree)], bool))
-
-    has_failed = (primal.end.status == causes.NONE) & has_nan(derivatives) & ~has_nan(given)
-    return guard(derivatives, has_failed.astype(jnp.int32), ["", _UNSOLVED])
+    is_direct = isinstance(integrator.system.implicit.jacobian_form, EntryForm | None)
+    return (unless_lost if is_direct else unless_unsolved)(derivatives, given, primal.end.status)
 
 
 class RecursiveCheckpointAdjoint(DiscreteAdjoint):
-    """The derivative of the solve's steps, with their sizes kept fixed, in any mode and order.
-
-    Where adaptive steps are taken again, rounding may move them, within the tolerances. With
-    `steps` or `dense` output they are repeated exactly.
+    """Differentiates the numerical method step by step, in any mode and order.
 
     Reverse mode keeps a fixed number of checkpoints and replays the steps between them, so its time
     follows the steps taken and its memory does not depend on `max_steps`.
@@ -205,6 +233,9 @@ class RecursiveCheckpointAdjoint(DiscreteAdjoint):
     Args:
         checkpoints: How many to keep. By default up to 1024, or as many as fit in 128 MB, but at
             least 8.
+        error_control: Whether adaptive steps are shortened where the derivative needs it. If not,
+            the steps that the state alone asks for are differentiated. That is cheaper, and can be
+            far off where the state hardly moves or the field has a kink.
     """
 
     checkpoints: int | None = integer_field("checkpoints", None)

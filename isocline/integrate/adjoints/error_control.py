@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import Traced, pseudo_random_like, vary_like
+from ..._plumbing import Traced, is_tracer, pseudo_random_like, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
 from ..._plumbing.tangents import largest_over_directions, tangent_of
 from ...errors import causes
@@ -118,7 +118,7 @@ class ErrorControl(NamedTuple):
 
     def stopping_with_failure(self, loop_state: LoopState) -> LoopState:
         """A solve that failed is not refined, and its replay goes no further than it did."""
-        is_over = ~self.gauge.is_on & (loop_state.attempts >= self.end.attempts)
+        is_over = (self.end.status != causes.NONE) & (loop_state.attempts >= self.end.attempts)
         status = jnp.where(is_over & is_running(loop_state), self.end.status, loop_state.status)
         return loop_state._replace(status=status)
 
@@ -132,7 +132,9 @@ class Surveyed:
         parameters: Leaves,
         end: LoopState,
         survey: Survey,
+        is_refined: Array,
     ):
+        self.is_refined = is_refined
         self.integrator_of, self.parameters, self.end = integrator_of, parameters, end
         self.integrator = integrator = integrator_of(parameters)
         self.inner = _places(parameters, (integrator.system, integrator.problem.events))
@@ -140,6 +142,19 @@ class Surveyed:
         self.tolerance = integrator.problem.controller.tolerances()
         given = integrator.problem, self.tolerance, survey, end.step_state.t
         self.scales = Scales(*lax.stop_gradient(given))
+
+    @staticmethod
+    def inputs_of(integrator: Integrator) -> tuple[Callable[[Leaves], Integrator], Leaves]:
+        """As a function of the initial state and of all that its functions close over."""
+        functions = _traced_in((integrator.system, integrator.problem.events))
+        given = [integrator.y0, *(x for own in functions for x in own.constants if is_tracer(x))]
+        inputs = {id(x): x for x in given if eqx.is_inexact_array(x)}
+
+        def integrator_of(parameters: Leaves) -> Integrator:
+            replaced = dict(zip(inputs, parameters))
+            return jax.tree.map(lambda x: replaced.get(id(x), x), integrator)
+
+        return integrator_of, list(inputs.values())
 
     def _field(self, constants: Leaves, t: Array, y: Array) -> Array:
         return self._of_constants(constants).system.field(t, y)
@@ -149,8 +164,7 @@ class Surveyed:
 
     def _control(self, level: Array, first_step: Array) -> ErrorControl:
         least_level = (_LEAST_LEVEL * level).astype(self.scales.size.dtype)
-        succeeded = self.end.status == causes.NONE
-        gauge = TangentGauge(self.tolerance, self.scales.size, least_level, succeeded)
+        gauge = TangentGauge(self.tolerance, self.scales.size, least_level, self.is_refined)
         return lax.stop_gradient(ErrorControl(gauge, first_step, self.end))
 
     def control_along(self, tangents: Leaves, first_step: Array) -> ErrorControl:
@@ -163,8 +177,9 @@ class Surveyed:
             level = jnp.maximum(level, self.scales.effect(self._field, constants, change))
         return self._control(level, first_step)
 
-    def probe(self, first: LoopState) -> tuple["Probe", LoopState]:
-        """With the `first` state of the loop that carries it."""
+    def probe(self) -> tuple["Probe", LoopState]:
+        """With the first state of the loop that carries it."""
+        first = vary_like(self.integrator.begin(self.integrator.initial_state())[0], self.end)
         moving, size = [self.parameters[i] for i in self.inner], self.scales.size
         constants = lax.stop_gradient(moving)
         direction, level = [], jnp.array(self.moves_start)

@@ -27,12 +27,12 @@ from ..loop.problem import Landing, Problem
 from ..loop.state import RUNNING, LoopState, StepState, is_running
 from ..loop.step import try_step
 from ..output.buffers import read, write
-from ..output.recorders import Recorder, Recording, Step
+from ..output.recorders import Recorder, Step
 from ..setup.arguments import NO_STEP_LIMIT
 from .base import floating
 from .checkpoints import Checkpoint, Tape, steps_to_next_checkpoint
 from .error_control import Probe
-from .replay import advance_by
+from .replay import StepLog, advance_by
 
 # The step that should be a replay's last may fall this much short of its aim, and be stretched.
 _MOST_DRIFT = 0.05
@@ -45,7 +45,7 @@ class ReverseSweep(NamedTuple):
     parameters: Leaves
     tape: Tape  # with a probe, it holds the first state alone
     probe: Probe | None
-    step_log: Recording | None  # if a replay must repeat the attempts exactly
+    step_log: StepLog | None  # if a replay must repeat the attempts exactly
     replay_slots: int
     entry_cotangents: list[PyTree]  # for each recorder
 
@@ -75,15 +75,18 @@ class _Cursor(NamedTuple):
     on_tape: Array  # the step of the latest checkpoint left on the tape; negative at the end
     stack: Checkpoint  # later ones, from replays
     depth: Array
-    lost: Array  # whether a replay failed
+    lost: Array  # the cause, if a replay did not arrive
     tape: Tape | None  # if the first replay fills it
     is_first: Array | None  # whether that is still to come
 
 
 def reverse(
     sweep: ReverseSweep, end: LoopState, counts: list[Array], cotangents: Cotangents, needed: Array
-) -> Cotangents:
-    """Carries `cotangents` from the last state to the first. `counts` are the slots filled."""
+) -> tuple[Cotangents, Array]:
+    """Carries `cotangents` from the last state to the first. `counts` are the slots filled.
+
+    If a replay does not arrive they are NaN, and the second result is the cause.
+    """
     problem = sweep.problem_of(sweep.parameters)
     is_probed, last = sweep.probe is not None, sweep.tape.before(end.accepted)
     cursor = _Cursor(
@@ -93,7 +96,7 @@ def reverse(
         on_tape=jnp.where(needed, jnp.minimum(last, 0) if is_probed else last, -1),
         stack=sweep.tape.at(jnp.int32(0)).slots(sweep.replay_slots),
         depth=jnp.int32(0),
-        lost=jnp.array(False),
+        lost=jnp.int32(causes.NONE),
         tape=sweep.tape if is_probed else None,
         is_first=jnp.array(True) if is_probed else None,
     )
@@ -131,8 +134,8 @@ def reverse(
     else:
         carry = steps_back(carry)
     cursor, _, cotangents = carry
-    is_whole = ~cursor.lost & (cursor.on_tape < 0)
-    return jax.tree.map(lambda leaf: jnp.where(is_whole, leaf, jnp.nan), cotangents)
+    is_whole = (cursor.lost == causes.NONE) & (cursor.on_tape < 0)
+    return jax.tree.map(lambda leaf: jnp.where(is_whole, leaf, jnp.nan), cotangents), cursor.lost
 
 
 def _latest(sweep: ReverseSweep, cursor: _Cursor) -> Checkpoint:
@@ -291,6 +294,8 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
         # One event more must be the cursor's, found a little early.
         gap = lax.stop_gradient(problem.interval.distance(before.step_state.t, cursor.t))
         is_early = cursor.arrival.landing.is_passed_by(after.step_state)
+        if cursor.is_first is not None:  # refined steps may meet one that the solve did not
+            is_early &= ~cursor.is_first | (gap <= 2 * h_abs)
         h_abs = jnp.where(is_early, jnp.maximum(h_abs, gap), h_abs)
         checkpoint = Checkpoint.of(before, h_abs, sweep.step_log is not None)
         arrived = accepted & _leads_to(problem, checkpoint, cursor)
@@ -301,11 +306,12 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
             keep &= ~cursor.is_first
             cursor = _taped(cursor, checkpoint, accepted & cursor.is_first, arrived)
         lost = (before.status == RUNNING) & (after.status != RUNNING) & ~arrived
+        cause = jnp.where(after.status == causes.NONE, causes.EVENT_LIMIT, after.status)
         cursor = cursor._replace(
             stack=write(cursor.stack, cursor.depth, checkpoint, keep),
             depth=cursor.depth + keep.astype(jnp.int32),
             on_tape=jnp.where(lost, -1, cursor.on_tape),
-            lost=cursor.lost | lost,
+            lost=jnp.where(lost, cause, cursor.lost),
         )
         keep_at = jnp.where(keep, next_to_keep(checkpoint.number, cursor.depth), keep_at)
         return after._replace(status=jnp.where(arrived, causes.NONE, after.status)), keep_at, cursor

@@ -99,7 +99,7 @@ class ConditionHandler(TStopHandler):
 
         cause = jnp.where(jnp.any(jnp.isnan(roots.values)), causes.NONFINITE_CONDITION, cause)
         status = jnp.where((cause != causes.NONE) | conditions.ends(fired), cause, initial.status)
-        event = EventOutcome(met.y, state.y, fired, jnp.array(False))
+        event = EventOutcome(met.y, state.y, fired, jnp.array(False), zero)
         return InitialState(state._replace(event_state=own), slope, status, event)
 
     def save_horizon(
@@ -218,7 +218,8 @@ class ConditionHandler(TStopHandler):
 
     def _ended(self, trial: TrialStep, candidate: StepState, before: Array) -> TrialStep:
         info = candidate.event_state.info
-        event = EventOutcome(before, candidate.y, info.fired, self.conditions.acts(info.fired))
+        acts, earlier = self.conditions.acts(info.fired), trial.candidate.event_state.events
+        event = EventOutcome(before, candidate.y, info.fired, acts, earlier)
         is_last = (trial.is_last & ~info.is_truncated) | self.conditions.ends(info.fired)
         step = Step(trial.step.segment, candidate.t, event)
         return trial._replace(step=step, candidate=candidate, is_last=is_last)

@@ -46,6 +46,7 @@ class EventOutcome(NamedTuple):
     after: Array
     fired: Any
     has_acted: Array
+    earlier_events: Array  # how many came before the step
 
 
 class Step(NamedTuple):

@@ -52,6 +52,7 @@ class Integrator(eqx.Module):
     fault: Fault  # found in the input
     options: Options
     schedule: Schedule = eqx.field(static=True)
+    is_compiled: bool = eqx.field(default=False, static=True)  # for the compiled route
 
     @property
     def system(self) -> System:
@@ -63,6 +64,9 @@ class Integrator(eqx.Module):
 
     def with_problem(self, **changes: Any) -> "Integrator":
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
+
+    def without_meter(self) -> "Integrator":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, meter=None))
 
     def execute(self) -> tuple[Outputs, LoopState]:
         initial = self.initial_state()
@@ -123,9 +127,9 @@ class Integrator(eqx.Module):
         ]
         dense = None
         if self.options.dense:
-            segments, covered = recorded["dense"].entries, dataclasses.replace(interval, end=t)
+            (count, segments), covered = recorded["dense"], dataclasses.replace(interval, end=t)
             final = None if problem.events.is_empty else y
-            dense = dense_interpolation(self.system, segments, accepted, tangent, covered, final)
+            dense = dense_interpolation(self.system, segments, count, tangent, covered, final)
         events = problem.events.listed(problem, recorded, start)
         attempts = attempts_of(recorded["attempts"]) if "attempts" in recorded else None
         return vary_like(Outputs(saved, dense, events, attempts, self._solver_state(last)), y)

@@ -278,6 +278,12 @@ class _Differences(History):
     def is_usable(self, state: _State) -> Array:
         return state.n_equal_steps >= 0
 
+    def order(self, state: _State) -> Array:
+        return state.order
+
+    def with_order(self, state: _State, order: Array) -> _State:
+        return state._replace(order=order)
+
     def grid(self, state: _State) -> Array:
         return state.past.psi
 
