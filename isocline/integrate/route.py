@@ -114,7 +114,9 @@ class RouteChoice(Reporter):
         if not self.insists:
             _require_light(integrator)
 
-    def compiles_derivatives(self, integrator: Integrator, adjoint: AbstractAdjoint) -> bool:
+    def compiles_derivatives(
+        self, integrator: Integrator, adjoint: AbstractAdjoint, lockstep: int | str
+    ) -> bool:
         # A compiled sweep solves again, which is waste on XLA, and may not repeat the saved steps.
         if jax.default_backend() != "cpu" or not isinstance(adjoint, DiscreteAdjoint):
             return False
@@ -123,7 +125,8 @@ class RouteChoice(Reporter):
         system = integrator.problem.system
         is_dense = integrator.problem.solver.traits.uses_jacobian and system.jacobian_form is None
         size = max(system.field.operations, is_dense * system.layout.size)
-        return self.insists or size > _MOST_DIFFERENTIATED_ON_XLA
+        takes_batches = self.against_batches(integrator, lockstep) is None
+        return takes_batches or size > _MOST_DIFFERENTIATED_ON_XLA
 
     def against_batches(self, integrator: Integrator, lockstep: int | str) -> str | None:
         if self.insists or (lockstep == "auto" and integrator.problem.controller.is_adaptive):

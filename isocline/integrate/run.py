@@ -69,7 +69,9 @@ def _routed(
         integrator = build_integrator(dataclasses.replace(arguments, may_be_compiled=True))
         given = integrator, adjoint, parameters_in(arguments.args)
         found["against_batches"] = choice.against_batches(integrator, arguments.lockstep)
-        found["compiles_derivatives"] = choice.compiles_derivatives(integrator, adjoint)
+        found["compiles_derivatives"] = choice.compiles_derivatives(
+            integrator, adjoint, arguments.lockstep
+        )
         adjoint.check(integrator)
         try:
             choice.require_worthwhile(integrator)

@@ -100,7 +100,7 @@ def programs(name, copies, mode):
             return jnp.stack(slopes) * (of_state / of_time)
 
         y0, ts = jnp.full(copies, given[0]), SHARES * duration * of_time
-        solution = iso.solve(field, y0, ts, given[1], throw=False)
+        solution = iso.solve(field, y0, ts, given[1], throw=False, atol=1e-10*of_state)  # TEMP
         values = solution.ys @ weights / of_state
         return values, (values, iso.is_successful(solution.result))
 
@@ -133,7 +133,9 @@ def error_of(seed):
     return np.max(errors / np.maximum(sizes, 1e-300)) if succeeded else np.inf
 
 
-@sliced("name, copies, mode", PROGRAMS, thorough=[("forced", 1, "reverse"), ("kinked", 6, "forward")])
+@sliced(
+    "name, copies, mode", PROGRAMS, thorough=[("forced", 1, "reverse"), ("kinked", 6, "forward")]
+)
 def test_values_and_first_derivatives_are_within_a_thousand_tolerances(name, copies, mode):
     place = PROGRAMS.index((name, copies, mode))
     errors = {seed: error_of(seed) for seed in range(FIRST, LAST) if seed % len(PROGRAMS) == place}

@@ -48,7 +48,9 @@ class AbstractSweepingAdjoint(AbstractAdjoint):
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, Any]:
         """Solves, and keeps what `vjp` needs."""
 
-    def record_again(self, integrator: Integrator, end: LoopState, tape: Any) -> tuple[LoopState, Any]:
+    def record_again(
+        self, integrator: Integrator, end: LoopState, tape: Any
+    ) -> tuple[LoopState, Any]:
         """The end and the `tape` of the same solve, in a form that can be differentiated."""
         return self.record(integrator)[1:]
 

@@ -34,9 +34,9 @@ from ..setup.arguments import NO_STEP_LIMIT
 from ..setup.integrator import Integrator
 from .survey import Scales, Survey
 
-import os
+
 # The tangent's tolerances are this many times the state's.
-_LOOSENING = float(os.environ.get("KAPPA",10))
+_LOOSENING = 3
 # A tangent below this share of what its direction would suggest is held to an absolute tolerance.
 _LEAST_LEVEL = 1e-4
 _ROUNDING_ULPS = 16

@@ -43,7 +43,9 @@ class Solved(NamedTuple):
         return Surveyed(following, parameters, end, self.survey, is_refined)
 
 
-def solve_and_survey(integrator: Integrator, initial: InitialState) -> tuple[LoopState, list[Recording], Solved]:
+def solve_and_survey(
+    integrator: Integrator, initial: InitialState
+) -> tuple[LoopState, list[Recording], Solved]:
     own = integrator.problem.recorders
     recorders = [*own, *Landmarks.recorders(integrator.problem), Surveyor("survey")]
     surveying = integrator.with_problem(recorders=recorders)

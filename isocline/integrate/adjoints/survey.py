@@ -1,4 +1,4 @@
-"""The sizes that a solve shows: of its states, of its field, and of a telling change in a parameter.
+"""The sizes that a solve shows: of its states, its field, and a telling change in a parameter.
 
 They make the control of a derivative's error independent of units, and of parameters being zero.
 """
