@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import Traced, is_tracer, pseudo_random_like, vary_like
+from ..._plumbing import Traced, is_tracer, pseudo_random_like, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
 from ..._plumbing.tangents import largest_over_directions, tangent_of
 from ...errors import causes
@@ -91,12 +91,26 @@ class TangentGauge(ErrorGauge):
         return lax.stop_gradient(jnp.maximum(own, largest_over_directions(ratio, own) * scale))
 
 
+class _Rejection(NamedTuple):
+    """The latest. No longer step is tried before its end, for a kink may lie there.
+
+    The estimate of a long step across a kink can vanish by chance, and each try is one more chance.
+    """
+
+    size: Array
+    remaining: Array
+
+
 class ErrorControl(NamedTuple):
     """For one sweep over a solve that has been surveyed."""
 
     gauge: TangentGauge
     first_step: Array
     end: LoopState  # of that solve
+
+    def begin(self, first: LoopState) -> LoopState:
+        zero = jnp.zeros_like(first.h_abs)
+        return first._replace(controller_state=(first.controller_state, _Rejection(zero, zero)))
 
     def advance(
         self, problem: Problem, loop_state: LoopState, recordings: list[Recording], running: Array
@@ -114,7 +128,18 @@ class ErrorControl(NamedTuple):
             system=dataclasses.replace(problem.system, gauge=gauge),
             max_steps=step_limit(problem),
         )
-        return advance(problem, loop_state, recordings, running)
+        controller_state, rejection = loop_state.controller_state
+        before = loop_state._replace(controller_state=controller_state)
+        after, recordings, h_abs = advance(problem, before, recordings, running)
+        is_rejected = is_on & running & (after.accepted == before.accepted)
+        passed = rejection._replace(remaining=rejection.remaining - h_abs)
+        rejection = select(is_rejected, _Rejection(h_abs, h_abs), passed)
+        longest = jnp.where(rejection.remaining > 0, rejection.size, jnp.inf)
+        controller_state = after.controller_state, rejection
+        after = after._replace(
+            h_abs=jnp.minimum(after.h_abs, longest), controller_state=controller_state
+        )
+        return after, recordings, h_abs
 
     def stopping_with_failure(self, loop_state: LoopState) -> LoopState:
         """A solve that failed is not refined, and its replay goes no further than it did."""
@@ -204,6 +229,7 @@ class Surveyed:
         change = jax.tree.map(vary_like, lax.stop_gradient((direction, seed)), primals)
         tangent = _carried(jax.jvp(start, primals, change)[1], first)
         probe = Probe(self._control(level, first.h_abs), self._of_constants, moving, change[0])
+        first = probe.control.begin(first)
         return probe, first._replace(controller_state=(first.controller_state, tangent))
 
 

@@ -111,7 +111,8 @@ def forward_sweep(
                 after, recordings, _ = control.advance(problem, before, recordings, running)
                 return control.stopping_with_failure(after), recordings
 
-            last, recordings = until_done(problem, turn, *integrator.begin(initial), None)
+            first, recordings = integrator.begin(initial)
+            last, recordings = until_done(problem, turn, control.begin(first), recordings, None)
             grid = history.grid(end.step_state.solver_state)
             handed = history.reinterpolated(last.step_state.solver_state, grid)
             state = last.step_state._replace(solver_state=handed)
