@@ -24,8 +24,8 @@ from .survey import Survey, Surveyor
 Tree = TypeVar("Tree")
 IntegratorOf = Callable[[Leaves], Integrator]
 
-# Steps that are up to this many times too long still give a derivative its leading digits.
-_MOST_COARSENING = 2
+# A derivative in steps that are too long is still given, up to this many times its tolerance.
+_MOST_ERROR = 300
 
 
 class Solved(NamedTuple):
@@ -164,6 +164,7 @@ class RefinedSteps(NamedTuple):
     def of(cls, integrator: Integrator, end: LoopState, solved: Solved) -> "RefinedSteps":
         """The solve's own steps serve if the refined ones do not fit in `max_steps`."""
         problem = integrator.problem
+        coarsening = int(_MOST_ERROR ** (1 / problem.solver.order(None)))
         empty = StepLog.empty(problem, integrator.begin(integrator.initial_state())[0])
 
         def turn(carry: tuple[RefinedSteps, Array]) -> tuple[RefinedSteps, Array]:
@@ -172,7 +173,7 @@ class RefinedSteps(NamedTuple):
             assert log is not None
             fits = _meets_the_same_events(last, end) & (last.attempts <= problem.max_steps)
             is_repeated = is_refined & ~fits
-            is_enough &= ~is_repeated | (last.attempts // _MOST_COARSENING <= end.attempts)
+            is_enough &= ~is_repeated | (last.attempts // coarsening <= end.attempts)
             return vary_like((cls(log, is_refined & fits, is_enough), is_repeated), end)
 
         first = cls(empty, end.status == causes.NONE, jnp.array(True)), jnp.array(True)
