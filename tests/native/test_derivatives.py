@@ -33,12 +33,18 @@ def last(rate, field=linear, **options):
     return solution.ys[-1], solution
 
 
+def test_the_gradient_of_an_adaptive_solve_is_compiled():
+    gradient = jax.grad(lambda rate: last(rate, linear, native="auto")[0])
+    close(gradient(-2.0), np.exp(-2))
+    assert not has_loops_on_xla(gradient, -2.0)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("operations, route", [(24, ON_XLA), (25, COMPILED)])
-def test_the_length_of_the_field_chooses_the_route(operations, route):
+def test_in_lockstep_the_length_of_the_field_chooses_the_route(operations, route):
     sign = (-1) ** (operations - 1)
     gradient = jax.grad(
-        lambda rate: last(sign * rate, decay_in(operations), native="auto"), has_aux=True
+        lambda rate: last(sign * rate, decay_in(operations), native="auto", lockstep=2), has_aux=True
     )
     slope, solution = gradient(-2.0)
     close(slope, np.exp(-2))
@@ -49,7 +55,8 @@ def test_the_length_of_the_field_chooses_the_route(operations, route):
 @sliced("n, route", [(24, ON_XLA), (25, COMPILED)], thorough=[(24, ON_XLA), (25, COMPILED)])
 def test_so_does_the_size_of_a_stiff_system(n, route):
     def total(rates):
-        solution = iso.solve(linear, np.ones(n), TS, rates, solver=iso.Rodas3P(), rtol=1e-8)
+        options = dict(solver=iso.Rodas3P(), rtol=1e-8, lockstep=2)
+        solution = iso.solve(linear, np.ones(n), TS, rates, **options)
         return solution.ys[-1].sum(), solution
 
     rates = -np.linspace(0.5, 3, n)
