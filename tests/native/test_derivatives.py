@@ -44,7 +44,8 @@ def test_the_gradient_of_an_adaptive_solve_is_compiled():
 def test_in_lockstep_the_length_of_the_field_chooses_the_route(operations, route):
     sign = (-1) ** (operations - 1)
     gradient = jax.grad(
-        lambda rate: last(sign * rate, decay_in(operations), native="auto", lockstep=2), has_aux=True
+        lambda rate: last(sign * rate, decay_in(operations), native="auto", lockstep=2),
+        has_aux=True,
     )
     slope, solution = gradient(-2.0)
     close(slope, np.exp(-2))

@@ -100,7 +100,7 @@ def programs(name, copies, mode):
             return jnp.stack(slopes) * (of_state / of_time)
 
         y0, ts = jnp.full(copies, given[0]), SHARES * duration * of_time
-        solution = iso.solve(field, y0, ts, given[1], throw=False, atol=1e-10*of_state)  # TEMP
+        solution = iso.solve(field, y0, ts, given[1], throw=False, atol=1e-10 * of_state)  # TEMP
         values = solution.ys @ weights / of_state
         return values, (values, iso.is_successful(solution.result))
 

@@ -7,6 +7,7 @@ takes a probe, in a pseudo-random direction in which every input has a like effe
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import Traced, is_tracer, pseudo_random_like, select, vary_like
+from ..._plumbing import Traced, cond_any, is_tracer, pseudo_random_like, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
 from ..._plumbing.tangents import largest_over_directions, tangent_of
 from ...errors import causes
@@ -107,10 +108,12 @@ class ErrorControl(NamedTuple):
     gauge: TangentGauge
     first_step: Array
     end: LoopState  # of that solve
+    effect_near: Callable[[Array, Array], Array] | None  # of the direction, if it moves the field
 
     def begin(self, first: LoopState) -> LoopState:
         zero = jnp.zeros_like(first.h_abs)
-        return first._replace(controller_state=(first.controller_state, _Rejection(zero, zero)))
+        own = first.controller_state, _Rejection(zero, zero), self.gauge.least_level
+        return first._replace(controller_state=vary_like(own, first))
 
     def advance(
         self, problem: Problem, loop_state: LoopState, recordings: list[Recording], running: Array
@@ -122,20 +125,25 @@ class ErrorControl(NamedTuple):
             float(jnp.finfo(self.gauge.size.dtype).eps) * self.first_step,
         )
         is_on = self.gauge.is_on & (loop_state.h_abs > problem.controller.bounded(shortest))
-        gauge = dataclasses.replace(self.gauge, is_on=is_on)
+        controller_state, rejection, least_level = loop_state.controller_state
+        gauge = dataclasses.replace(self.gauge, is_on=is_on, least_level=least_level)
         problem = dataclasses.replace(
             problem,
             system=dataclasses.replace(problem.system, gauge=gauge),
             max_steps=step_limit(problem),
         )
-        controller_state, rejection = loop_state.controller_state
         before = loop_state._replace(controller_state=controller_state)
         after, recordings, h_abs = advance(problem, before, recordings, running)
         is_rejected = is_on & running & (after.accepted == before.accepted)
         passed = rejection._replace(remaining=rejection.remaining - h_abs)
         rejection = select(is_rejected, _Rejection(h_abs, h_abs), passed)
         longest = jnp.where(rejection.remaining > 0, rejection.size, jnp.inf)
-        controller_state = after.controller_state, rejection
+        if (effect_near := self.effect_near) is not None:
+            # The samples may have missed where a parameter acts, and its rounding errors there.
+            t, y = lax.stop_gradient((before.step_state.t.value, before.step_state.y))
+            here = cond_any(is_rejected, lambda: effect_near(t, y), jnp.zeros_like(least_level), y)
+            least_level = jnp.maximum(least_level, _LEAST_LEVEL * here)
+        controller_state = after.controller_state, rejection, lax.stop_gradient(least_level)
         after = after._replace(
             h_abs=jnp.minimum(after.h_abs, longest), controller_state=controller_state
         )
@@ -187,20 +195,23 @@ class Surveyed:
     def _of_constants(self, constants: Leaves) -> Integrator:
         return as_function_of(self.integrator_of, self.parameters, self.inner)(constants)
 
-    def _control(self, level: Array, first_step: Array) -> ErrorControl:
+    def _control(self, level: Array, first_step: Array, change: Leaves) -> ErrorControl:
         least_level = (_LEAST_LEVEL * level).astype(self.scales.size.dtype)
         gauge = TangentGauge(self.tolerance, self.scales.size, least_level, self.is_refined)
-        return lax.stop_gradient(ErrorControl(gauge, first_step, self.end))
+        constants = lax.stop_gradient([self.parameters[i] for i in self.inner])
+        effect_near = functools.partial(self.scales.effect_near, self._field, constants, change)
+        fixed = lax.stop_gradient((gauge, first_step, self.end))
+        return ErrorControl(*fixed, effect_near if constants else None)
 
     def control_along(self, tangents: Leaves, first_step: Array) -> ErrorControl:
         tangents, size = lax.stop_gradient(tangents), self.scales.size
         start = jax.jvp(lambda own: self.integrator_of(own).y0, (self.parameters,), (tangents,))[1]
         level = jnp.max(jnp.abs(start) / size)
-        if self.inner:
-            frozen = lax.stop_gradient(self.parameters)
-            constants, change = ([x[i] for i in self.inner] for x in (frozen, tangents))
+        frozen = lax.stop_gradient(self.parameters)
+        constants, change = ([x[i] for i in self.inner] for x in (frozen, tangents))
+        if constants:
             level = jnp.maximum(level, self.scales.effect(self._field, constants, change))
-        return self._control(level, first_step)
+        return self._control(level, first_step, change)
 
     def probe(self) -> tuple["Probe", LoopState]:
         """With the first state of the loop that carries it."""
@@ -228,7 +239,9 @@ class Surveyed:
         primals = constants, lax.stop_gradient(self.integrator.y0)
         change = jax.tree.map(vary_like, lax.stop_gradient((direction, seed)), primals)
         tangent = _carried(jax.jvp(start, primals, change)[1], first)
-        probe = Probe(self._control(level, first.h_abs), self._of_constants, moving, change[0])
+        probe = Probe(
+            self._control(level, first.h_abs, change[0]), self._of_constants, moving, change[0]
+        )
         first = probe.control.begin(first)
         return probe, first._replace(controller_state=(first.controller_state, tangent))
 

@@ -20,7 +20,8 @@ from ..loop.problem import Problem
 from ..output.recorders import Recorder, Recording, SaveHorizon, Step
 from .checkpoints import Tape
 
-_STATES, _TIMES = 3, 12  # at which the field is sampled; the times only if it depends on them
+# The field is sampled at this many steps, and if it depends on time, at this many other times.
+_STATES, _TIMES = 5, 12
 _GOLDEN = 0.6180339887498949  # its multiples spread the times evenly, and fit no period
 # Samples lie this share of its size off the solution, where a balanced reaction has an effect too.
 _DISPLACEMENT = 2.0**-7
@@ -29,6 +30,7 @@ Field = Callable[[Leaves, Array, Array], Array]  # of some parameters, the time 
 
 
 class _Sample(NamedTuple):
+    t: Array
     y: Array
     number: Array
 
@@ -52,17 +54,18 @@ class Surveyor(Recorder):
         return lax.stop_gradient(step.last_state)
 
     def empty(self, example: Step) -> Recording:
-        y = lax.stop_gradient(example.segment.interpolant.y0)
-        samples = _Sample(jnp.stack([y] * (_STATES + 1)), jnp.zeros(_STATES + 1, jnp.int32))
+        t, y = lax.stop_gradient((example.end.value, example.segment.interpolant.y0))
+        samples = _Sample(*(jnp.stack([x] * (_STATES + 1)) for x in (t, y, jnp.int32(0))))
         return Recording(jnp.int32(0), Survey(jnp.abs(y), Tape(samples, jnp.int32(1))))
 
     def record(
         self, recording: Recording, step: Step, horizon: SaveHorizon, accepted: Array
     ) -> Recording:
         (peak, samples), index = recording.entries, horizon.steps - 1
-        y = self.entry(index, step)
+        t, y = lax.stop_gradient(step.end.value), self.entry(index, step)
         peak = jnp.where(accepted, jnp.maximum(peak, jnp.abs(y)), peak)
-        return recording._replace(entries=Survey(peak, samples.offer(_Sample(y, index), accepted)))
+        samples = samples.offer(_Sample(t, y, index), accepted)
+        return recording._replace(entries=Survey(peak, samples))
 
 
 class Scales:
@@ -93,10 +96,20 @@ class Scales:
         """How far this `change` of the parameters moves the field, in units of `rate`."""
 
         def effect(i: Array) -> Array:
-            point = self._displaced(i)
-            return jax.jvp(field, (parameters, *point), (change, *map(jnp.zeros_like, point)))[1]
+            return self._effect(field, parameters, change, self._displaced(i))
 
-        return jnp.max(self._largest(effect, self.size) / self.rate)
+        return self._largest(effect, self.rate[0])
+
+    def effect_near(
+        self, field: Field, parameters: Leaves, change: Leaves, t: Array, y: Array
+    ) -> Array:
+        """The same beside one more point of the solution."""
+        return self._effect(field, parameters, change, vary_like((t, self._beside(y, 0)), y))
+
+    def _effect(self, field: Field, parameters: Leaves, change: Leaves, point: tuple) -> Array:
+        moved = jax.jvp(field, (parameters, *point), (change, *map(jnp.zeros_like, point)))[1]
+        shares = jnp.abs(moved) / self.rate
+        return jnp.max(jnp.where(jnp.isfinite(shares), shares, 0))
 
     def _response(self, i: Array) -> Array:
         """How far each row of the equation moves, if the state does by its size."""
@@ -109,12 +122,16 @@ class Scales:
         return row(self.survey.samples.checkpoints.y, i % _STATES)
 
     def _displaced(self, i: Array) -> tuple[Array, Array]:
-        share = (i + 1).astype(self.span.dtype) * _GOLDEN
-        y, spread = self._state(i), jnp.abs(pseudo_random_like(self.size, i + _TIMES))
+        share, y = i.astype(self.span.dtype) * _GOLDEN, self._state(i)
+        t = self.start.value + (share - jnp.floor(share)) * self.span
+        t = jnp.where(i < _STATES, row(self.survey.samples.checkpoints.t, i % _STATES), t)
+        return vary_like((t, self._beside(y, i)), y)
+
+    def _beside(self, y: Array, seed: Array | int) -> Array:
+        spread = jnp.abs(pseudo_random_like(self.size, seed + _STATES + _TIMES))
         # Away from zero, where domains most often end.
         offset = jnp.where(y < 0, -_DISPLACEMENT, _DISPLACEMENT).astype(y.dtype) * spread
-        t = self.start.value + (share - jnp.floor(share)) * self.span
-        return vary_like((t, y + offset * self.size), y)
+        return y + offset * self.size
 
     def _largest(self, function: Callable[[Array], Array], like: Array) -> Array:
         """The largest finite size of each entry, over the samples."""
@@ -123,5 +140,5 @@ class Scales:
             size = jnp.abs(function(i))
             return jnp.where(jnp.isfinite(size) & (size > largest), size, largest)
 
-        count = _STATES if self.system.is_autonomous else _TIMES
+        count = _STATES + (0 if self.system.is_autonomous else _TIMES)
         return repeat(0, count, update, jnp.zeros_like(like), self.size)
