@@ -41,7 +41,7 @@ class _Call(NamedTuple):
         if h.ndim:
             raise ValueError(f"`t0` and `t1` must be scalars, but have shape {h.shape}.")
         span = StepSpan(start, offset, h, end, jnp.array(True))
-        return cls(solver, solver.term_structure.checked(terms), span, y0, args)
+        return cls(solver, solver.splitting.checked(terms), span, y0, args)
 
 
 class _Start(NamedTuple):
@@ -114,4 +114,4 @@ def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
 
 def func(solver: Stepper, terms: Any, t: Any, y: PyTree, args: Any) -> PyTree:
     entries = Layout.of(jax.tree.map(jnp.asarray, y)).entries
-    return summed(solver.term_structure.checked(terms), entries).vf(t, y, args)
+    return summed(solver.splitting.checked(terms), entries).vf(t, y, args)

@@ -49,7 +49,7 @@ def assemble(
         )
     solver = solver.fitted(system, is_adaptive)
 
-    if parts := [summed(part, entries) for part in solver.term_structure.split(term, name)]:
+    if parts := [summed(part, entries) for part in solver.splitting.split(term, name)]:
         *explicit, last = (trace_term(part, system.layout, t0, y0, args) for part in parts)
         last = structured(last, parts[-1], gmres, t0, y0, args)
         system = dataclasses.replace(system, terms=(*explicit, last))

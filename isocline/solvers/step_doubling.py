@@ -36,8 +36,8 @@ class HalfSolver(AbstractAdaptiveSolver):
             )
 
     @property
-    def term_structure(self) -> TermStructure:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.solver.term_structure
+    def splitting(self) -> TermStructure:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.solver.splitting
 
     @property
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleVariableOverride]

@@ -109,7 +109,7 @@ class Stepper(eqx.Module):
     Under `vmap` a member that has finished is stepped with `h = 0`, and the result is discarded.
     """
 
-    term_structure: ClassVar[TermStructure] = TermStructure()
+    splitting: ClassVar[TermStructure] = TermStructure()
     traits: ClassVar[Traits] = Traits()
 
     @abc.abstractmethod

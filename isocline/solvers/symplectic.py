@@ -22,7 +22,7 @@ class SemiImplicitEuler(AbstractSolver):
     `p' = g(t, q, args)`. Each step moves `q`, and then `p` by the new `q`.
     """
 
-    term_structure = Partitioned()
+    splitting = Partitioned()
     traits = Traits(uses_jacobian=False)
 
     def order(self, terms: Any) -> int:

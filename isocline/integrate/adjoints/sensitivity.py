@@ -40,7 +40,7 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
                 f"`adjoint={type(self).__name__}()` cannot follow an `event`. Use the default "
                 "adjoint, or for a steady state `ImplicitAdjoint()`."
             )
-        if not integrator.problem.solver.term_structure.takes_one_term:
+        if not integrator.problem.solver.splitting.takes_one_term:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot use `SemiImplicitEuler`. Use the "
                 "default adjoint, which is exact for fixed steps."

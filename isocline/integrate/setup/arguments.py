@@ -108,7 +108,7 @@ def check_arguments(
     lockstep: Any,
 ) -> SolveArguments:
     require_instance(solver, "solver", AbstractSolver, "Tsit5()")
-    solver.term_structure.checked(term)
+    solver.splitting.checked(term)
     require_instance(saveat, "saveat", SaveAt, "SaveAt(ts=...)")
     example = "PIDController(rtol=..., atol=...)"
     require_instance(controller, "stepsize_controller", AbstractStepSizeController, example)

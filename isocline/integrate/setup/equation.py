@@ -32,7 +32,7 @@ def build_system(
     """
     controller = arguments.options.controller
     is_adaptive = isinstance(controller, AbstractAdaptiveStepSizeController)
-    term = arguments.solver.term_structure.checked(arguments.term)
+    term = arguments.solver.splitting.checked(arguments.term)
     start = (t0, arguments.y0, arguments.args)
     forms = (arguments.block_form, arguments.mass_pattern)
     system, solver, given = assemble(term, arguments.solver, *start, is_adaptive, *forms)

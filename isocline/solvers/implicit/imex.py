@@ -23,7 +23,7 @@ class AbstractIMEX(AbstractESDIRK):
     A step does not end at its last stage, so each starts from the two fields themselves.
     """
 
-    term_structure = ExplicitAndImplicit()
+    splitting = ExplicitAndImplicit()
 
     @property
     def tableau(self) -> ImplicitTableau:
