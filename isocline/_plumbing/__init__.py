@@ -23,6 +23,7 @@ from .batching import (
     select,
     stop_gradient_unless,
 )
+from .cache import call_compiled
 from .fences import fence
 from .implicit import (
     differentiated_as,
@@ -52,6 +53,7 @@ __all__ = [
     "as_flag",
     "as_integer",
     "as_time_array",
+    "call_compiled",
     "differentiated_as",
     "equations",
     "fence",

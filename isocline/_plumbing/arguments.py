@@ -2,6 +2,8 @@
 
 import inspect
 import math
+import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,8 @@ import numpy as np
 from jax import Array
 
 from .primitives import is_tracer
+
+_NAMES_OF_TIME, _NAMES_OF_STATE = ("t", "time", "_t", "t_"), ("y", "state")
 
 
 def require_instance(value: Any, name: str, kind: type, example: str) -> None:
@@ -35,17 +39,50 @@ def require_arguments(function: Callable, name: str, *arguments: str) -> None:
         raise TypeError(
             f"`{name}` must be a function of `({', '.join(arguments)})`, not {function!r}."
         )
+    names = _positional_names(function, name, arguments)
+    if arguments[:2] == ("t", "y") and _has_time_second(names):
+        _warn(
+            f"A function of `({', '.join(names)})` is called with `({', '.join(arguments)})`, so "
+            f"its `{names[0]}` gets the time and its `{names[1]}` the state. Put the time first, "
+            "or rename the arguments if it already is."
+        )
+
+
+def _has_time_second(names: Sequence[str]) -> bool:
+    """As for SciPy's `odeint`."""
+    if len(names) < 2 or names[0] in _NAMES_OF_TIME:
+        return False
+    return names[1] in _NAMES_OF_TIME or (names[0] in _NAMES_OF_STATE and names[1] == "_")
+
+
+def _positional_names(function: Callable, name: str, arguments: tuple[str, ...]) -> Sequence[str]:
+    """Its names for the `arguments`. Raises if it cannot be called with those."""
+    if type(function) is types.FunctionType and not vars(function):
+        code = function.__code__  # many times quicker than `inspect`, and each solve asks
+        if code.co_argcount == len(arguments) and not code.co_kwonlyargcount:
+            return code.co_varnames[: len(arguments)]
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):
-        return  # some callables do not say
+        return ()  # some callables do not say
     try:
-        signature.bind(*arguments)
+        return tuple(signature.bind(*arguments).arguments)
     except TypeError:
         raise TypeError(
             f"`{name}` has the signature {signature}, but is called with "
             f"`({', '.join(arguments)})`. Give it those arguments, even if it ignores some."
         ) from None
+
+
+def _warn(message: str) -> None:
+    """At the user's own line, so that Python shows it once however often it is checked."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("isocline", "equinox", "jax"):
+            break
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def accepted_keywords(function: Callable, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -122,5 +159,10 @@ def as_time_array(times: Any, name: str) -> np.ndarray | Array:
 def require_real(array: np.ndarray | Array, name: str) -> None:
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise ValueError(f"`{name}` must be real, but is complex. Pass its real part.")
+    if isinstance(array.dtype, np.dtype) and array.dtype.kind in "mM":  # durations and dates
+        raise TypeError(
+            f"`{name}` must be a real number or numbers, not {array.dtype}. Divide each duration, "
+            "or time since the start, by your model's unit, such as `np.timedelta64(1, 's')`."
+        )
     if not jnp.issubdtype(array.dtype, jnp.number):
         raise TypeError(f"`{name}` must be a real number or numbers, not {array!r}.")

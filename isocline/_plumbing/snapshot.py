@@ -12,9 +12,10 @@ from jax.extend.core import Literal
 
 from ..native.jaxprs import equations, is_program, opened
 from .primitives import is_outside_transformations
+from .tracing import observing
 
 
-class _Keyed:
+class Keyed:
     """Holds a value, and compares by a key."""
 
     def __init__(self, value: Any, key: Hashable):
@@ -24,14 +25,14 @@ class _Keyed:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Keyed) and self.key == other.key
+        return isinstance(other, Keyed) and self.key == other.key
 
 
 class Snapshot(eqx.Module):
     """`function`, with its own arrays as leaves. Two match only if they trace to one program."""
 
     arrays: list
-    _rebuild: _Keyed = eqx.field(static=True)
+    _rebuild: Keyed = eqx.field(static=True)
 
     def __init__(self, function: Callable, *examples: Any):
         dynamic, static = eqx.partition(function, eqx.is_array)
@@ -41,7 +42,7 @@ class Snapshot(eqx.Module):
             return eqx.combine(structure.unflatten(arrays), static)
 
         key = _key_of(lambda arrays, *xs: rebuild(arrays)(*xs), self.arrays, *examples)
-        self._rebuild = _Keyed(rebuild, key)
+        self._rebuild = Keyed(rebuild, key)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._rebuild.value(self.arrays)(*arguments)
@@ -71,8 +72,48 @@ def _key_of(function: Callable, *examples: Any) -> Hashable:
     return key
 
 
-def _spelled_out(jaxpr: Any) -> tuple:
-    """Inner programs count by identity, so they match where JAX's own caches do."""
+def key_of_traced(trace: Callable, *examples: Any) -> Hashable | None:
+    """Equal if each `Traced` that `trace` makes is, whatever the values of the `examples`."""
+    found = []
+
+    def constants_of(*arguments: Any) -> list:
+        with observing(found.append):
+            trace(*arguments)
+        return [own.constants for own in found]
+
+    try:
+        jaxpr, constants = opened(jax.make_jaxpr(constants_of)(*examples))
+        # What is neither given nor a constant was computed by the library, from what is given.
+        sources = _spelled_out(jaxpr.replace(eqns=[])), *map(_digest, constants)
+        key = sources, *((_spelled_out(own.jaxpr, _in_full), own.structure) for own in found)
+        hash(key)
+    except Exception:  # the real trace reports it
+        return None
+    return key
+
+
+def _by_identity(step: Any) -> tuple:
+    """Its parameters. Inner programs match where JAX's own caches do."""
+    return tuple(step.params.items())
+
+
+def _in_full(step: Any) -> tuple:
+    """Its parameters, but for a custom rule: that is new in each trace, and changes no value."""
+
+    def spelled_out(value: Any) -> Hashable:
+        if type(value) is tuple:
+            return tuple(map(spelled_out, value))
+        if not is_program(value):
+            return value
+        jaxpr, constants = opened(value)
+        return _spelled_out(jaxpr, _in_full), *map(_digest, constants)
+
+    has_rule = step.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+    kept = {name: x for name, x in step.params.items() if not has_rule or is_program(x)}
+    return tuple(kept), *map(spelled_out, kept.values())
+
+
+def _spelled_out(jaxpr: Any, parameters: Callable[[Any], tuple] = _by_identity) -> tuple:
     numbers: dict = {}
 
     def names(variables: Any) -> tuple:
@@ -86,7 +127,7 @@ def _spelled_out(jaxpr: Any) -> tuple:
 
     inputs = names([*jaxpr.constvars, *jaxpr.invars])
     steps = tuple(
-        (step.primitive, tuple(step.params.items()), names(step.invars), names(step.outvars))
+        (step.primitive, parameters(step), names(step.invars), names(step.outvars))
         for step in jaxpr.eqns
     )
     return inputs, steps, names(jaxpr.outvars)

@@ -1,22 +1,39 @@
 """Users' functions, traced once."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Literal
 
 from ..native import jaxprs
 from ..native.jacobians import Jacobian, JacobianEntries
 from .derivatives import Leaves, differentiable
 from .forms import MOST_INLINED, Form, GraphSweeps, evaluated
 from .precision import with_quick_products
-from .programs import Program, Workload, couples_members, has_product, workload
+from .programs import CALLBACKS, Program, Workload, couples_members, has_product, workload
 from .rewriting import hoist_constants
 from .sharding import vary, varying_axes
+
+# An operation and its operands: each a number, or the place of an input or an earlier result.
+ScalarStep = tuple[str, list[float | int]]
+
+_observer: contextvars.ContextVar = contextvars.ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observing(observer: Callable[["Traced"], None] | None) -> Iterator[None]:
+    """Shows it each `Traced` that is made meanwhile."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 class Traced(eqx.Module):
@@ -56,6 +73,8 @@ class Traced(eqx.Module):
         self.jaxpr = jaxpr
         self._evaluate = jax.jit(evaluate)
         self._form = Form(program, [places[id(x)] for x in operands], structure)
+        if observer := _observer.get():
+            observer(self)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._evaluate(self.constants, vary(arguments, self._axes))
@@ -79,6 +98,32 @@ class Traced(eqx.Module):
     def known_constants(self) -> list[np.ndarray]:
         """Those that are not traced, which the compiled route builds into its code."""
         return self._form.program.known_constants()
+
+    @property
+    def structure(self) -> Any:
+        """That of its result."""
+        return self._form.structure
+
+    def calls_host(self) -> bool:
+        return any(own.primitive.name in CALLBACKS for own in jaxprs.equations(self.jaxpr))
+
+    def scalar_steps(self, inputs: Sequence, names: Container[str]) -> list[ScalarStep]:
+        """Its operations of these `names` that read only literals and the scalar `inputs`."""
+        given, steps = {id(x): i for i, x in enumerate(inputs)}, []
+        constants = zip(self.jaxpr.constvars, self.constants)
+        places: dict = {var: given[id(x)] for var, x in constants if id(x) in given}
+        for own in self.jaxpr.eqns:
+            result: Any = own.outvars[0].aval if own.primitive.name in names else None
+            if result is None or result.shape or result.dtype.kind != "f":
+                continue
+            if all(isinstance(x, Literal) or x in places for x in own.invars):
+                operands = [
+                    float(x.val) if isinstance(x, Literal) else places[x] for x in own.invars
+                ]
+                exponent = [float(own.params["y"])] if own.primitive.name == "integer_pow" else []
+                places[own.outvars[0]] = len(inputs) + len(steps)
+                steps.append((own.primitive.name, operands + exponent))
+        return steps
 
     def require_pure(self) -> None:
         if effect := self._form.program.side_effect():

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._plumbing import full_precision, implicit_in
+from .._plumbing import call_compiled, full_precision, implicit_in
 from ..errors import RESULTS, SolverError, causes, is_okay
 from ..errors.diagnosis import Diagnosis, Labels, result_of, thrown
 from ..errors.raising import throws
@@ -71,14 +71,13 @@ def spoilt(tree: Tree, failed: Array, is_kept: ArrayLike = False) -> Tree:
 def analysed(function: Callable[..., Result], throw: Any, *arguments: Any) -> Result:
     """`function(*arguments)`, compiled, and checked as `throw` asks."""
     throw = throws(throw)
-    outcome = _compiled(function, arguments)
+    outcome = call_compiled(_analysis, function, arguments)
     names = [field.name for field in dataclasses.fields(outcome) if not field.name.startswith("_")]
     if not throw:
         return outcome
     return thrown(outcome, outcome._diagnosis, lambda own: tuple(getattr(own, n) for n in names))
 
 
-@eqx.filter_jit
-def _compiled(function: Callable[..., Result], arguments: tuple) -> Result:
+def _analysis(function: Callable[..., Result], arguments: tuple) -> Result:
     with full_precision():
         return function(*arguments)

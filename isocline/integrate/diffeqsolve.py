@@ -5,7 +5,7 @@ from typing import Any, Literal
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from .._plumbing import require_instance
+from .._plumbing import call_compiled, require_instance
 from ..errors.diagnosis import thrown
 from ..errors.raising import throws
 from ..solvers.base import AbstractSolver
@@ -17,7 +17,9 @@ from .output.progress import AbstractProgressMeter, NoProgressMeter
 from .output.saveat import SaveAt
 from .route import RouteChoice
 from .run import run
-from .setup.arguments import WarmStart, check_arguments
+from .setup.arguments import SolveArguments, WarmStart, check_arguments
+from .setup.build import build_integrator
+from .setup.integrator import Integrator
 from .solution import Solution
 
 
@@ -55,7 +57,7 @@ def diffeqsolve(
         dt0: The first step, negative if time runs backwards. With a `PIDController`, None has it
             estimated from the problem.
         y0: The state at `t0`: any pytree of real or complex arrays. Each leaf keeps its dtype.
-        args: Passed on to the vector field.
+        args: Passed on to the vector field. New arrays and floats in it do not compile again.
         saveat: What to save. The default is the final state.
         stepsize_controller: How steps are chosen. The default takes steps of `dt0` and does not
             control the error; a `PIDController` does.
@@ -70,8 +72,9 @@ def diffeqsolve(
         lockstep: Under `vmap`, how many members step together; the others wait their turn. "auto"
             takes all on an accelerator, and on a CPU as few as is fastest.
         native: Whether to run as machine code of Isocline's own, on a CPU. "auto" does where that
-            is faster than XLA, and False never. True raises if it cannot. A solve that is
-            differentiated always runs on XLA. `explain()` says which route ran.
+            is faster than XLA, and False never. True raises if it cannot. First derivatives by
+            the default adjoint are compiled too, unless under "auto" the field is short. Other
+            derivatives run on XLA. `explain()` says which route ran.
         progress_meter: `TextProgressMeter()` or `TqdmProgressMeter()`, which call the host.
         solver_state: That of an earlier solve, which this one goes on from. See `SaveAt`.
         controller_state: Likewise. With `dt0=None` it gives the first step.
@@ -101,8 +104,13 @@ def diffeqsolve(
         meter=progress_meter,
         warm_start=WarmStart.of(solver_state, controller_state, made_jump),
     )
-    solution = run(arguments, adjoint, RouteChoice(native))
+    trace = _traced if arguments.options.meter is None else None  # it calls the host
+    solution = call_compiled(run, arguments, adjoint, RouteChoice(native), trace=trace)
     return thrown(solution, solution._diagnosis, _outputs) if throw else solution
+
+
+def _traced(arguments: SolveArguments, *_: Any) -> Integrator:
+    return build_integrator(arguments)
 
 
 def _outputs(solution: Solution) -> tuple:

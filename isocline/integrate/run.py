@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 
 from .._plumbing import full_precision
@@ -26,7 +25,6 @@ from .setup.integrator import Integrator, Outputs
 from .solution import Solution
 
 
-@eqx.filter_jit
 def run(arguments: SolveArguments, adjoint: AbstractAdjoint, choice: RouteChoice) -> Solution:
     with full_precision():
         if choice.ban is None:

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from .._plumbing import all_finite, full_precision
+from .._plumbing import all_finite, call_compiled, full_precision, require_real
 from ..errors import causes
 from ..errors.diagnosis import result_of
 from ..system.consistent_init import consistent, slope_at
-from ..system.dtypes import as_state, time_dtype
+from ..system.dtypes import as_state, exact_parts, time_dtype
 from ..system.layout import Layout
 from ..system.system import System
 from ..terms.multi import summed
@@ -34,10 +34,15 @@ class _Call(NamedTuple):
 
     @classmethod
     def of(cls, solver: Stepper, terms: Any, t0: Any, t1: Any, y0: PyTree, args: Any) -> "_Call":
+        for name, time in ("t0", t0), ("t1", t1):
+            if eqx.is_array(time):
+                require_real(time, name)
         y0 = as_state(y0, [t0, t1])
         dtype = time_dtype([t0, t1], y0)
+        first, last = exact_parts(t0), exact_parts(t1)
         t0, t1 = (jnp.asarray(t, dtype) if eqx.is_array(t) else t for t in (t0, t1))
-        start, offset, h, end = (jnp.asarray(x, dtype) for x in (t0, 0, t1 - t0, t1))
+        h = (last[0] - first[0]) + (last[1] - first[1]) if first and last else t1 - t0
+        start, offset, h, end = (jnp.asarray(x, dtype) for x in (t0, 0, h, t1))
         if h.ndim:
             raise ValueError(f"`t0` and `t1` must be scalars, but have shape {h.shape}.")
         span = StepSpan(start, offset, h, end, jnp.array(True))
@@ -62,11 +67,14 @@ class _Start(NamedTuple):
         return cls(system, solver, given, y, state, cause)
 
 
+def _traced(call: _Call, *_: Any) -> System:
+    return assemble(call.term, call.solver, call.span.start, call.y0, call.args, False)[0]
+
+
 def init(solver: Stepper, *arguments: Any) -> SolverState:
-    return _init(_Call.of(solver, *arguments))
+    return call_compiled(_init, _Call.of(solver, *arguments), trace=_traced)
 
 
-@eqx.filter_jit
 def _init(call: _Call) -> SolverState:
     with full_precision():
         start, span = _Start.of(call), call.span
@@ -79,10 +87,10 @@ def step(solver: Stepper, *arguments: Any) -> tuple:
     *arguments, solver_state, made_jump = arguments  # pyright: ignore[reportAssignmentType]
     require_resumable(solver_state, made_jump)
     made_jump = jnp.asarray(False if made_jump is None else made_jump)
-    return _step(_Call.of(solver, *arguments), solver_state, made_jump)
+    call = _Call.of(solver, *arguments)
+    return call_compiled(_step, call, solver_state, made_jump, trace=_traced)
 
 
-@eqx.filter_jit
 def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
     span, heading = call.span, jnp.sign(call.span.h)
     with full_precision():

@@ -58,6 +58,17 @@ def time_dtype(times: list, state: PyTree) -> np.dtype:
     return precision([own, *(leaf.dtype for leaf in jax.tree.leaves(state))])
 
 
+def exact_parts(time: Any) -> tuple[Any, Any] | None:
+    """Two floating arrays that add up to an integer `time`, which may be too long for one."""
+    if not isinstance(time, jax.Array):
+        time = np.asarray(time)
+    if not jnp.issubdtype(time.dtype, jnp.integer) or time.dtype.itemsize < 4:
+        return None
+    dtype = jnp.result_type(float) if isinstance(time, jax.Array) else np.float64
+    low = time & time.dtype.type(0xFFFF)
+    return (time - low).astype(dtype), low.astype(dtype)
+
+
 def spread_over_state(given: PyTree, name: str, layout: Layout, y: Array) -> Array:
     """A scalar, or one number for each component of the flat state."""
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import isocline as iso
@@ -75,3 +76,45 @@ def test_malformed_option(build, kind, message):
 def test_an_argument_of_solve_ivp_points_to_its_counterpart():
     with pytest.raises(TypeError, match="no `max_step`. Use `dtmax`"):
         iso.solve(lambda t, y, args: -y, 1.0, [0, 1], max_step=0.1)
+
+
+SECONDS = np.array([0, 30], "timedelta64[s]")
+
+
+@pytest.mark.parametrize(
+    "build, name",
+    [
+        (lambda: iso.solve(decay, 1.0, SECONDS), "ts"),
+        (lambda: iso.solve(decay, 1.0, np.datetime64("2024-03-01") + SECONDS), "ts"),
+        (lambda: iso.diffeqsolve(**CALL | dict(t1=SECONDS[1])), "t1"),
+        (lambda: iso.PIDController(0.1, 0.1, jump_ts=SECONDS), "jump_ts"),
+        (lambda: iso.PIDController(0.1, 0.1, dtmax=SECONDS[1]), "dtmax"),
+        (lambda: iso.doses(SECONDS, 1.0), "ts"),
+        (lambda: iso.LinearInterpolation(SECONDS, np.ones(2)), "ts"),
+        (lambda: iso.Euler().init(CALL["terms"], 0.0, SECONDS[1], 1.0, None), "t1"),
+    ],
+)
+def test_durations_and_dates_are_refused_for_they_have_a_unit(build, name):
+    with pytest.raises(TypeError, match=f"`{name}`.*your model's unit"):
+        build()
+
+
+class Swapped:
+    def __call__(self, state, time, rate):
+        return -rate * state
+
+
+@pytest.mark.parametrize(
+    "field", [lambda y, t, k: -k * y, lambda y, _, k: -k * y, lambda x, t, *k: -x, Swapped()]
+)
+def test_a_field_in_the_order_of_odeint_warns_at_the_line_of_the_call(field):
+    with pytest.warns(UserWarning, match="Put the time first") as caught:
+        iso.Euler().func(iso.ODETerm(field), 0.0, 1.0, 1.0)
+    assert {warning.filename for warning in caught} == {__file__}
+    with pytest.raises(UserWarning, match="Put the time first"):  # the suite's are errors
+        iso.solve(field, 1.0, [0, 1], 1.0)
+
+
+@pytest.mark.parametrize("field", [lambda y, u, k: -u, lambda _, y, t: -y, lambda time, t, k: -t])
+def test_other_names_do_not_warn(field):
+    assert iso.Euler().func(iso.ODETerm(field), 0.0, 1.0, 1.0) == -1

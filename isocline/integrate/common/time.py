@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._plumbing import row, select
-from ...system.dtypes import time_rounding
+from ...system.dtypes import exact_parts, time_rounding
 
 # How far rounding may have put a time outside the interval: units in the last place of the end
 # itself, and a share of the span for times that were summed up from the start.
@@ -34,6 +34,10 @@ class Time(NamedTuple):
     @classmethod
     def of(cls, time: Any, dtype: np.dtype) -> "Time":
         """Splits a time. A host value is split on the host, before JAX can round it."""
+        if (parts := exact_parts(time)) is not None:
+            high, low = parts
+            value = (high + low).astype(dtype)
+            return cls(value, ((high - value.astype(high.dtype)) + low).astype(dtype))
         if isinstance(time, jax.Array):
             exact = time.astype(jnp.result_type(float))
             value = exact.astype(dtype)

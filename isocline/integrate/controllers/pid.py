@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from ..._plumbing import as_flag, as_time_array, require_arguments, select
+from ..._plumbing import as_flag, as_time_array, require_arguments, require_real, select
 from ...errors import causes
 from ...solvers.stepper import Stepper
 from ...system.system import System
@@ -86,6 +86,8 @@ class PIDController(AbstractAdaptiveStepSizeController):
                 continue
             if not eqx.is_array_like(value) or np.ndim(value) != 0 or np.iscomplexobj(value):
                 raise TypeError(f"`{name}` must be a real scalar, not {value!r}.")
+            if isinstance(value, np.generic | np.ndarray) and value.dtype != bool:
+                require_real(np.asarray(value), name)
             if isinstance(value, int | float | np.generic | np.ndarray) and not holds(value):
                 raise ValueError(f"`{name}` must be {wanted}, but is {value}.")
 

@@ -25,7 +25,12 @@ def doses(ts: Any, amounts: PyTree) -> Event:
         amounts: A pytree like `y0`, with None for a leaf that gets nothing; a dictionary may leave
             those out. Each array has the shape of its leaf, or a leading axis for the doses too.
     """
-    arrays = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, amounts)
+
+    def as_array(x: Any) -> Any:
+        is_foreign = hasattr(x, "__array__") and not eqx.is_array(x)  # as a pandas Series is
+        return np.asarray(x) if is_foreign or isinstance(x, int | float) else x
+
+    arrays = jax.tree.map(as_array, amounts)
     return Event.at(ts, _Dosing(arrays, len(as_time_array(ts, "ts"))))
 
 

@@ -1,0 +1,65 @@
+"""Whether Python floats can be traced, and a function still compute what it would from them."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from .tracing import ScalarStep, Traced
+
+_OPERATIONS = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": abs,
+    "pow": math.pow,
+    "integer_pow": math.pow,
+    "convert_element_type": float,
+}
+_LEAST, _MOST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_MOST_CANCELLATION = 16  # the ratio of a term to its sum
+
+
+class NeedsDoubles(Exception):
+    """These floats must stay Python's own, for single precision would spoil them."""
+
+
+class FloatArithmetic:
+    """What the user's functions compute from the floats alone.
+
+    Python would do that in double precision, and without x64 a traced program does it in single.
+    There the square of Planck's constant is zero.
+    """
+
+    def __init__(self) -> None:
+        self._programs: list[list[ScalarStep]] = []
+
+    def note(self, function: Traced, tracers: Sequence, floats: Sequence[float]) -> None:
+        """Of a function that was traced with `tracers` in place of the `floats`."""
+        if function.calls_host():  # a callback runs later, and may have closed over one
+            raise TypeError("A callback cannot close over a traced float.")
+        if not jax.config.jax_enable_x64:  # pyright: ignore[reportAttributeAccessIssue]
+            self._programs.append(function.scalar_steps(tracers, _OPERATIONS))
+            self.require_accurate(floats)
+
+    def require_accurate(self, floats: Sequence[float]) -> None:
+        if not all(_suits_float32(steps, floats) for steps in self._programs):
+            raise NeedsDoubles
+
+
+def _suits_float32(steps: list[ScalarStep], floats: Sequence[float]) -> bool:
+    values, constants = list(floats), []
+    for name, operands in steps:
+        given = [values[x] if isinstance(x, int) else x for x in operands]
+        try:
+            values.append(_OPERATIONS[name](*given))
+        except (ArithmeticError, ValueError):
+            return False
+        if name in ("add", "sub") and 0 < _MOST_CANCELLATION * abs(values[-1]) < abs(given[0]):
+            return False
+        constants += given
+    return not any(0 < abs(x) < _LEAST or _MOST < abs(x) < math.inf for x in values + constants)
