@@ -135,6 +135,7 @@ def _require_light(integrator: Integrator) -> None:
     """Raises `Unsupported` if the field's work on whole arrays outweighs that on scalars."""
     system, is_stiff = integrator.problem.system, integrator.problem.solver.traits.uses_jacobian
     n, (scalars, special, products) = system.layout.size, system.field.workload()
+    scalars += max(len(system.layout.shapes) - 1, 0)  # XLA takes each leaf apart by itself
     products -= sum(x.size for x in system.field.known_constants() if x.ndim == 2 and is_sparse(x))
     if not is_stiff and n > _MOST_EXPLICIT_STATES + 4 * scalars:
         raise Unsupported("XLA takes explicit steps as fast on a state this large")

@@ -1,7 +1,9 @@
 """A pytree state as one real vector, which is all that the steppers and the loop see."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
+
+_FEW_LEAVES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,31 +67,39 @@ class Layout:
     def _is_complex(self) -> list[bool]:
         return [jnp.issubdtype(dtype, jnp.complexfloating) for dtype in self.dtypes]
 
+    @property
+    def has_many_leaves(self) -> bool:
+        """Whether what is done for each leaf shows in the time to compile."""
+        return len(self.shapes) > _FEW_LEAVES
+
     def flatten(self, state: PyTree) -> Array:
         leaves = jax.tree.leaves(state)
-        return self._join([jnp.real(x) for x in leaves], [jnp.imag(x) for x in leaves])
+        real = [jnp.real(x) if jnp.iscomplexobj(x) else x for x in leaves]
+        return self._join(real, map(jnp.imag, itertools.compress(leaves, self._is_complex)))
 
     def spread(self, values: PyTree) -> Array:
         """Flattens one real value for each entry, giving it to both parts of a complex one."""
         leaves = jax.tree.leaves(values)
-        return self._join(leaves, leaves)
+        return self._join(leaves, itertools.compress(leaves, self._is_complex))
 
-    def _join(self, real: list, imaginary: list) -> Array:
+    def _join(self, real: Iterable, imaginary: Iterable) -> Array:
+        dtype = self.dtype
         if self.entries == 0:
-            return jnp.zeros(1, self.dtype)
-        parts = real + [x for x, wanted in zip(imaginary, self._is_complex) if wanted]
-        return jnp.concatenate([jnp.ravel(x).astype(self.dtype) for x in parts])
+            return jnp.zeros(1, dtype)
+        return jnp.concatenate([jnp.ravel(x).astype(dtype) for x in (*real, *imaginary)])
 
     def unflatten(self, vector: Array) -> PyTree:
-        leaves = []
-        real_start, imaginary_start = 0, self.entries
-        for shape, dtype, is_complex in zip(self.shapes, self.dtypes, self._is_complex):
-            size = math.prod(shape)
-            leaf = vector[real_start : real_start + size]
-            real_start += size
-            if is_complex:
-                leaf = lax.complex(leaf, vector[imaginary_start : imaginary_start + size])
-                imaginary_start += size
+        sizes = [*self._sizes, *itertools.compress(self._sizes, self._is_complex)]
+        if self.has_many_leaves and self.entries:
+            parts = lax.split(vector, sizes)  # the transpose of each slice would be a whole vector
+        else:
+            ends = itertools.accumulate(sizes)
+            parts = [vector[end - size : end] for size, end in zip(sizes, ends)]
+        leaves, imaginary = [], iter(parts[len(self.shapes) :])
+        for real, shape, dtype, is_complex in zip(
+            parts, self.shapes, self.dtypes, self._is_complex
+        ):
+            leaf = lax.complex(real, next(imaginary)) if is_complex else real
             leaves.append(leaf.reshape(shape).astype(dtype))
         return jax.tree.unflatten(self.structure, leaves)
 

@@ -217,3 +217,12 @@ def test_another_process_reads_the_persistent_cache_and_a_pickled_route(tmp_path
     values, hits = child("3", "2")
     close(values, np.exp([-3.0, -2.0]), 1e-3)
     assert hits == (False, True)
+
+
+def test_a_large_state_of_scalar_leaves_is_not_left_to_xla():
+    def negated(t, y, args):
+        return [-x for x in y]
+
+    solution = iso.solve(negated, [1.0] * 300, [0.0, 1.0], solver=iso.Heun(), rtol=1e-3)
+    assert "compiled route" in solution.explain()
+    np.testing.assert_allclose(solution.ys[-1][-1], np.exp(-1), 1e-2)

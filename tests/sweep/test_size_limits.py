@@ -30,8 +30,8 @@ from isocline.linalg.systems import inversion, stepping, written_out
 from isocline.paths import piecewise
 from isocline.solvers import auto, stages
 from isocline.solvers.implicit import jacobian_reuse as reuse
+from isocline.system import layout, sparse_mass
 from isocline.system import projection as cut
-from isocline.system import sparse_mass
 
 from ..support import close, linear, named, sliced, solve, solve_fixed
 
@@ -415,3 +415,17 @@ def test_the_solver_that_is_recommended_for_a_stiff_system(n, advice):
     options = dict(args=rates, solver=iso.Rodas3P(), saveat=iso.SaveAt(ts=np.linspace(0, 1, 21)))
     solution = solve(linear, np.ones(n), tol=1e-3, **options)
     assert analysis.stiffness(linear, solution, rates).recommendation == advice
+
+
+@sliced("n", [(n,) for n in around(layout._FEW_LEAVES)])
+def test_a_state_of_many_leaves(n):
+    matrix, y0, weights = linear_system(n)
+
+    def loss(y0):
+        def field(t, y, args):
+            return list(matrix @ jnp.stack(y))
+
+        return weights @ jnp.stack(solve(field, list(y0), saveat=iso.SaveAt(ts=[0.5, 1])).ys)[:, 1]
+
+    in_start = weights @ scipy.linalg.expm(matrix)
+    close(with_gradient(loss, y0), (in_start @ y0, in_start), 1e-5, 1e-7)

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from ..._plumbing import Traced, cond_any, select
 from ...errors import causes
+from ...system.layout import Layout
 from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval, Time
@@ -31,6 +32,7 @@ class Saving(eqx.Module):
     t1: bool = eqx.field(static=True)
     every: int = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
+    layout: Layout | None = eqx.field(static=True)  # if `fn` leaves the state flat
 
     def __init__(
         self,
@@ -43,9 +45,14 @@ class Saving(eqx.Module):
         max_steps: int,
     ):
         self.name, layout = name, system.layout
+        # Each buffer costs its code in the loop. Complex leaves have a padding of their own.
+        stays_flat = sub.fn is save_y and layout.has_many_leaves and not layout.complex_entries.size
+        self.layout = layout if stays_flat else None
 
         def fn(t: Array, y: Array) -> PyTree:
             y = system.domain.clip(y)  # an interpolant can dip between its ends
+            if stays_flat:
+                return y
             saved = sub.fn(layout.time(t), layout.unflatten(y), args)
             if not all(map(eqx.is_array_like, jax.tree.leaves(saved))):
                 raise TypeError("`fn` of `SaveAt` must return arrays, or a pytree of them.")
@@ -101,7 +108,7 @@ class Saving(eqx.Module):
                 rows = _join(rows, unused(first, 1))
             is_new = accepted % self.every != 0 if self.every else jnp.array(True)
             rows = _fill(rows, is_new & (_slots(rows) == count), (t, self.fn(t, y)))
-        return rows
+        return rows if self.layout is None else (rows[0], jax.vmap(self.layout.unflatten)(rows[1]))
 
     def _at_times(self, ts: Time, recording: Recording, tangent: Segment) -> tuple[Any, Array]:
         interval, values = self.interval, _without_spare(recording.entries)
