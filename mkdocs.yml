@@ -27,6 +27,7 @@ nav:
       - solving.md
       - choosing.md
       - gradients.md
+      - bayesian.md
       - errors.md
       - events.md
       - compiled.md

@@ -345,3 +345,15 @@ def test_a_power_whose_second_derivative_is_infinite_at_zero(mode):
         return solve(field, jnp.zeros(2), solver=iso.Rodas4P(), tol=1e-10).ys[0, 1]
 
     close(jax.jit(mode(final))(2.0), 2**1.5)  # of a^2.5 / 2.5
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
+def test_a_failed_solve_as_a_density_of_zero_has_a_finite_gradient(mode):
+    def log_density(k):
+        solution = iso.solve(lambda t, y, k: k * y**2, 1.0, [0, 1], k, throw=False, max_steps=500)
+        solved = iso.is_successful(solution.result)
+        return jnp.where(solved, 0, -jnp.inf) + jnp.log(jnp.where(solved, solution.ys, 1))[-1]
+
+    slopes = jax.jit(jax.vmap(mode(log_density)))(jnp.array([0.5, 2, jnp.nan, jnp.inf]))
+    np.testing.assert_allclose(slopes, [2, 0, 0, 0], 1e-4)

@@ -30,6 +30,7 @@ PRINTS = {
     "docs/analysis.md": [0.093956, 0.027451],
     "docs/architecture.md": ["2.000"],
     "docs/backends.md": ["CPU: passed, compiled.", "eigvals", "True False"],
+    "docs/bayesian.md": [-36.890, 751.66, "-inf", -(1 + np.log(2)) / 2],
     "docs/choosing.md": [np.exp(-1)],
     "docs/compiled.md": ["It ran on the compiled route."],
     "docs/ensembles.md": ["143 of 1,000"],
@@ -146,6 +147,13 @@ def test_the_ball_hits_its_mark_and_then_comes_to_rest():
 def test_the_doses_give_back_the_parameters_within_their_error_bars():
     rows = run(ROOT / "examples" / "dosing.py").splitlines()[1:]
     assert len(rows) == 5 and max(abs(float(row.split()[-1])) for row in rows) < 3
+
+
+@pytest.mark.exhaustive
+def test_a_chain_outlives_its_failed_solves_and_finds_the_truth():
+    failures, _, *rows = run(ROOT / "examples" / "bayesian.py").splitlines()
+    assert int(re.search(r"(\d+)%", failures)[1]) > 5
+    assert len(rows) == 3 and max(abs(float(row.split()[-1])) for row in rows) < 3
 
 
 @pytest.mark.thorough
