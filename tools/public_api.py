@@ -6,7 +6,7 @@
 import dataclasses
 import inspect
 from collections.abc import Iterator
-from types import ModuleType
+from types import GenericAlias, ModuleType
 from typing import Any
 
 import isocline as iso
@@ -22,8 +22,9 @@ _RETURNED = (
 )
 # Beside their arguments, these families offer only the members named. The rest serves the loop.
 _OFFERED = {
-    iso.AbstractSolver: "init step func order error_order strong_order interpolation_cls",
-    iso.AbstractStepSizeController: "rtol atol norm",
+    iso.AbstractSolver: """init step func order error_order strong_order interpolation_cls
+        term_structure""",
+    iso.AbstractStepSizeController: "rtol atol norm init adapt_step_size",
     iso.AbstractAdjoint: "",
     iso.AbstractTerm: "vf contr prod vf_prod is_vf_expensive",
     iso.ButcherTableau: "from_matrix",
@@ -58,7 +59,7 @@ def parameters(value: Any) -> list[str] | None:
     if inspect.isclass(value):
         if value in _RETURNED or value.__name__.startswith("Abstract"):
             return None
-    elif not callable(value):
+    elif not callable(value) or isinstance(value, GenericAlias):
         return None
     own = [
         parameter.replace(annotation=parameter.empty, default=_shown(parameter.default))

@@ -23,16 +23,27 @@ class VeryChord(eqx.Module):
         self.rtol, self.atol = _tolerance("rtol", rtol), _tolerance("atol", atol)
 
 
-def tolerances_of(root_finder: Any) -> VeryChord | None:
+class FromController(eqx.Module):
+    """Stands for a tolerance that was not given. Unlike None, `equinox.tree_at` can replace it."""
+
+
+def given_tolerance(source: Any, name: str) -> Any:
+    """The `rtol` or `atol` of a root finder or a controller, or None."""
+    value = getattr(source, name, None)
+    return None if isinstance(value, FromController) else value
+
+
+def tolerances_of(root_finder: Any) -> VeryChord:
     """All that is kept of a root finder. Those of Optimistix hold functions, not only arrays."""
     if root_finder is None:
-        return None
+        return VeryChord(FromController(), FromController())
     if isinstance(root_finder, type) or not all(hasattr(root_finder, x) for x in ("rtol", "atol")):
         raise TypeError(
             "`root_finder` must have tolerances, as `VeryChord(rtol=..., atol=...)` has, but is "
             f"{root_finder!r}."
         )
-    return VeryChord(root_finder.rtol, root_finder.atol)
+    given = (_tolerance(name, getattr(root_finder, name)) for name in ("rtol", "atol"))
+    return VeryChord(*(FromController() if x is None else x for x in given))
 
 
 def _tolerance(name: str, value: Any) -> Any:

@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 
 from ..errors import RESULTS
 from ..linalg.sparse.gmres import GMRES
+from ..terms.base import AbstractTerm
 from . import manual_step
 from .interpolant import LocalInterpolation
 from .stepper import Stepper
@@ -17,10 +18,12 @@ from .warm_start import SolverState
 class AbstractSolver(Stepper):
     """A method that takes one step and interpolates within it.
 
-    `init`, `step`, `func`, `interpolation_cls` and the orders are public. The rest is internal.
+    `init`, `step`, `func`, `interpolation_cls`, `term_structure` and the orders are public. The
+    rest is internal. `term_structure` is the type of the `terms` that it is meant for.
     """
 
     interpolation_cls: ClassVar[type] = LocalInterpolation
+    term_structure: ClassVar[Any] = AbstractTerm
 
     def init(self, terms: Any, t0: ArrayLike, t1: ArrayLike, y0: PyTree, args: Any) -> SolverState:
         """The `solver_state` for a first `step` from `y0`."""

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from ..linalg.sparse.structure import Constant
 from ..nonlinear.newton import DampedNewton, SimplifiedNewton
+from ..nonlinear.root_finders import given_tolerance
 from ..system.dtypes import spread_over_state
 from ..system.flatten import flatten_system, trace_term
 from ..system.layout import Layout
@@ -75,7 +76,7 @@ def with_newton(system: System, solver: Stepper, controller: Any, y0: Array) -> 
         return system
 
     def tolerance(name: str) -> Array | None:
-        given = (getattr(source, name, None) for source in (options.root_finder, controller))
+        given = (given_tolerance(source, name) for source in (options.root_finder, controller))
         flat = [spread_over_state(x, name, system.layout, y0) for x in given if x is not None]
         return functools.reduce(jnp.minimum, flat) if flat else None
 

@@ -56,7 +56,9 @@ def combined(weights: np.ndarray | Array, vectors: Array) -> Array:
 
 def entry(table: np.ndarray, i: Index, dtype: np.dtype) -> Any:
     """`table[i]` for the index of a stage."""
-    return float(table[i]) if isinstance(i, int) else row(jnp.asarray(table, dtype), i)
+    if isinstance(i, int) and np.ndim(table) == 1:
+        return int(table[i]) if np.issubdtype(dtype, np.integer) else float(table[i])
+    return row(jnp.asarray(table, dtype), i)
 
 
 def slopes_at(system: System, ts: list[Array], ys: list[Array]) -> list[Array]:

@@ -40,6 +40,10 @@ class HalfSolver(AbstractAdaptiveSolver):
         return self.solver.splitting
 
     @property
+    def term_structure(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.solver.term_structure
+
+    @property
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.solver.traits
 

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ..system.system import System
+from ..terms.base import AbstractTerm
 from ..terms.structure import Partitioned
 from .base import AbstractSolver
 from .stepper import Stats, StepResult, StepSpan, Traits
@@ -23,6 +24,7 @@ class SemiImplicitEuler(AbstractSolver):
     """
 
     splitting = Partitioned()
+    term_structure = AbstractTerm, AbstractTerm
     traits = Traits(uses_jacobian=False)
 
     def order(self, terms: Any) -> int:

@@ -39,9 +39,7 @@ def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) ->
     def field(t: Array, y: Array) -> Array:
         slope = term.vf(layout.time(t), layout.unflatten(fence(y)), args)
         promoted = [
-            np.promote_types(jnp.promote_types(dtype, np.float32), np.complex64)
-            if jnp.iscomplexobj(leaf)
-            else dtype
+            _complex_like(dtype) if jnp.iscomplexobj(leaf) else dtype
             for dtype, leaf in zip(layout.dtypes, jax.tree.leaves(slope))
         ]
         if tuple(promoted) != layout.dtypes:
@@ -56,6 +54,10 @@ def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) ->
         return real_form(_as_matrix(jac(layout.time(t), layout.unflatten(y), args), layout), layout)
 
     return System(traced_field, Traced(jacobian, t0, y), layout)
+
+
+def _complex_like(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.complex128 if jnp.finfo(dtype).bits == 64 else np.complex64)
 
 
 def _as_matrix(jacobian: PyTree, layout: Layout) -> Array:

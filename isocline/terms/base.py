@@ -1,6 +1,7 @@
 """Terms: the right-hand side of an equation, as a field times a control."""
 
 import abc
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,10 @@ from ..linalg.sparse.structure import Banded, Constant
 
 class AbstractTerm(eqx.Module):
     """One term `f(t, y) dx(t)` of a differential equation: a field `f` and a control `x`."""
+
+    def __class_getitem__(cls, parameters: Any) -> Any:
+        """For annotations, in which Diffrax's terms name the types of their field and control."""
+        return types.GenericAlias(cls, parameters)
 
     @abc.abstractmethod
     def vf(self, t: ArrayLike, y: PyTree, args: Any) -> PyTree:

@@ -8,6 +8,7 @@ equal, and the values close. Output at each step is compared only where the step
 import contextlib
 import io
 import re
+import typing
 import warnings
 from pathlib import Path
 
@@ -309,7 +310,35 @@ def terms_and_kinds(lib):
     return products, [[isinstance(thing, kind) for kind in kinds] for thing in things], read
 
 
-QUICK = ["terms_and_kinds"]
+@program(0)
+def term_structures(lib):
+    any_term = lib.AbstractTerm
+    forms = [any_term, (any_term, any_term), lib.MultiTerm[tuple[any_term, any_term]]]
+    paired = lib.SemiImplicitEuler()
+    solvers = [lib.Tsit5, lib.Kvaerno5(), lib.KenCarp3(), paired, lib.HalfSolver(paired)]
+    annotation = lib.ODETerm[jax.Array]
+    is_term = typing.get_origin(annotation) is lib.ODETerm, isinstance(annotation(max), any_term)
+    return [forms.index(solver.term_structure) for solver in solvers], is_term
+
+
+@program(1e-12)
+def controllers_by_hand(lib):
+    term, solver = lib.ODETerm(ecology), lib.Heun()
+
+    def two_decisions(controller, dt0):
+        end, state = controller.init(term, 0.0, 2.0, Y0, dt0, 1.5, solver.func, 2)
+        error = jax.tree.map(jnp.zeros_like, Y0)
+        keep, t0, t1, *rest = controller.adapt_step_size(0.0, end, Y0, Y0, 1.5, error, 2, state)
+        return end, keep, t0, t1, rest[0], lib.is_okay(rest[-1])
+
+    return [
+        two_decisions(lib.PIDController(1e-3, 1e-3, dtmax=1.0), 0.25),
+        two_decisions(lib.ConstantStepSize(), 0.25),
+        two_decisions(lib.StepTo(jnp.array([0, 0.3, 1.1, 2])), None),
+    ]
+
+
+QUICK = ["terms_and_kinds", "term_structures"]
 # Diffrax is slow to compile and its version is pinned, so CI compares a few programs.
 THOROUGH = (
     "Dopri5 saving backwards_and_batched real_events boolean_events by_hand data meters".split()

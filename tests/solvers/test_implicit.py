@@ -3,6 +3,7 @@
 import itertools
 import types
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -299,6 +300,10 @@ def test_root_finders_give_their_tolerances():
     )
     like_optimistix = types.SimpleNamespace(rtol=1e-4, atol=1e-4, norm=max)
     assert evaluations(like_optimistix) == inherited
+    tightened = eqx.tree_at(lambda s: s.root_finder.rtol, iso.Kvaerno3(), 1e-9)
+    tightened = eqx.tree_at(lambda s: s.root_finder.atol, tightened, 1e-9)
+    assert eqx.tree_equal(tightened, iso.Kvaerno3(root_finder=iso.VeryChord(1e-9, 1e-9)))
+    assert not jax.tree.leaves(iso.Kvaerno3())  # so that it passes through `jax.jit`
     with pytest.raises(ValueError, match="`rtol` of a root finder"):
         iso.VeryChord(-1.0, 1.0)
     with pytest.raises(TypeError, match="`root_finder` must have tolerances"):

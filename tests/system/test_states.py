@@ -16,10 +16,14 @@ from ..support import (
     each_family,
     each_family_if_exhaustive,
     linear,
+    named,
     sharded,
+    sliced,
     solve,
     solve_fixed,
 )
+
+EVERY_FAMILY = ["Bosh3", "Rodas5P", "Kvaerno3", "KenCarp3", "Radau5", "BDF", "Auto"]
 
 
 def test_the_first_example():
@@ -240,3 +244,48 @@ def test_new_numbers_do_not_trace_the_field_again():
         options = dict(tol=1e-6 * x, dt0=x / 9, saveat=iso.SaveAt(ts=[x]), solver=iso.Rodas5P())
         solve(field, x, x / 2, 2 * x, **options)
     assert len(traces) == 1
+
+
+def test_integer_times_keep_their_digits_through_jit_without_x64():
+    seconds, rate = np.array([0, 30, 60, 100]), np.float32(-1 / 60)
+
+    def solved(ts, rate):
+        return iso.solve(linear, 1.0, ts, rate, solver=iso.Tsit5()).ys
+
+    def stepped(t0, t1):
+        return iso.Euler().step(iso.ODETerm(linear), t0, t1, 1.0, rate, None, False)[0]
+
+    with jax.enable_x64(False):
+        ts = 1709251200 + np.stack([seconds, -seconds, seconds + 77])
+        ys = jax.jit(jax.vmap(solved))(ts, rate * np.float32([1, -1, 1]))
+        assert jax.jit(stepped)(*ts[0, :2]) == pytest.approx(0.5)
+    np.testing.assert_allclose(ys, np.tile(np.exp(-seconds / 60), (3, 1)), rtol=1e-3)
+
+
+@sliced("method", EVERY_FAMILY, quick=["Bosh3"])
+@pytest.mark.parametrize("start", [np.complex64, pytest.param(float, marks=pytest.mark.exhaustive)])
+def test_a_complex_state_under_strict_promotion(method, start):
+    def field(t, y, args):
+        return 1j * y.astype(np.result_type(y.dtype, np.complex64))
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        solution = solve(field, np.ones(2, start), solver=named(method), tol=1e-5)
+    np.testing.assert_allclose(solution.ys[0], np.exp(1j), rtol=1e-3)
+
+
+@sliced("method", ["Kvaerno4", "Sil3", *EVERY_FAMILY], thorough=["Kvaerno4"])
+def test_a_state_at_rest_with_jit_disabled_under_strict_promotion(method):
+    with jax.disable_jit(), jax.numpy_dtype_promotion("strict"):
+        solution = solve(lambda t, y, args: 0 * y, 1.0, dt0=0.5, solver=named(method))
+    assert solution.ys[0] == 1
+
+
+@pytest.mark.parametrize("other", [1.0, pytest.param(1j, marks=pytest.mark.exhaustive)])
+def test_many_leaves_are_saved_with_their_own_shapes_types_and_padding(other):
+    y0 = [np.ones((2, 3), np.float32), np.ones(0), np.array(other), *map(np.float64, range(20))]
+    saveat = iso.SaveAt(t0=True, ts=[0.5, 2.0], t1=True)
+    event = iso.Event(lambda t, y, args: t - 1)
+    ys = solve(decay, y0, 0.0, 2.0, solver=iso.Bosh3(), tol=1e-7, saveat=saveat, event=event).ys
+    for start, saved in zip(y0, ys, strict=True):
+        assert saved.dtype == start.dtype and np.all(saved[3] == np.inf)
+        np.testing.assert_allclose(saved[:3], np.multiply.outer(np.exp([0, -0.5, -1]), start), 1e-4)

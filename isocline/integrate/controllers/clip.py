@@ -13,10 +13,11 @@ from ...system.system import System
 from ..common.time import Interval, Time
 from ..common.tstops import GivenTStops
 from .base import AbstractAdaptiveStepSizeController, AbstractStepSizeController, BoundController
+from .by_hand import UsableByHand
 from .pid import PIDController
 
 
-class ClipStepSizeController(AbstractAdaptiveStepSizeController):
+class ClipStepSizeController(UsableByHand, AbstractAdaptiveStepSizeController):
     """The steps of `controller`, shortened to land on given times.
 
     The times may come in any order, and those outside the interval are ignored.

@@ -13,10 +13,11 @@ from ...solvers.stepper import Stepper
 from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval, Time
-from .base import AbstractStepSizeController, BoundController, ErrorEstimate, StepDecision
+from .base import BoundController, ErrorEstimate, StepDecision
+from .by_hand import UsableByHand
 
 
-class ConstantStepSize(AbstractStepSizeController):
+class ConstantStepSize(UsableByHand):
     """Steps of `dt0`, with a shorter last one. The error is not controlled."""
 
     def bind(
@@ -42,7 +43,7 @@ class _BoundConstant(BoundController):
         return StepDecision(estimate.is_usable, self.h_abs, None, causes.NONE)
 
 
-class StepTo(AbstractStepSizeController):
+class StepTo(UsableByHand):
     """Steps to each of the times `ts`, which run from `t0` to `t1`. `dt0` must be None."""
 
     ts: Any

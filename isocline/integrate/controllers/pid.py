@@ -22,6 +22,7 @@ from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval
 from .base import AbstractAdaptiveStepSizeController, BoundController, ErrorEstimate, StepDecision
+from .by_hand import UsableByHand
 from .fast_math import at_least, at_most, fast_exp, fast_log
 from .first_step import estimate_first_step
 from .tolerance import Tolerance, rms_norm
@@ -36,7 +37,7 @@ def _times(name: str) -> Callable:
     return lambda times: None if times is None else as_time_array(times, name)
 
 
-class PIDController(AbstractAdaptiveStepSizeController):
+class PIDController(UsableByHand, AbstractAdaptiveStepSizeController):
     """Chooses steps so that the error of each stays within the tolerances.
 
     A step is accepted if `norm(error / (atol + rtol * max(|y_old|, |y_new|)))` is below 1.

@@ -43,6 +43,10 @@ class AbstractImplicitSolver(AbstractAdaptiveSolver):
     root_find_max_steps: eqx.AbstractVar[int | None]
     linear_solver: eqx.AbstractVar[Any]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release stored None for what was not given.
+        vars(self).update(state, root_finder=tolerances_of(state["root_finder"]))
+
     @property
     def newton_options(self) -> NewtonOptions:
         return NewtonOptions(self.root_finder, self.root_find_max_steps, self.linear_solver)

@@ -9,6 +9,8 @@ from jax import Array, lax
 
 from ..._plumbing import set_row
 from ...system.system import System
+from ...terms.base import AbstractTerm
+from ...terms.multi import MultiTerm
 from ...terms.structure import ExplicitAndImplicit
 from ..stages import combined, entry
 from ..stepper import StepResult, StepSpan
@@ -24,6 +26,7 @@ class AbstractIMEX(AbstractESDIRK):
     """
 
     splitting = ExplicitAndImplicit()
+    term_structure = MultiTerm[tuple[AbstractTerm, AbstractTerm]]
 
     @property
     def tableau(self) -> ImplicitTableau:
