@@ -17,6 +17,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from .contents import Same, contents_of
 from .floats import FloatArithmetic, NeedsDoubles
@@ -41,11 +42,10 @@ def call_compiled(function: Callable, *arguments: Any, trace: Callable | None = 
     leaves = SortedLeaves(arguments)
     signature = Keyed(None, (function, leaves.signature, jax.config.jax_enable_x64))  # pyright: ignore[reportAttributeAccessIssue]
     versions = _versions_of(signature, leaves)
-    # A derivative traces custom rules later, when one that closed over a float would fail.
-    trace = trace if is_outside_transformations() else None
-    call = functools.partial(versions.call, function, signature, leaves, trace)
-    has_failed = False
-    if trace and versions.traces_floats and 0 < len(leaves.floats) <= _MOST_FLOATS:
+    is_outside, has_failed = is_outside_transformations(), False
+    call = functools.partial(versions.call, function, signature, leaves, trace, is_outside)
+    has_floats = trace and versions.traces_floats and 0 < len(leaves.floats) <= _MOST_FLOATS
+    if has_floats and (is_outside or not _is_inside_a_program()):
         try:
             return call(leaves.floats)
         except NeedsDoubles:  # which others may not
@@ -64,6 +64,11 @@ def call_compiled(function: Callable, *arguments: Any, trace: Callable | None = 
     if has_failed:
         versions.traces_floats = False
     return result
+
+
+def _is_inside_a_program() -> bool:
+    """As under `jit`, where a float is a constant of that program in any case."""
+    return is_tracer(jax.lax.neg(np.int32(0)))
 
 
 class _Recent:
@@ -118,21 +123,23 @@ class _Versions:
         signature: Keyed,
         leaves: SortedLeaves,
         trace: Callable | None,
+        is_outside: bool,
         floats: list[float],
     ) -> Any:
         """With these `floats` traced: all or none."""
         constants = () if floats else tuple(x.hex() for x in leaves.floats)
 
         def version() -> Hashable:
-            return trace, constants, contents_of(leaves.objects) if leaves.objects else None
+            return is_outside, constants, contents_of(leaves.objects) if leaves.objects else None
 
         if (program := self._programs.get(version())) is not None:
             return program(leaves, floats)
         key = None
-        if trace and _signatures_seen.get(signature):  # which spares a first call this trace
+        # The key leaves out the rules for derivatives. A first call is spared its trace.
+        if trace and is_outside and _signatures_seen.get(signature):
             key = key_of_traced(lambda *xs: trace(*leaves.joined(*xs)), leaves.arrays, floats)
             key = key and Keyed(None, (signature, constants, key))
-        program = _shared.get(key) or _Program(function)
+        program = _shared.get(key) or _Program(function, is_outside)
         try:
             result = program(leaves, floats)
         finally:
@@ -166,8 +173,8 @@ class _Form:
 
 
 class _Program:
-    def __init__(self, function: Callable):
-        arithmetic = self._arithmetic = FloatArithmetic()
+    def __init__(self, function: Callable, is_outside: bool):
+        arithmetic = self._arithmetic = FloatArithmetic(may_be_differentiated=not is_outside)
 
         def flat(lent: _Lent, arrays: list, floats: list) -> tuple[list, _Form]:
             given = lent.value

@@ -35,13 +35,14 @@ class FloatArithmetic:
     There the square of Planck's constant is zero.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_differentiated: bool):
+        self._may_be_differentiated = may_be_differentiated
         self._programs: list[list[ScalarStep]] = []
 
     def note(self, function: Traced, tracers: Sequence, floats: Sequence[float]) -> None:
         """Of a function that was traced with `tracers` in place of the `floats`."""
-        if function.calls_host():  # a callback runs later, and may have closed over one
-            raise TypeError("A callback cannot close over a traced float.")
+        if function.calls_host() or (self._may_be_differentiated and function.has_custom_rule()):
+            raise TypeError("Python code that runs later may have closed over a traced float.")
         if not jax.config.jax_enable_x64:  # pyright: ignore[reportAttributeAccessIssue]
             self._programs.append(function.scalar_steps(tracers, _OPERATIONS))
             self.require_accurate(floats)

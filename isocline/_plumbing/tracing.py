@@ -107,6 +107,13 @@ class Traced(eqx.Module):
     def calls_host(self) -> bool:
         return any(own.primitive.name in CALLBACKS for own in jaxprs.equations(self.jaxpr))
 
+    def has_custom_rule(self) -> bool:
+        return any(
+            own.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap"))
+            or jaxprs.is_composite(own)
+            for own in jaxprs.equations(self.jaxpr)
+        )
+
     def scalar_steps(self, inputs: Sequence, names: Container[str]) -> list[ScalarStep]:
         """Its operations of these `names` that read only literals and the scalar `inputs`."""
         given, steps = {id(x): i for i, x in enumerate(inputs)}, []

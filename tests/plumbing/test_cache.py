@@ -177,6 +177,26 @@ def test_a_solve_with_new_floats_is_traced_once():
     assert len(traces) == 1
 
 
+def test_nor_do_new_floats_compile_under_grad_and_vmap():
+    def field(t, y, k):
+        return k * y
+
+    for k in 1.0, 2.0, 3.0:
+        assert jax.vmap(jax.grad(lambda y, k=k: slope(field, k, y)))(np.ones(1)) == k
+    assert len(COMPILED) == 1
+
+
+def test_a_custom_rule_may_close_over_a_float():
+    def field(t, y, k):
+        scaled = jax.custom_jvp(lambda y: y)
+        scaled.defjvp(lambda ys, changes: (ys[0], k * changes[0]))
+        return scaled(y)
+
+    for k in 1.0, 2.0, 3.0:
+        assert slope(field, k) == 1
+        assert jax.grad(lambda y, k=k: slope(field, k, y))(1.0) == k
+
+
 @pytest.mark.parametrize(
     "field",
     [
