@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from ..linalg.sparse.structure import Constant
 from ..nonlinear.newton import DampedNewton, SimplifiedNewton
+from ..nonlinear.root_finders import given_tolerance
 from ..system.dtypes import spread_over_state
 from ..system.flatten import flatten_system, trace_term
 from ..system.layout import Layout
@@ -49,7 +50,7 @@ def assemble(
         )
     solver = solver.fitted(system, is_adaptive)
 
-    if parts := [summed(part, entries) for part in solver.term_structure.split(term, name)]:
+    if parts := [summed(part, entries) for part in solver.splitting.split(term, name)]:
         *explicit, last = (trace_term(part, system.layout, t0, y0, args) for part in parts)
         last = structured(last, parts[-1], gmres, t0, y0, args)
         system = dataclasses.replace(system, terms=(*explicit, last))
@@ -75,7 +76,7 @@ def with_newton(system: System, solver: Stepper, controller: Any, y0: Array) -> 
         return system
 
     def tolerance(name: str) -> Array | None:
-        given = (getattr(source, name, None) for source in (options.root_finder, controller))
+        given = (given_tolerance(source, name) for source in (options.root_finder, controller))
         flat = [spread_over_state(x, name, system.layout, y0) for x in given if x is not None]
         return functools.reduce(jnp.minimum, flat) if flat else None
 

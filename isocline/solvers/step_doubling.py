@@ -36,7 +36,11 @@ class HalfSolver(AbstractAdaptiveSolver):
             )
 
     @property
-    def term_structure(self) -> TermStructure:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def splitting(self) -> TermStructure:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.solver.splitting
+
+    @property
+    def term_structure(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.solver.term_structure
 
     @property

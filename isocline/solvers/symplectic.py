@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ..system.system import System
+from ..terms.base import AbstractTerm
 from ..terms.structure import Partitioned
 from .base import AbstractSolver
 from .stepper import Stats, StepResult, StepSpan, Traits
@@ -22,7 +23,8 @@ class SemiImplicitEuler(AbstractSolver):
     `p' = g(t, q, args)`. Each step moves `q`, and then `p` by the new `q`.
     """
 
-    term_structure = Partitioned()
+    splitting = Partitioned()
+    term_structure = AbstractTerm, AbstractTerm
     traits = Traits(uses_jacobian=False)
 
     def order(self, terms: Any) -> int:

@@ -15,13 +15,14 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from ..._plumbing import as_flag, as_time_array, require_arguments, select
+from ..._plumbing import as_flag, as_time_array, require_arguments, require_real, select
 from ...errors import causes
 from ...solvers.stepper import Stepper
 from ...system.system import System
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval
 from .base import AbstractAdaptiveStepSizeController, BoundController, ErrorEstimate, StepDecision
+from .by_hand import UsableByHand
 from .fast_math import at_least, at_most, fast_exp, fast_log
 from .first_step import estimate_first_step
 from .tolerance import Tolerance, rms_norm
@@ -36,7 +37,7 @@ def _times(name: str) -> Callable:
     return lambda times: None if times is None else as_time_array(times, name)
 
 
-class PIDController(AbstractAdaptiveStepSizeController):
+class PIDController(UsableByHand, AbstractAdaptiveStepSizeController):
     """Chooses steps so that the error of each stays within the tolerances.
 
     A step is accepted if `norm(error / (atol + rtol * max(|y_old|, |y_new|)))` is below 1.
@@ -86,6 +87,8 @@ class PIDController(AbstractAdaptiveStepSizeController):
                 continue
             if not eqx.is_array_like(value) or np.ndim(value) != 0 or np.iscomplexobj(value):
                 raise TypeError(f"`{name}` must be a real scalar, not {value!r}.")
+            if isinstance(value, np.generic | np.ndarray) and value.dtype != bool:
+                require_real(np.asarray(value), name)
             if isinstance(value, int | float | np.generic | np.ndarray) and not holds(value):
                 raise ValueError(f"`{name}` must be {wanted}, but is {value}.")
 
