@@ -10,15 +10,14 @@ _MOST_WRITTEN_OUT = 4
 
 
 def reduce_last(operation: Callable, array: Array) -> Array:
-    """Sums (`lax.add`), multiplies (`lax.mul`) or conjoins (`lax.bitwise_and`) along the last axis.
+    """Folds `lax.add`, `lax.mul`, `lax.max` or `lax.bitwise_and` along the last axis.
 
     A few entries are written out. On a CPU each reduction in a program costs every call three
     allocations, which shows on a solve of some tens of microseconds.
     """
     if not 0 < array.shape[-1] <= _MOST_WRITTEN_OUT:
-        return {lax.add: jnp.sum, lax.mul: jnp.prod, lax.bitwise_and: jnp.all}[operation](
-            array, axis=-1
-        )
+        whole = {lax.add: jnp.sum, lax.mul: jnp.prod, lax.max: jnp.max, lax.bitwise_and: jnp.all}
+        return whole[operation](array, axis=-1)
     return functools.reduce(operation, jnp.unstack(array, axis=-1))
 
 

@@ -13,7 +13,7 @@ from ..solvers.base import AbstractSolver
 from ..system.dtypes import as_state
 from ..terms.base import AbstractTerm, ODETerm
 from ..terms.multi import term_from
-from .controllers import PIDController
+from .controllers.pid import PIDController, ScaledPIDController
 from .diffeqsolve import diffeqsolve
 from .output.saveat import SaveAt
 from .solution import Solution
@@ -47,7 +47,8 @@ def solve(
         ts: The times, increasing or decreasing.
         args: Passed on to the vector field.
         rtol: The relative tolerance: by default 1e-6 in float64 and 1e-4 in float32.
-        atol: The absolute tolerance: by default 1e-4 of `rtol`.
+        atol: The absolute tolerance: by default 1e-4 of `rtol`, times the size of the state if
+            that is below 1.
         solver: The default switches between an explicit and a stiff method as needed.
         **options: `mass_matrix`, `jac` and `jac_sparsity` go to `ODETerm`, and the others to
             `diffeqsolve`: `event`, `dt0`, `adjoint`, `nonnegative`, `throw`, `max_steps` (here
@@ -72,8 +73,9 @@ def solve(
     if "stepsize_controller" not in options:
         is_double = all(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(as_state(y0, [ts])))
         rtol = (_DOUBLE_RTOL if is_double else _SINGLE_RTOL) if rtol is None else rtol
+        controller = ScaledPIDController if atol is None else PIDController
         atol = jax.tree.map(lambda x: _ATOL_SHARE * x, rtol) if atol is None else atol
-        options["stepsize_controller"] = PIDController(rtol, atol, **of_controller)
+        options["stepsize_controller"] = controller(rtol, atol, **of_controller)
     elif rtol is not None or atol is not None or of_controller:
         given = f"`{next(iter(of_controller))}`" if of_controller else "`rtol` and `atol`"
         raise TypeError(f"Give either {given}, or a `stepsize_controller` that has them.")

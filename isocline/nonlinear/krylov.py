@@ -31,6 +31,7 @@ class Iterative(LinearSolver):
     most_iterations: int = eqx.field(static=True)
     is_algebraic: Array | None = None
     cause: ArrayLike = causes.GMRES_STALLED
+    lacks_scale: Array | None = None  # whether `scale` is a stand-in, for a state still at zero
 
     @property
     def failure(self) -> ArrayLike:
@@ -55,6 +56,9 @@ class Iterative(LinearSolver):
         apply, right = self.matrix.linear_map(is_repaired=True), vary_like(right, self)
         units, precondition = self._scaling(self.scale)
         tolerance = _SHARE_OF_NEWTON_TOL * self.newton.newton_tol * right.size**0.5 / jnp.abs(unit)
+        if self.lacks_scale is not None:
+            relative = jnp.minimum(tolerance, jnp.max(self.newton.rtol) * norm(right / units))
+            tolerance = jnp.where(self.lacks_scale, relative, tolerance)
         if self.is_algebraic is not None:  # there a small residual need not mean a small error
             tighter = jnp.maximum(
                 _WITH_CONSTRAINTS * tolerance, self._accuracy * norm(right / units)

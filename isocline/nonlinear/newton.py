@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from .._plumbing import select, standard_promotion, while_loop
 from ..errors import causes
+from .scaled_atol import ScaledAtol
 
 # The iteration aims at this share of the tolerance, or at the root of `rtol` if that is less.
 _LOOSEST_NEWTON_TOL = 0.03
@@ -101,6 +102,7 @@ class Newton(eqx.Module):
     rtol: Array
     atol: Array | None
     most_iterations: int = eqx.field(static=True)
+    scaled_atol: ScaledAtol | None = eqx.field(default=None, kw_only=True)
 
     reuses_matrix: ClassVar[bool]  # or else it factorises the exact Jacobian in each iteration
 
@@ -110,9 +112,12 @@ class Newton(eqx.Module):
         least = jnp.finfo(self.rtol.dtype).eps ** 0.5
         return jnp.clip(jnp.sqrt(jnp.max(self.rtol)), least, _LOOSEST_NEWTON_TOL)
 
-    def scale(self, magnitude: Array) -> Array:
-        """The tolerance of components of this size."""
+    def scale(self, magnitude: Array, reach: Array | None = None) -> Array:
+        """The tolerance of components of this size, on their way to that of any `reach`."""
         atol = self.rtol * _SMALL_SHARE * jnp.max(magnitude) if self.atol is None else self.atol
+        if self.scaled_atol is not None:
+            largest = magnitude if reach is None else jnp.maximum(magnitude, reach)
+            atol = jnp.minimum(atol, self.scaled_atol.at(largest))
         return jnp.maximum(atol, jnp.finfo(magnitude.dtype).tiny) + self.rtol * magnitude
 
     @abc.abstractmethod
@@ -180,7 +185,7 @@ class Newton(eqx.Module):
         # Not the stage after the move alone: a wild one would loosen its own tolerance.
         smaller = jnp.minimum(jnp.abs(step.stages), jnp.abs(step.stages - step.move))
         magnitude, eps = jnp.maximum(jnp.abs(y), smaller), jnp.finfo(y.dtype).eps
-        scale = self.scale(magnitude)
+        scale = self.scale(magnitude, jnp.abs(step.stages))
         rounding = _ROUNDING_ULPS * eps * jnp.maximum(magnitude, jnp.abs(step.known))
         return Bounds(magnitude, scale, rounding, scale, jnp.array(False))
 

@@ -92,7 +92,11 @@ class KrylovJacobian(_Unformed):
             inverse = _Preconditioner(settings.preconditioner, self.t, self.y, h_gamma, rows)
         scale = self.newton.scale(jnp.abs(self.y))
         limits = (settings.restart, settings.most_iterations)
-        return Iterative(step, inverse, scale, self.newton, *limits, self.is_algebraic)
+        atol = self.newton.scaled_atol
+        lacks_scale = None if atol is None else atol.size(jnp.abs(self.y)) == 0
+        return Iterative(
+            step, inverse, scale, self.newton, *limits, self.is_algebraic, lacks_scale=lacks_scale
+        )
 
 
 class _Preconditioner(Operator):

@@ -11,6 +11,7 @@ from ..linalg.sparse.structure import Constant, Structure
 from ..linalg.systems.stepping import Matrix, iteration_matrix
 from ..native.jacobians import JacobianEntries
 from ..nonlinear.newton import Newton
+from ..nonlinear.scaled_atol import ScaledAtol
 from .domain import Domain
 from .layout import Layout
 from .mass import IdentityMass, Mass
@@ -62,6 +63,7 @@ class System(eqx.Module):
     layout: Layout = eqx.field(static=True)
     mass: IdentityMass | Mass = IdentityMass()
     jacobian_form: JacobianForm | None = None  # None for a dense Jacobian
+    scaled_atol: ScaledAtol | None = None  # if the user gave no `atol`
     terms: tuple["System", ...] = ()  # the field's summands, if the stepper takes them apart
     domain: Domain = Domain()
     newton: Newton | None = None  # for a solver with `newton_options`

@@ -29,6 +29,7 @@ class ErrorEstimate(NamedTuple):
     is_usable: Array  # false if anything in it was non-finite
     next_order: NextOrder | None
     roundoff: Roundoff
+    is_shortest: ArrayLike = False  # whether it is near the shortest step that the loop takes
 
 
 class StepDecision(NamedTuple):

@@ -109,7 +109,9 @@ class PIDController(AbstractAdaptiveStepSizeController):
         order = real(solver.error_order(None) if self.error_order is None else self.error_order)
         p, i, d = real(self.pcoeff), real(self.icoeff), real(self.dcoeff)
         return _BoundPID(
-            tolerance=Tolerance(self.rtol, self.atol, self.norm, system.layout, y0),
+            tolerance=Tolerance(
+                self.rtol, self.atol, self.norm, system.layout, y0, system.scaled_atol
+            ),
             order=order,
             gains=(p + i + d, -(p + 2 * d), None if _is_zero(self.dcoeff) else d),
             log_safety=jnp.log(real(self.safety)),
@@ -122,6 +124,10 @@ class PIDController(AbstractAdaptiveStepSizeController):
             follows_solver=self.error_order is None,
             finest=solver.traits.finest_tolerance,
         )
+
+
+class ScaledPIDController(PIDController):
+    """That of `solve` with no `atol`. Its own is for a state of size 1, and is scaled down."""
 
 
 def _is_zero(gain: ArrayLike) -> bool:
@@ -188,9 +194,8 @@ class _BoundPID(BoundController):
 
     def adapt_step_size(self, estimate: ErrorEstimate, state: _History) -> StepDecision:
         assert estimate.error is not None
-        squared_ratio = self.tolerance.squared_ratio(
-            estimate.error, estimate.y0, estimate.y1, estimate.roundoff
-        )
+        step = estimate.y0, estimate.y1, estimate.roundoff, estimate.is_shortest
+        squared_ratio = self.tolerance.squared_ratio(estimate.error, *step)
         accept = estimate.is_usable & (squared_ratio < 1)
         cause = causes.NONE
         if self.dtmin is not None:
@@ -202,9 +207,7 @@ class _BoundPID(BoundController):
 
         order = self.order
         if estimate.next_order is not None:
-            expected = self.tolerance.squared_ratio(
-                estimate.next_order.error, estimate.y0, estimate.y1, estimate.roundoff
-            )
+            expected = self.tolerance.squared_ratio(estimate.next_order.error, *step)
             squared_ratio = jnp.where(accept, expected, at_least(expected, squared_ratio))
             order = estimate.next_order.order if self.follows_solver else order
         room = self.log_safety - fast_log(squared_ratio) * (0.5 / order)

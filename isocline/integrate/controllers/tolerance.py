@@ -6,11 +6,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from ..._plumbing import Traced
+from ..._plumbing import Traced, cond_any
 from ...errors import causes
 from ...nonlinear.newton import Roundoff
+from ...nonlinear.scaled_atol import ScaledAtol
 from ...system.dtypes import spread_over_state
 from ...system.layout import Layout
 from ..common.input_checks import Fault, fault_where
@@ -35,13 +37,22 @@ class Tolerance(eqx.Module):
 
     rtol: Array
     atol: Array
+    scaled_atol: ScaledAtol | None  # takes the place of `atol`, which is then for the start
     norm: Traced | None  # None for the root mean square
     layout: Layout = eqx.field(static=True)
 
-    def __init__(self, rtol: PyTree, atol: PyTree, norm: Callable, layout: Layout, y: Array):
+    def __init__(
+        self,
+        rtol: PyTree,
+        atol: PyTree,
+        norm: Callable,
+        layout: Layout,
+        y: Array,
+        scaled_atol: ScaledAtol | None = None,
+    ):
         self.rtol = spread_over_state(rtol, "rtol", layout, y)
         self.atol = spread_over_state(atol, "atol", layout, y)
-        self.layout = layout
+        self.scaled_atol, self.layout = scaled_atol, layout
 
         def flat_norm(vector: Array) -> Array:
             size = jnp.asarray(norm(layout.unflatten(vector)))
@@ -56,17 +67,34 @@ class Tolerance(eqx.Module):
     def scale(self, y0: Array, y1: Array) -> Array:
         """The error allowed in each component on a step from `y0` to `y1`."""
         size = at_least(self.layout.magnitude(y0), self.layout.magnitude(y1))
-        return jnp.maximum(self.atol, jnp.finfo(y0.dtype).tiny) + self.rtol * size
+        return self._allowed(self.scaled_atol.at(size) if self.scaled_atol else self.atol, size)
 
-    def squared_ratio(self, error: Array, y0: Array, y1: Array, roundoff: Roundoff) -> Array:
+    def _allowed(self, atol: Array, size: Array) -> Array:
+        return jnp.maximum(atol, jnp.finfo(size.dtype).tiny) + self.rtol * size
+
+    def squared_ratio(
+        self, error: Array, y0: Array, y1: Array, roundoff: Roundoff, is_shortest: ArrayLike = False
+    ) -> Array:
         """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
-        scale = self.scale(y0, y1)
-        scaled = error / roundoff.added_to(scale)
+        scaled = error / roundoff.added_to(self._of_error_test(y0, y1, is_shortest))
         return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
+
+    def _of_error_test(self, y0: Array, y1: Array, is_shortest: ArrayLike) -> Array:
+        if (atol := self.scaled_atol) is None:
+            return self.scale(y0, y1)
+        start, end = self.layout.magnitude(y0), self.layout.magnitude(y1)
+        size = at_least(start, end)
+
+        def current() -> Array:
+            return atol.at(size) + jnp.where(is_shortest, atol.at_shortest_step(start), 0)
+
+        # Each step waits for this, so the usual case skips it.
+        return self._allowed(cond_any(atol.moves | is_shortest, current, atol.least, size), size)
 
     def is_below(self, finest: float, y: Array) -> Array:
         """For each component, whether it asks for less than `finest` epsilons of `y`."""
-        return self.scale(y, y) < finest * float(jnp.finfo(y.dtype).eps) * self.layout.magnitude(y)
+        size = self.layout.magnitude(y)
+        return self._allowed(self.atol, size) < finest * float(jnp.finfo(y.dtype).eps) * size
 
     def fault(self) -> Fault:
         rtol, atol = jnp.broadcast_arrays(self.rtol, self.atol)

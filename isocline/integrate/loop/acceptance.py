@@ -12,6 +12,7 @@ from .state import RUNNING, LoopState, StepState, TrialStep
 # To cross a jump in the field under a small `atol`, it may have to be below the spacing of floats.
 _VANISHING_ROUNDINGS = 16
 _VANISHING_SHARE = 2.0**-56
+_NEARLY_VANISHED = 64  # times that step; no shrinking step passes over this range
 
 
 def error_test(
@@ -19,6 +20,8 @@ def error_test(
 ) -> tuple[ErrorEstimate, StepDecision]:
     """Whether the controller accepts the attempt, and the size of the next one."""
     estimate = _estimate(problem, trial, loop_state.h_abs)
+    shortest = lax.stop_gradient(shortest_step(problem, loop_state.step_state))
+    estimate = estimate._replace(is_shortest=estimate.h_abs < _NEARLY_VANISHED * shortest)
     decision = problem.controller.adapt_step_size(estimate, loop_state.controller_state)
     if not problem.controller.is_adaptive:
         return estimate, decision

@@ -24,6 +24,7 @@ from .arguments import NO_STEP_LIMIT, SolveArguments
 from .equation import build_system
 from .integrator import Integrator
 from .lockstep import schedule_for
+from .state_scale import scaled_to_state
 
 
 def build_integrator(arguments: SolveArguments) -> Integrator:
@@ -41,6 +42,8 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
     tstops, event_tstops = make_tstops(interval, grid, given, known_times)
     t0 = within(limits_before(tstops, jnp.int32(1)), interval.start.value)
     system, solver, given_y0, y0, faults = build_system(arguments, interval, t0)
+    arguments, system = scaled_to_state(arguments, system, interval, t0, y0)
+    options = arguments.options
 
     max_steps = NO_STEP_LIMIT if arguments.max_steps is None else arguments.max_steps
     savings = [
