@@ -7,10 +7,16 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
-from ..native.jaxprs import evaluate, is_program, opened, replaced
+from ..native.jaxprs import alone, evaluate, is_program, opened, replaced
 
 # These hold a program of their own, yet are one operation.
 _INDIVISIBLE = ("scatter", "reduce", "select_and", "pallas")
+# These are affine in all their operands together.
+_AFFINE = set(
+    """add add_any broadcast_in_dim concatenate convert_element_type copy dynamic_slice fence
+    gather neg pvary reduce_sum reshape rev slice split squeeze stack sub transpose
+    unstack""".split()
+)
 
 
 def holds_programs(equation: JaxprEqn) -> bool:
@@ -88,6 +94,66 @@ def hoist_constants(jaxpr: Jaxpr, constants: Sequence, arguments: list) -> tuple
     prelude = Jaxpr([], jaxpr.constvars, needed, early, debug_info=info)
     values = evaluate(prelude, [], *own_constants)
     return opened(jax.make_jaxpr(lambda *xs: rest(values, *xs))(*arguments))
+
+
+def affine_divisors(jaxpr: Jaxpr, most: int) -> Callable[..., list] | None:
+    """The real divisors that are affine in its last argument, as a function of all its inputs.
+
+    None if there are none, or if they take more than `most` operations.
+    """
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    known: dict[int, Any] = {}
+    degrees = [0] * (len(inputs) - 1) + [1]  # of each value, by its place; 2 stands for any other
+    steps, divisors = [], {}
+
+    def place_of(value: Any) -> int:
+        known[len(degrees)] = value
+        degrees.append(0)
+        return len(degrees) - 1
+
+    def unfold(jaxpr: Jaxpr, variables: list, given: list[int]) -> list[int]:
+        places = dict(zip(variables, given))
+
+        def read(xs: Sequence) -> list[int]:
+            return [place_of(x.val) if isinstance(x, Literal) else places[x] for x in xs]
+
+        for equation in jaxpr.eqns:
+            name, operands = equation.primitive.name, read(equation.invars)
+            if name == "jit":
+                inner, constants = opened(equation.params["jaxpr"])
+                operands = [*map(place_of, constants), *operands]
+                results = unfold(inner, [*inner.constvars, *inner.invars], operands)
+            else:
+                own = [degrees[i] for i in operands]
+                divides = name == "div" or (name == "integer_pow" and equation.params["y"] < 0)
+                if divides and own[-1] == 1 and equation.invars[-1].aval.dtype.kind == "f":  # pyright: ignore[reportAttributeAccessIssue]
+                    divisors[operands[-1]] = None
+                results = list(range(len(degrees), len(degrees) + len(equation.outvars)))
+                degrees.extend([2 if equation.effects else _degree(name, own)] * len(results))
+                steps.append((equation, operands, results))
+            places.update(zip(equation.outvars, results))
+        return read(jaxpr.outvars)
+
+    unfold(jaxpr, inputs, list(range(len(inputs))))
+    needed, kept = set(divisors), []
+    for step in reversed(steps):
+        if needed.intersection(step[2]):
+            needed.update(step[1])
+            kept.append(step)
+
+    def function(*arguments: Any) -> list:
+        values = known | dict(enumerate(arguments))
+        for equation, operands, results in reversed(kept):
+            values.update(zip(results, alone(equation, jaxpr)(*(values[i] for i in operands))))
+        return [values[i] for i in divisors]
+
+    return function if 0 < len(kept) <= most else None
+
+
+def _degree(name: str, operands: list[int]) -> int:
+    if name == "mul" or (name == "div" and not operands[1]):
+        return min(sum(operands), 2)
+    return max(operands, default=0) if name in _AFFINE else 2 * any(operands)
 
 
 def _inlined(program: Any) -> Any:

@@ -15,7 +15,7 @@ from .derivatives import Leaves, differentiable
 from .forms import MOST_INLINED, Form, GraphSweeps, evaluated
 from .precision import with_quick_products
 from .programs import Program, Workload, couples_members, has_product, workload
-from .rewriting import hoist_constants
+from .rewriting import affine_divisors, hoist_constants
 from .sharding import vary, varying_axes
 
 
@@ -103,6 +103,14 @@ class Traced(eqx.Module):
     def evaluate_as(self, entries: JacobianEntries, *arguments: Array) -> Array:
         """Those entries of its Jacobian, on the compiled route."""
         return evaluated(entries, self._form.operands(self.constants, arguments))
+
+    def divisors(self, most: int) -> Callable[..., list[Array]] | None:
+        """Its `affine_divisors`, as a function of the same arrays."""
+        own, constants = (
+            affine_divisors(self.jaxpr, most),
+            self.constants[: len(self.jaxpr.constvars)],
+        )
+        return own and (lambda *arguments: own(*constants, *vary(arguments, self._axes)))
 
     def reads(self, position: int) -> bool:
         """Whether its result depends on its array argument at `position` at all."""

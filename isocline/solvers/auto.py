@@ -15,6 +15,7 @@ from ..system.projection import Projection
 from ..system.system import System
 from .base import AbstractAdaptiveSolver, AbstractSolver
 from .explicit import AbstractExplicitRungeKutta, Tsit5
+from .leaps import over_pole, over_zero
 from .rosenbrock import AbstractRosenbrock, Rodas5P
 from .stepper import NewtonOptions, NextOrder, Stats, StepResult, StepSpan, Traits
 from .stiffness_detection import DominantEigenpair, StiffnessState, ratio
@@ -26,6 +27,7 @@ _LARGEST_SWITCHED = 2000  # states; beyond it a dense Jacobian is out of the que
 class _State(NamedTuple):
     slope: Array
     detection: StiffnessState
+    has_crossed: Array  # zero, for each component
 
 
 class _Detection(History):
@@ -93,7 +95,7 @@ class Auto(AbstractAdaptiveSolver):
         return max(self.explicit.interpolant_degree, self.stiff.interpolant_degree)
 
     def start(self, system: System, t: Array, y: Array, slope: Array) -> _State:
-        return _State(slope, StiffnessState.first(system, y))
+        return _State(slope, StiffnessState.first(system, y), jnp.zeros(y.shape, bool))
 
     @property
     def history(self) -> History:
@@ -131,6 +133,12 @@ class Auto(AbstractAdaptiveSolver):
 
             outcome = cond_any(chosen, step, outcome, y)
 
+        t, end = lax.stop_gradient((span.at(1.0), y + outcome.increment))
+        crossed = over_zero(frozen, t, h, start, end, scale, state.has_crossed)
+        slopes = lax.stop_gradient((state.slope, outcome.end_slope))
+        leapt, probes = over_pole(frozen, t, h, start, end, scale, slopes)
+        error = jnp.maximum(jnp.abs(outcome.error), crossed.error + leapt)
+
         turn = lax.stop_gradient(ratio(outcome.end_slope - state.slope, state.slope, scale))
         after = lax.stop_gradient(
             detection.after_step(system, h_abs, outcome.dominant, turn, limit)
@@ -139,13 +147,13 @@ class Auto(AbstractAdaptiveSolver):
         order = jnp.where(detection.is_stiff, *orders[::-1]).astype(y.dtype)  # type: ignore
         return StepResult(
             outcome.increment,
-            outcome.error,
+            error,
             outcome.dense_coeffs,
-            _State(outcome.end_slope, after),
-            _State(state.slope, after),
-            outcome.stats,
+            _State(outcome.end_slope, after, crossed.has_crossed),
+            state._replace(detection=after),
+            outcome.stats.with_evaluations(crossed.evaluations + probes),
             outcome.failure,
-            None if orders[0] == orders[1] else NextOrder(outcome.error, order),
+            None if orders[0] == orders[1] else NextOrder(error, order),
         )
 
     def dense_output(

@@ -60,6 +60,59 @@ def test_solve_crosses_a_late_jump_from_rest(dtype):
     close(solution.ys[1], 72_000 * (1 - 1 / np.e), 1e-3)
 
 
+@sliced(
+    "dtype, native",
+    list(itertools.product(["float64", "float32"], ["auto", False])),
+    quick=[("float32", "auto")],
+)
+def test_a_saturated_rate_runs_out_and_its_pole_is_not_leapt(dtype, native):
+    def end(sign, saturation, hill, fast):
+        def field(t, y, _):
+            rate = jnp.where(
+                hill, y[0] ** 2 / (saturation**2 + y[0] ** 2), y[0] / (saturation + y[0])
+            )
+            return sign * jnp.stack([-rate, rate, fast * (y[1] - y[2])])
+
+        ts = sign * np.array([0, 2], dtype)
+        return iso.solve(field, np.array([1, 0, 0], dtype), ts, native=native).ys[1, :2]
+
+    saturations = [1e-8, 1e-6, 1e-4] if dtype == "float64" else [1e-6, 1e-4, 1e-3]
+    laws = [*((saturation, 0) for saturation in saturations), (saturations[-1], 1)]
+    cases = np.array([(s, *law, k) for s in (1, -1) for law in laws for k in (0, 1e6)], dtype)
+    ends = jax.jit(jax.vmap(end))(*cases.T)
+    close(ends, np.broadcast_to([0, 1], ends.shape), 0, 1e-5 if dtype == "float64" else 1e-3)
+
+
+@sliced("dtype", ["float64", "float32"], thorough=["float32"])
+def test_a_switch_that_saturates_at_one_stays_below_it(dtype):
+    """Goldbeter and Koshland's, whose other pole lies just above 1."""
+
+    @jax.jit
+    def rate(x, saturation):
+        return (1 - x) / (saturation + 1 - x) - 0.5 * x / (saturation + x)
+
+    def end(sign, saturation, duration):
+        def field(t, x, _):
+            return sign * (1 + 0.3 * jnp.sin(3 * t)) * rate(x, saturation)
+
+        return iso.solve(field, np.array(0.1, dtype), jnp.stack([0 * sign, sign * duration])).ys[1]
+
+    saturations = [1e-6, 1e-5, 1e-4] if dtype == "float64" else [1e-4, 1e-3, 1e-2]
+    cases = np.array(list(itertools.product([1, -1], saturations, [3, 30])), dtype)
+    close(jax.jit(jax.vmap(end))(*cases.T), 1 - cases[:, 1], 5e-4 if dtype == "float32" else 1e-6)
+
+
+@pytest.mark.exhaustive
+def test_a_divisor_may_pass_zero_where_there_is_no_pole():
+    def field(t, y, a):
+        return jnp.stack([1.0, (y[0] ** 2 - a * a) / (y[0] - a)])
+
+    edges = np.linspace(0.1, 1.9, 9)
+    solution = jax.vmap(lambda a: iso.solve(field, np.zeros(2), [0, 2], a))(edges)
+    close(solution.ys[:, 1, 1], 2 + 2 * edges)
+    assert np.all(solution.stats["num_steps"] < 30)
+
+
 @pytest.mark.exhaustive
 def test_another_pair_of_methods():
     solution = passage(CASES[1], iso.Auto(iso.Vern7(), iso.Rodas3P()))

@@ -1,0 +1,93 @@
+"""The error of a step that leaps a barrier in the field.
+
+A saturated rate such as −y / (K + y) is flat on both sides of its pole, so the stages of a long
+step agree, and no estimate sees that it fell to zero in between. Nothing here has a derivative.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._plumbing import cond_any, while_loop
+from ..system.system import System
+
+_PROBED_ENTRIES = 64  # in one step, over all its evaluations; but there is at least one of those
+_MOST_OPERATIONS = 200  # for the divisors, which each step evaluates twice
+_SPIKE = 2  # at a pole the field is over this many times its sum over both ends of the step
+_SHORT_ULPS = 8  # the probe stops short by these, or a rounded 0 / 0 would look like a pole
+_TOLERANCES = 100  # the error of a step over a pole, which about halves the next attempt
+
+
+class Crossings(NamedTuple):
+    error: Array
+    has_crossed: Array  # the components that have ever, which are not examined again
+    evaluations: Array
+
+
+def over_zero(
+    system: System, t: Array, h: Array, y0: Array, y1: Array, scale: Array, has_crossed: Array
+) -> Crossings:
+    """For a step `h` that ends at `t`, with the tolerance `scale` at `y0`.
+
+    A component can change sign only if the field at zero points across. If it does not, all that
+    lies beyond is error, as in Shampine, Thompson, Kierzenka & Byrne (2005), Appl. Math. Comput.
+    170, 556-569.
+    """
+    assert system.newton is not None
+    # Only the tolerance at the end counts. That at the start may reach past the pole.
+    at_end = scale + system.newton.rtol * jnp.minimum(jnp.abs(y1) - jnp.abs(y0), 0)
+    at_end = jnp.maximum(at_end, float(jnp.finfo(y0.dtype).eps) * scale)
+    is_new = jnp.where(y1 < 0, y0 > 0, y0 < 0) & (jnp.abs(y1) > at_end) & ~has_crossed
+    places = jnp.arange(y0.size, dtype=jnp.int32)
+    if system.domain.mask is not None:  # the projection answers for those
+        is_new &= ~system.domain.mask
+    most = max(_PROBED_ENTRIES // y0.size, 1)
+
+    def is_going(last: tuple[Array, Array, Array]) -> Array:
+        waiting, is_barred, evaluations = last
+        return jnp.any(waiting) & ~jnp.any(is_barred) & (evaluations < most)
+
+    def probe(last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        waiting, _, evaluations = last
+        is_chosen = places == jnp.argmax(waiting).astype(jnp.int32)
+        slope = system.field(t, jnp.where(is_chosen, 0, y1))
+        onwards = jnp.sign(h).astype(y1.dtype) * jnp.sign(y1) * slope
+        return waiting & ~is_chosen, is_chosen & (onwards <= 0), evaluations + 1
+
+    def examined() -> Crossings:
+        start = is_new, jnp.zeros_like(is_new), jnp.int32(0)
+        _, is_barred, evaluations = while_loop(is_going, probe, start, (y0, y1))
+        error = jnp.where(is_barred, jnp.abs(y1) * (scale / at_end), 0)
+        return Crossings(error, has_crossed | is_new & ~jnp.any(is_barred), evaluations)
+
+    nothing = Crossings(jnp.zeros_like(y0), has_crossed, jnp.int32(0))
+    return cond_any(jnp.any(is_new), examined, nothing, (y0, y1))
+
+
+def over_pole(
+    system: System, t: Array, h: Array, y0: Array, y1: Array, scale: Array, slopes: tuple
+) -> tuple[ArrayLike, ArrayLike]:
+    """The error of that step, which has these `slopes` at its ends, and the evaluations spent.
+
+    If a divisor such as K + 1 − y has changed sign, the field is evaluated where it is zero. That
+    tells a pole from a quotient such as sin(y) / y, which a solution may pass.
+    """
+    if (divisors := system.field.divisors(_MOST_OPERATIONS)) is None:
+        return 0, 0
+    before, after = (
+        jnp.concatenate([jnp.ravel(x).astype(y.dtype) for x in divisors(t, y)]) for y in (y0, y1)
+    )
+    has_changed = jnp.where(before > 0, after <= 0, (before < 0) & (after >= 0))
+
+    def examined() -> tuple[Array, Array]:
+        share = jnp.min(jnp.where(has_changed, before / (before - after), 1), initial=1)
+        point = y0 + share * (y1 - y0)
+        short = _SHORT_ULPS * float(jnp.finfo(y0.dtype).eps) * jnp.abs(point) * jnp.sign(y1 - y0)
+        spike = jnp.abs(system.field(t, point - short))
+        usual = jnp.abs(slopes[0]) + jnp.abs(slopes[1]) + scale / jnp.abs(h).astype(y0.dtype)
+        is_pole = jnp.any(spike > _SPIKE * usual)
+        return jnp.where(is_pole, _TOLERANCES * scale, 0), jnp.int32(1)
+
+    return cond_any(jnp.any(has_changed), examined, (jnp.zeros_like(y0), jnp.int32(0)), (y0, y1))
