@@ -104,7 +104,7 @@ class Comparison:
         return np.array(ys) / model.volumes, seconds
 
     def _ours(self, field: Field, p: jax.Array, rtol: float) -> jax.Array:
-        kinks = jnp.array(self._kinks, float) if self._kinks else None
+        kinks = jnp.array(self._kinks, float)
         y0, atol = self.model.y0(p), rtol * self._floor
         return isocline.solve(field, y0, self._ts, p, rtol=rtol, atol=atol, step_ts=kinks).ys
 

@@ -1,22 +1,26 @@
 """A program that shows its operations to an observer as they are lowered.
 
 That is after dead code is dropped, the branch for the platform is picked, and composite operations
-and Isocline's own have unfolded, so the observer sees what the compiler would.
+and Isocline's own have unfolded, so the observer sees what the compiler would. A `Follower` sees
+them sooner, with what each operand depends on.
 """
 
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from ..native import jaxprs
 from .primitives import UNFOLDINGS, primitive
 from .rewriting import holds_programs, with_equations, with_programs
+from .tracing import Traced
 
 Path = tuple[JaxprEqn, ...]  # the calls, loops and branches around an operation, and then itself
 
@@ -90,3 +94,104 @@ _watched_p = primitive(
     multiple_results=True,
     has_effects=True,
 )
+
+
+class Mark(NamedTuple):
+    """What is known of a value in a program."""
+
+    flags: int  # a `Follower`'s bits, which pass from operands to results
+    origin: int  # equal for values that are plainly computed alike
+
+
+class Operation(NamedTuple):
+    name: str
+    operands: list[Mark]
+    result: Any  # the type of the first
+    is_repeated: bool  # in a loop
+
+    @property
+    def flags(self) -> int:
+        return _joined(self.operands)
+
+
+class Follower(abc.ABC):
+    @abc.abstractmethod
+    def enters(self, call: Operation) -> bool:
+        """Whether to follow the operations inside a call, a loop or a branch."""
+
+    @abc.abstractmethod
+    def flags_after(self, operation: Operation) -> int:
+        """Those of its results."""
+
+
+def follow(function: Traced, flags: list[int], follower: Follower) -> int:
+    """The flags of its results, from those of each argument. Dead code is left out."""
+    jaxpr = jaxprs.without_constants(function.jaxpr)
+    jaxpr = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+    flags = [0] * (len(jaxpr.invars) - len(flags)) + flags
+    return _joined(_through(jaxpr, [Mark(own, i) for i, own in enumerate(flags)], follower, False))
+
+
+def _joined(marks: Any) -> int:
+    return functools.reduce(operator.or_, (mark.flags for mark in marks), 0)
+
+
+def _through(program: Any, given: list[Mark], follower: Follower, is_repeated: bool) -> list[Mark]:
+    jaxpr = jaxprs.opened(program)[0]
+    marks = dict(zip(jaxpr.invars, given))
+
+    def mark_of(x: Any) -> Mark:
+        if isinstance(x, Literal):
+            return Mark(0, hash(str(x.val)))
+        return marks.get(x, Mark(0, id(x)))
+
+    for equation in jaxpr.eqns:
+        if not equation.outvars:
+            continue
+        name, operands = equation.primitive.name, list(map(mark_of, equation.invars))
+        name = equation.params["name"] if name == "jit" else name
+        operation = Operation(name, operands, equation.outvars[0].aval, is_repeated)
+        holds = holds_programs(equation) or jaxprs.is_composite(equation)
+        results = holds and follower.enters(operation) and _inside(equation, operation, follower)
+        if not results:
+            flags = operation.flags if holds else follower.flags_after(operation)
+            origin = name, *operands, id(equation) if holds else str(equation.params)
+            results = [Mark(flags, hash((i, origin))) for i in range(len(equation.outvars))]
+        marks.update(zip(equation.outvars, results))
+    return list(map(mark_of, jaxpr.outvars))
+
+
+def _inside(equation: JaxprEqn, operation: Operation, follower: Follower) -> list[Mark] | None:
+    """The marks of its results, or None if it is of no known form."""
+    name, params, given = equation.primitive.name, equation.params, operation.operands
+
+    def through(program: Any, operands: list[Mark]) -> list[Mark]:
+        is_repeated = operation.is_repeated or name in ("scan", "while")
+        return _through(program, operands, follower, is_repeated)
+
+    def merged(*lists: list[Mark]) -> list[Mark]:
+        return [Mark(_joined(own), hash((i, id(equation)))) for i, own in enumerate(zip(*lists))]
+
+    def looped(body: Any, before: list[Mark], carry: list[Mark], after: list[Mark]) -> list[Mark]:
+        while True:
+            results = through(body, [*before, *carry, *after])
+            if (widened := merged(carry, results)) == carry:
+                return [*carry, *results[len(carry) :]]
+            carry = widened
+
+    if jaxprs.is_composite(equation):
+        return through(jaxprs.expansion(equation), given) if _unfolding(equation) else None
+    if name == "cond":
+        branches = [through(branch, given[1:]) for branch in params["branches"]]
+        return merged(given[:1] * len(equation.outvars), *branches)
+    if name == "scan":
+        first, count = jaxprs.scan_counts(equation)
+        last = first + count
+        return looped(params["jaxpr"], given[:first], given[first:last], given[last:])
+    if name == "while":
+        first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = looped(params["body_jaxpr"], given[first:last], given[last:], [])
+        return merged(carry, through(params["cond_jaxpr"], [*given[:first], *carry]) * len(carry))
+    bodies = list(jaxprs.programs_in(equation))
+    forms = [(len(body.invars), len(body.outvars)) for body in bodies]
+    return through(bodies[0], given) if forms == [(len(given), len(equation.outvars))] else None

@@ -47,7 +47,9 @@ class Stepping(eqx.Module):
         **options: Any,
     ) -> Solution:
         """`scale` is the size of each component that its absolute tolerance is a share of."""
-        controller = PIDController(self.rtol, jax.tree.map(lambda x: self.rtol * x, scale))
+        # The callers take no `jump_ts`, so no warning may ask for them.
+        atol = jax.tree.map(lambda x: self.rtol * x, scale)
+        controller = PIDController(self.rtol, atol, jump_ts=[])
         options |= dict(stepsize_controller=controller, max_steps=self.max_steps, throw=False)
         return diffeqsolve(term, self.solver, t0, t1, None, y0, system, **options)
 

@@ -23,6 +23,7 @@ from .route import Route, RouteChoice
 from .setup.arguments import SolveArguments
 from .setup.build import build_integrator
 from .setup.integrator import Integrator, Outputs
+from .setup.undeclared_switches import warn_of_switches
 from .solution import Solution
 
 
@@ -33,6 +34,7 @@ def run(arguments: SolveArguments, adjoint: AbstractAdjoint, choice: RouteChoice
             fields, route = _routed(arguments, adjoint, choice)
         else:
             integrator = build_integrator(arguments)
+            warn_of_switches(integrator)
             fields = _fields(integrator, adjoint.execute(integrator), arguments.args)
             route = choice.route_for(Unsupported(choice.ban))
     structure, saved = jax.tree.structure(arguments.subs, is_leaf=is_sub), fields.pop("saved")
@@ -66,6 +68,7 @@ def _routed(
 
     def whole() -> dict[str, Any]:
         integrator = build_integrator(dataclasses.replace(arguments, may_be_compiled=True))
+        warn_of_switches(integrator)
         given = integrator, adjoint, parameters_in(arguments.args)
         found["against_batches"] = choice.against_batches(integrator, arguments.lockstep)
         found["compiles_derivatives"] = choice.compiles_derivatives(integrator, adjoint)

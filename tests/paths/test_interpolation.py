@@ -276,5 +276,6 @@ def test_an_equation_driven_by_each_path_meets_its_closed_form():
 
     paths = LinearInterpolation(TS, YS), hermite(TS, YS), staircase(TS, YS)
     areas = np.trapezoid(YS, TS), scipy_hermite(TS, YS).integrate(0, 4), np.diff(TS) @ YS[:-1]
-    solution = solve(field, np.ones(3), 0, 4, args=paths, tol=1e-10)
+    with pytest.warns(UserWarning, match="`step_ts`"):
+        solution = solve(field, np.ones(3), 0, 4, args=paths, tol=1e-10)
     close(solution.ys, np.exp(-0.1 * np.array([areas])))

@@ -118,7 +118,8 @@ def driven_by_data(y0, throw):
     )
     term = iso.ODETerm(lambda t, y, args: cubic.evaluate(t) - line.derivative(t) * y)
     tableau = iso.ButcherTableau.from_matrix([[0, 0], [1, 0]], [0.5, 0.5])
-    return solving(iso.HalfSolver(iso.runge_kutta(tableau)), term=term)(y0, throw)
+    controller = iso.ClipStepSizeController(PID, jump_ts=[])
+    return solving(iso.HalfSolver(iso.runge_kutta(tableau)), controller, term=term)(y0, throw)
 
 
 def by_hand_and_resumed(y0, throw):

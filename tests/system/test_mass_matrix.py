@@ -148,8 +148,9 @@ def test_a_square_wave_and_an_ideal_diode(method):
 
     term = iso.ODETerm(field, mass_matrix=[1, 0])
     for args, tol in itertools.product([(1, 1), (1e6, 0), (1e10, 0)], [1e-4, 1e-8]):
-        options = dict(args=np.array(args, float), solver=named(method), tol=tol, throw=False)
-        solution = solve(term, np.zeros(2), 0.0, 3.0, **options)
+        options = dict(args=np.array(args, float), solver=named(method), throw=False)
+        controller = iso.PIDController(tol, tol, jump_ts=[])  # it has to find the jump itself
+        solution = solve(term, np.zeros(2), 0.0, 3.0, stepsize_controller=controller, **options)
         if method == "Rodas5P" and not args[1] and solution.result != iso.RESULTS.successful:
             close(
                 solution.ts, np.pi / 2, 1e-3

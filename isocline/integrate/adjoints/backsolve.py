@@ -60,7 +60,7 @@ class BacksolveAdjoint(AbstractBackwardAdjoint):
         same, dt0 = super()._method(integrator), self.kwargs.get("dt0", integrator.dt0)
         dtype = integrator.interval.direction.dtype
         controller, *own = unclipped(self.kwargs.get("stepsize_controller", same.controller))
-        steps, jumps = lax.stop_gradient(split_times(own[0], own[1], dtype))
+        steps, jumps, _ = lax.stop_gradient(split_times(own[0], own[1], dtype))
         return Method(
             self.kwargs.get("solver", same.solver),
             controller,

@@ -23,6 +23,7 @@ class GivenTStops(NamedTuple):
 
     steps: list[Time]
     jumps: list[Time]
+    are_declared: bool = False  # whether the user gave any such array, even an empty one
 
 
 def nan_fault(times: Time) -> Fault:

@@ -77,10 +77,13 @@ def unclipped(
     else:
         return controller, [], []
     for arrays, own in ((steps, controller.step_ts), (jumps, controller.jump_ts)):
-        if own is not None and len(own):
+        if own is not None:
             arrays.append(own)
     return inner, steps, jumps
 
 
 def split_times(steps: list, jumps: list, dtype: np.dtype) -> GivenTStops:
-    return GivenTStops(*([Time.of(times, dtype) for times in arrays] for arrays in (steps, jumps)))
+    def split(arrays: list) -> list[Time]:
+        return [Time.of(times, dtype) for times in arrays if len(times)]
+
+    return GivenTStops(split(steps), split(jumps), are_declared=bool(steps or jumps))
