@@ -123,6 +123,7 @@ def _fields(
             "num_rejected_steps": end.attempts - end.accepted,
             "num_field_evaluations": end.stats.evaluations,
             "num_jacobians": end.stats.jacobians,
+            "num_repaired_jacobians": end.stats.repairs,
             "num_factorisations": end.stats.factorisations,
             "num_linear_iterations": end.stats.linear_iterations,
             **({} if ending.num_events is None else {"num_events": ending.num_events}),

@@ -19,6 +19,7 @@ from .output.step_log import Attempts
 from .route import Route
 
 _MOST_LEAVES, _WIDTH = 4, 96  # in a summary
+_FEW_REPAIRS = 2  # a start at zero may take this many
 
 
 class Solution(AbstractPath):
@@ -31,8 +32,8 @@ class Solution(AbstractPath):
         ys: The values saved, each leaf with a leading axis like `ts`. Unused slots hold `inf`.
         interpolation: The dense output, if `SaveAt(dense=True)` asked for it.
         stats: `num_steps`, `num_accepted_steps`, `num_rejected_steps`, `max_steps`,
-            `num_field_evaluations`, `num_jacobians`, `num_factorisations` and
-            `num_linear_iterations`; with an `event`, `num_events` too.
+            `num_field_evaluations`, `num_jacobians`, `num_repaired_jacobians`,
+            `num_factorisations` and `num_linear_iterations`; with an `event`, `num_events` too.
         result: A member of `RESULTS`.
         solver_state: For another solve to go on from, if `SaveAt` asked for it.
         controller_state: Likewise.
@@ -75,12 +76,12 @@ class Solution(AbstractPath):
         """The outcome in words.
 
         Of a failure: the cause, what to do, and the time, component and batch member. Of a success:
-        whether it ran on the compiled route, and if not, why.
+        whether it ran on the compiled route, and if not, why. Of either: whether most Jacobians
+        needed difference quotients, which is slow.
         """
         outcome = self._diagnosis.explain()
-        if self._route is None or not jnp.all(is_okay(self.result)):
-            return outcome
-        return f"{outcome} {self._route.explain()}".rstrip()
+        route = self._route.explain() if self._route and jnp.all(is_okay(self.result)) else ""
+        return " ".join(filter(None, [outcome, route, _repairs(self.stats)]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release did not store the route.
@@ -102,6 +103,23 @@ class Solution(AbstractPath):
                 f"`sol.{method}` needs dense output. Solve with `saveat=SaveAt(dense=True)`."
             )
         return self.interpolation
+
+
+def _repairs(stats: dict[str, Any]) -> str:
+    """Why the Jacobians were slow, in the members of a batch where most of them were."""
+    repaired, taken = jax.device_get(
+        (stats.get("num_repaired_jacobians", 0), stats["num_jacobians"])
+    )
+    is_slow = (2 * repaired > taken) & (repaired > _FEW_REPAIRS)
+    if not np.any(is_slow):
+        return ""
+    return (
+        f"It was slow because {np.sum(repaired, where=is_slow):,} of "
+        f"{np.sum(taken, where=is_slow):,} Jacobians needed difference quotients, where automatic "
+        "differentiation gave no finite number. The usual cause is a power, root or norm of zero. "
+        "For `C**orders` with zeros in both, write `jnp.where(orders == 0, 1, C)**orders`. For a "
+        "field with no derivative rule, such as a callback, give `jac`."
+    )
 
 
 def _summary(solution: Solution) -> str | None:

@@ -106,7 +106,8 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
             *lax.stop_gradient((h_gamma, jacobian, last_stage)),
         )
         error = jnp.maximum(error, stale)
-        stats = Stats(seen.evaluations + probes, jacobians=1, factorisations=1)
+        repairs = jnp.minimum(quotients, 1)
+        stats = Stats(seen.evaluations + probes, jacobians=1, factorisations=1, repairs=repairs)
         failure = _failure(matrix, system)
         # The barrier keeps XLA from compiling all of that again into each use of the error.
         error = lax.optimization_barrier(unless_outside(error, end_slope))

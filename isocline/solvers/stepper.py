@@ -26,6 +26,7 @@ class Stats(NamedTuple):
     jacobians: ArrayLike = 0
     factorisations: ArrayLike = 0
     linear_iterations: ArrayLike = 0
+    repairs: ArrayLike = 0  # Jacobians that needed difference quotients
 
     @classmethod
     def none_like(cls, count: Array) -> "Stats":

@@ -9,7 +9,7 @@ from scipy.linalg import expm
 
 import isocline as iso
 
-from ..support import solve
+from ..support import named, sliced, solve
 
 RODAS = iso.Rodas5P()
 
@@ -82,6 +82,36 @@ def test_a_jacobian_that_is_nonfinite_at_the_start(field, y0, expected):
         return solve(signed, jnp.array(y0, float), 0.0, sign, solver=RODAS).ys[0]
 
     np.testing.assert_allclose(jax.vmap(both_ways)(jnp.array([1.0, -1])), [expected] * 2, atol=1e-6)
+
+
+@sliced("method", ["Rodas3P", "Auto", "BDF", "Radau5"], thorough=["Rodas3P"])
+def test_explain_says_when_the_jacobians_need_quotients_and_its_advice_works(method):
+    orders = np.array([[1.0, 0, 0], [0, 2, 0]])
+
+    def field(t, c, is_mended):
+        rates = jnp.prod(jnp.where(is_mended & (orders == 0), 1, c[None]) ** orders, axis=1)
+        return np.array([[-1, 0], [1, -1e6], [0, 0]]) @ rates
+
+    options = dict(solver=named(method), native=False)
+    slow, quick = (
+        iso.solve(field, np.array([1, 1e-3, 0]), [0, 9], np.array(is_mended), **options)
+        for is_mended in (False, True)
+    )
+    assert "Jacobians needed difference quotients" in slow.explain()
+    assert slow.stats["num_repaired_jacobians"] == slow.stats["num_jacobians"]
+    assert "quotients" not in quick.explain() and quick.stats["num_repaired_jacobians"] == 0
+
+
+@pytest.mark.exhaustive
+def test_explain_tells_a_root_that_stays_at_zero_from_one_that_only_starts_there():
+    def solved(inflow):
+        def field(t, y, inflow):
+            return jnp.stack([inflow * (1 - jnp.sqrt(y[0])), jnp.sqrt(y[0]) - y[1]])
+
+        return iso.solve(field, np.array([0.0, 1]), [0, 9], inflow, solver=RODAS)
+
+    assert "quotients" not in solved(np.array(1.0)).explain()
+    assert "compiled route. It was slow because" in jax.vmap(solved)(np.array([0.0, 1])).explain()
 
 
 MATRIX = np.array([[-1.0, 2, 0], [0, -1e4, 3], [1, 0, -2]])

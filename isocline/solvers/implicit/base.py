@@ -74,10 +74,10 @@ def solve_step(
     `field_value` gives the implicit part of the field there, and the evaluations that took.
     """
 
-    def linearised() -> tuple[Matrix, Array]:
+    def linearised() -> tuple[Matrix, Array, Array]:
         value, evaluations = field_value()
         jacobian, _, quotients = linearise(system.implicit, span.start, span.h, y, value)
-        return jacobian, evaluations + quotients
+        return jacobian, evaluations + quotients, quotients
 
     if system.keeps_jacobian:
         return cache.solve_with_reuse(system, solve, linearised, factorise, h, blank)

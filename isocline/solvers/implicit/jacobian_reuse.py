@@ -32,7 +32,8 @@ _AFTER_FAILURE = 0.5
 # A failure of GMRES is dear, so the step only creeps back, by this factor in each.
 _RECOVERY = 1.03
 
-Linearise = Callable[[], tuple[Matrix, Array]]  # gives the Jacobian, and the evaluations it took
+# Gives the Jacobian, the evaluations that it took, and how many of those were for quotients.
+Linearise = Callable[[], tuple[Matrix, Array, Array]]
 Factorise = Callable[[Matrix, Array], Any]  # takes the Jacobian and the step
 
 
@@ -126,8 +127,8 @@ class JacobianCache(NamedTuple):
     ) -> tuple["JacobianCache", Stats]:
         renews = self.is_stale & (h != 0)
         refactorises = renews | (~(jnp.abs(h - self.h) <= slack * jnp.abs(self.h)) & (h != 0))
-        jacobian, evaluations = cond_any(
-            renews, linearise, (self.jacobian, jnp.int32(0)), (model, h)
+        jacobian, evaluations, quotients = cond_any(
+            renews, linearise, (self.jacobian, jnp.int32(0), jnp.int32(0)), (model, h)
         )
         factors = cond_any(refactorises, lambda: factorise(jacobian, h), self.factors, (model, h))
         fits = refactorises | (h == self.h)
@@ -142,7 +143,8 @@ class JacobianCache(NamedTuple):
             self.ceiling,
             fits,
         )
-        return cache, Stats(evaluations, renews.astype(jnp.int32), refactorises.astype(jnp.int32))
+        renewals = renews.astype(jnp.int32), refactorises.astype(jnp.int32)
+        return cache, Stats(evaluations, *renewals, repairs=jnp.minimum(quotients, 1))
 
     def after_step(self, system: System, newton: Convergence, stages: int) -> "JacobianCache":
         if not system.keeps_jacobian:
