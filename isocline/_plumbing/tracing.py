@@ -106,10 +106,8 @@ class Traced(eqx.Module):
 
     def divisors(self, most: int) -> Callable[..., list[Array]] | None:
         """Its `affine_divisors`, as a function of the same arrays."""
-        own, constants = (
-            affine_divisors(self.jaxpr, most),
-            self.constants[: len(self.jaxpr.constvars)],
-        )
+        own = affine_divisors(self.jaxpr, most)
+        constants = self.constants[: len(self.jaxpr.constvars)]
         return own and (lambda *arguments: own(*constants, *vary(arguments, self._axes)))
 
     def reads(self, position: int) -> bool:

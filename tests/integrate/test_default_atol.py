@@ -8,7 +8,7 @@ from scipy.linalg import expm
 
 import isocline as iso
 
-from ..support import close, named, sliced, square
+from ..support import close, named, sharded, sliced, square
 
 UNITS = np.array([1e-18, 1e-12, 1e-6, 1, 1e18])
 METHODS = ["Auto", "Tsit5", "Rodas5P", "Radau5", "Kvaerno5", "BDF"]
@@ -149,3 +149,14 @@ def test_each_leaf_has_a_size_of_its_own():
 
     y0 = {"clock": 5.0, "wave": np.full(40, 1e-15 + 0j), "none": np.zeros(0)}
     close(iso.solve(field, y0, [0, 10.0]).ys["wave"][1], 1e-15 * np.exp(10j), 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_each_device_has_a_size_of_its_own():
+    def end(unit):
+        def field(t, y, _):
+            return unit * jnp.cos(t) * (2 - y) / (2 - y)
+
+        return iso.solve(field, jnp.zeros_like(unit), [0, 20.0]).ys[1] / unit
+
+    close(sharded(jax.vmap(end))(np.array([1e-15, 1.0])), np.sin(20), 1e-4)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..._plumbing import varying_axes
 from ...nonlinear.scaled_atol import ScaledAtol
 from ...system.dtypes import spread_over_state
 from ...system.layout import Layout
@@ -33,6 +34,8 @@ def scaled_to_state(
     controller = arguments.options.controller
     if not isinstance(controller, ScaledPIDController):
         return arguments, system
+    if varying_axes((controller, system, interval, y0)) != varying_axes(t0):
+        return arguments, system  # under `shard_map`, it is about to be built again
     frozen, span, t0, y0 = lax.stop_gradient((system, interval.end.since(interval.start), t0, y0))
     rtol, share = lax.stop_gradient(
         [spread_over_state(getattr(controller, x), x, system.layout, y0) for x in ("rtol", "atol")]
