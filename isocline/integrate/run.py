@@ -23,6 +23,7 @@ from .route import Route, RouteChoice
 from .setup.arguments import SolveArguments
 from .setup.build import build_integrator
 from .setup.integrator import Integrator, Outputs
+from .setup.undeclared_switches import warn_of_switches
 from .solution import Solution
 
 
@@ -32,6 +33,7 @@ def run(arguments: SolveArguments, adjoint: AbstractAdjoint, choice: RouteChoice
             fields, route = _routed(arguments, adjoint, choice)
         else:
             integrator = build_integrator(arguments)
+            warn_of_switches(integrator)
             fields = _fields(integrator, adjoint.execute(integrator), arguments.args)
             route = choice.route_for(Unsupported(choice.ban))
     structure, saved = jax.tree.structure(arguments.subs, is_leaf=is_sub), fields.pop("saved")
@@ -65,6 +67,7 @@ def _routed(
 
     def whole() -> dict[str, Any]:
         integrator = build_integrator(dataclasses.replace(arguments, may_be_compiled=True))
+        warn_of_switches(integrator)
         given = integrator, adjoint, parameters_in(arguments.args)
         found["against_batches"] = choice.against_batches(integrator, arguments.lockstep)
         found["compiles_derivatives"] = choice.compiles_derivatives(
@@ -123,6 +126,7 @@ def _fields(
             "num_rejected_steps": end.attempts - end.accepted,
             "num_field_evaluations": end.stats.evaluations,
             "num_jacobians": end.stats.jacobians,
+            "num_repaired_jacobians": end.stats.repairs,
             "num_factorisations": end.stats.factorisations,
             "num_linear_iterations": end.stats.linear_iterations,
             **({} if ending.num_events is None else {"num_events": ending.num_events}),
