@@ -18,6 +18,11 @@ from .programs import Program, Workload, couples_members, has_product, workload
 from .rewriting import hoist_constants
 from .sharding import vary, varying_axes
 
+_BRANCHING = {
+    *"abs argmax argmin atan2 ceil clamp cond cummax cummin eq floor ge gt le lt max min".split(),
+    *"ne reduce_max reduce_min rem round select_n sign sort top_k while".split(),
+}
+
 
 class Traced(eqx.Module):
     """A function of arrays whose closure has become pytree leaves.
@@ -64,6 +69,11 @@ class Traced(eqx.Module):
     def operations(self) -> int:
         """The size of its program, which says what a copy of it costs to compile."""
         return self._form.program.operations
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether it compares or chooses, and so may have a jump or a kink."""
+        return any(own.primitive.name in _BRANCHING for own in jaxprs.equations(self.jaxpr))
 
     def workload(self) -> Workload:
         return workload(self.jaxpr)

@@ -292,3 +292,28 @@ ORBIT_IN_A_FAMILY = _cause(
     "family, as in a system that conserves energy. It has no derivative. With `throw=False`, the "
     "result holds it all the same.",
 )
+
+# A stored solution holds its cause's number, so later causes come last.
+NONFINITE_GUESS = _cause(
+    RESULTS.nonfinite,
+    "It gave {value} for y{component}, at t = {time}.",
+    "The vector field returned a non-finite value (NaN or infinity) at `y0`, so the algebraic "
+    "equations could not be solved from there. Guess the algebraic variables so that it is finite: "
+    "inside the domain of each root or logarithm, and where no exponential overflows.",
+)
+FIELD_JUMPS = _cause(
+    RESULTS.step_vanished,
+    "At t = {time} the step had shrunk to {step}, and the field for y{component} jumped by "
+    "{rough_value}.",
+    "The solve was held up where the vector field jumps. If both sides push the solution back onto "
+    "the jump, as dry friction does to a body that sticks, more steps will not help: smooth the "
+    "jump, say with `tanh`, or switch the model's mode with an `Event`. If the solution passes "
+    "through, list the time in `jump_ts`, or raise `atol` or `max_steps`.",
+)
+SINGULAR_CONSTRAINT = _cause(
+    RESULTS.step_vanished,
+    "That was at t = {time}, and showed most in y{component}.",
+    "The algebraic equations turned singular: they no longer determine the algebraic variables, "
+    "whose slope is infinite there or whose solution ends. End the solve before that, or give "
+    "those variables a small entry in `mass_matrix`, so that they can move fast but not at once.",
+)

@@ -17,23 +17,31 @@ from ..errors.diagnosis import Diagnosis, labels_of, result_of
 from ..linalg.core.matrices import entry
 from ..linalg.sparse.iterations import power_iteration
 from ..linalg.sparse.matrix import Sparse
+from ..solvers.stepper import within
+from ..system.consistent_init import ConsistencyEquations
+from ..system.field_jumps import find_jump
 from ..system.jacobian import linearise
+from ..system.mass import Mass
 from ..system.sparsity_check import missed_row
 from ..system.system import SparseForm
 from .common.input_checks import Fault, fault_where, first_fault
+from .common.tstops import limits_before
 from .loop.problem import Problem
 from .loop.state import LoopState
-from .loop.step import next_step
+from .loop.step import next_step, one_sided_time
 
 # Where along the failed step, as multiples of it, to look for a non-finite field.
 _PROBES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 5, 10)
 _PROBE_ULPS = 4
+_NO_SHORTER_STEP = causes.STEP_VANISHED, causes.DT_MIN, causes.NEWTON_FAILED, causes.SINGULAR
 _POWER_ITERATIONS = 8  # to settle, and then again to measure
 # Stiff: steps near the stability limit, each of which hardly changes the solution.
 _NEAR_STABILITY_LIMIT = 0.4
 _SMALL_CHANGE = 0.05
 # Collapsing: the last step is this much shorter than the mean.
 _COLLAPSE = 1e-3
+# A jump is looked for this many steps away if they have collapsed, and if not; and this many ulps.
+_STEPS_TO_JUMP, _ULPS_TO_JUMP = (256, 16), 2**12
 
 
 def diagnose(problem: Problem, end: LoopState, y0: Array, args: Any, fault: Fault) -> Diagnosis:
@@ -98,6 +106,9 @@ def _investigate(problem: Problem, end: LoopState, h: Array, y0: Array) -> Fault
     fastest = jnp.argmax(jnp.abs(slope) / (jnp.abs(y0) + floor)).astype(jnp.int32)
     found = Fault(end.status, fastest, entry(y, fastest))
 
+    if (is_algebraic := problem.system.mass.is_algebraic) is not None:
+        is_guess = ~all_finite(slope) & (end.accepted == 0) & jnp.any(is_algebraic)
+        culprit = culprit._replace(cause=jnp.where(is_guess, causes.NONFINITE_GUESS, culprit.cause))
     found = select((end.status == causes.NONFINITE_STEP) & (culprit.cause != 0), culprit, found)
 
     if isinstance(problem.system.implicit.jacobian_form, SparseForm):
@@ -123,6 +134,21 @@ def _investigate(problem: Problem, end: LoopState, h: Array, y0: Array) -> Fault
         cause=jnp.where(at_limit & collapsing, causes.STEP_LIMIT_COLLAPSING, found.cause)
     )
 
+    is_stuck = (at_limit & collapsing) | _is_any(end.status, *_NO_SHORTER_STEP)
+    line = y, slope
+    if problem.system.has_mass:
+        singular, line = _singular_constraint(problem, end, y0, slope, size + floor)
+        is_spoilt = (end.status == causes.NONFINITE_STEP) & (end.accepted > 0)
+        is_singular = (singular.cause != causes.NONE) & (is_stuck | is_spoilt)
+        found, is_stuck = select(is_singular, singular, found), is_stuck | is_singular
+
+    is_at_jump = jnp.array(False)
+    if problem.system.field.has_branches:
+        reach = h * jnp.where(is_stuck, *_STEPS_TO_JUMP).astype(h.dtype)
+        jump = _jump_near(problem, end, reach, *line)
+        is_at_jump = (jump.cause != causes.NONE) & is_stuck
+        found = select((jump.cause != causes.NONE) & (is_stuck | at_limit), jump, found)
+
     own = problem.solver.cause_at_step_limit(end.step_state.solver_state)
     found = found._replace(cause=jnp.where(at_limit & (own != causes.STEP_LIMIT), own, found.cause))
 
@@ -134,9 +160,54 @@ def _investigate(problem: Problem, end: LoopState, h: Array, y0: Array) -> Fault
     stiff = (h_abs * rate > _NEAR_STABILITY_LIMIT * limit) & (
         h_abs * jnp.max(jnp.abs(slope)) < _SMALL_CHANGE * jnp.max(size)
     )
-    return select(
-        at_limit & stiff, Fault(jnp.asarray(causes.STEP_LIMIT_STIFF), component, rate), found
-    )
+    stiffness = Fault(jnp.asarray(causes.STEP_LIMIT_STIFF), component, rate)
+    return select(at_limit & stiff & ~is_at_jump, stiffness, found)
+
+
+def _is_any(status: Array, *others: Any) -> Array:
+    return jnp.any(status == np.array(others))
+
+
+def _singular_constraint(
+    problem: Problem, end: LoopState, y0: Array, slope: Array, sizes: Array
+) -> tuple[Fault, tuple[Array, Array]]:
+    """Whether a DAE broke down; and a sound state and slope, to look for a jump that did it."""
+    system, t, y = problem.system, one_sided_time(problem, end.step_state), end.step_state.y
+    assert isinstance(system.mass, Mass)
+    equations = ConsistencyEquations(system, t, problem.interval.probe, system.mass.matvec(y))
+    weakness, distance = equations.breakdown(y, sizes)
+    signs, is_lost = jnp.maximum(weakness, distance), jnp.max(distance) > 1
+    component = jnp.argmax(signs).astype(jnp.int32)
+    cause = jnp.where(jnp.max(signs) > 1, causes.SINGULAR_CONSTRAINT, causes.NONE)
+    state = jnp.where(is_lost & system.mass.is_algebraic_variable, y0, y)
+    slope = jnp.where(is_lost, 0, system.mass.differential_rows(slope))
+    return Fault(cause, component, entry(y, component)), (state, slope)
+
+
+def _jump_near(problem: Problem, end: LoopState, reach: Array, y: Array, slope: Array) -> Fault:
+    """One that is not in `jump_ts`, on the tangent within a time `reach` of the end."""
+    system, t = problem.system, end.step_state.t.value
+    limits = limits_before(problem.tstops, end.step_state.tstop)
+    dt, dy = _at_least(reach, t, _ULPS_TO_JUMP), reach.astype(y.dtype) * slope
+    dy = _at_least(dy, y, _ULPS_TO_JUMP)
+
+    def values(share: Array) -> Array:
+        time = within(limits, _inside(problem, t + share.astype(t.dtype) * dt))
+        return (system.given_field or system.field)(time, y + share * dy)
+
+    is_found, component, size = find_jump(values, y)
+    return Fault(jnp.where(is_found, causes.FIELD_JUMPS, causes.NONE), component, size)
+
+
+def _at_least(change: Array, x: Array, ulps: int) -> Array:
+    """A vanished step is below the spacing of floats, and would not move `x` at all."""
+    least = ulps * jnp.finfo(x.dtype).eps * jnp.abs(x)
+    return jnp.where(jnp.abs(change) > 0, change + jnp.sign(change) * least, 0)
+
+
+def _inside(problem: Problem, t: Array) -> Array:
+    ends = problem.interval.start.value, problem.interval.end.value
+    return jnp.clip(t, jnp.minimum(*ends), jnp.maximum(*ends))
 
 
 def _misfit(problem: Problem, end: LoopState, h: Array, slope: Array) -> Fault:
@@ -163,20 +234,16 @@ def _probe_field(problem: Problem, t: Array, h: Array, y: Array) -> tuple[Array,
     Within the step itself NaN spreads from stage to stage, and ends up in innocent components. The
     first probe gives the slope, so that the program holds one copy of the field.
     """
-    probes = jnp.asarray(np.array(_PROBES), t.dtype)
-    ends = problem.interval.start.value, problem.interval.end.value
-    limits = jnp.minimum(*ends), jnp.maximum(*ends)
-
-    def moved(x: Array, change: Array) -> Array:
-        # A vanished step is below the spacing of floats, and would not move at all.
-        least = _PROBE_ULPS * jnp.finfo(x.dtype).eps * jnp.abs(x)
-        return x + jnp.where(jnp.abs(change) > 0, change + jnp.sign(change) * least, 0)
+    system, probes = problem.system, jnp.asarray(np.array(_PROBES), t.dtype)
 
     def probe(i: Array, carry: tuple[Array, Fault]) -> tuple[Array, Fault]:
         (slope, found), step = carry, probes[i] * h
-        time = jnp.clip(moved(t, step), *limits)
-        value = problem.system.field(time, moved(y, step.astype(y.dtype) * slope))
-        fault = fault_where(causes.NONFINITE_FIELD, ~jnp.isfinite(value), value)
+        time = _inside(problem, t + _at_least(step, t, _PROBE_ULPS))
+        state = y + _at_least(step.astype(y.dtype) * slope, y, _PROBE_ULPS)
+        value = system.field(time, state)
+        # The row operations of a mass matrix spread NaN too.
+        own = value if system.given_field is None else system.given_field(time, state)
+        fault = fault_where(causes.NONFINITE_FIELD, ~jnp.isfinite(own), own)
         return select(i == 0, value, slope), select(found.cause == causes.NONE, fault, found)
 
     nothing = Fault(jnp.asarray(causes.NONE), jnp.int32(0), jnp.zeros((), y.dtype))

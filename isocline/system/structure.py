@@ -75,6 +75,7 @@ def structured(
     rows, mass = reduce_rows(
         vary_like(real_form(matrix, layout), y), stiffness, min(eps, _SINGLE_EPS)
     )
+    system = dataclasses.replace(system, given_field=system.field)
     system = _with_mass(system, lambda x: matvec(rows, x), mass, t0, y)
     return _with_given_jacobian(system, lambda jacobian: product(rows, jacobian), t0, y)
 
@@ -156,6 +157,8 @@ def _coloured(
         reduced = reduce_sparse_rows(on_flat_state(given.matrix, system.layout))
         structure = structure_of(abs(reduced.rows) @ pattern + abs(reduced.reduced_mass))
         rows = Sparse.of(reduced.rows, structure_of(reduced.rows), y.dtype)
+        if reduced.rows.count_nonzero() > len(y):
+            system = dataclasses.replace(system, given_field=system.field)
         system = _with_mass(system, rows.matvec, reduced.mass(structure, y.dtype), t0, y)
         mass_pattern = Constant(reduced.reduced_mass != 0)
     else:

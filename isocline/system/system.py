@@ -66,6 +66,7 @@ class System(eqx.Module):
     domain: Domain = Domain()
     newton: Newton | None = None  # for a solver with `newton_options`
     mass_pattern: Constant | None = eqx.field(default=None, static=True)  # of P, if it is known
+    given_field: Traced | None = None  # the user's, if `field` adds its rows to one another
 
     @property
     def is_autonomous(self) -> bool:

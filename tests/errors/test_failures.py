@@ -11,7 +11,7 @@ import isocline as iso
 from benchmarks.problems import PROBLEMS
 from isocline import RESULTS
 
-from ..support import decay, each_direction, each_family, linear, solve, solve_fixed, square
+from ..support import decay, each_direction, each_family, linear, sliced, solve, solve_fixed, square
 
 
 def failure(*arguments, run=solve, **options):
@@ -233,3 +233,56 @@ def test_each_member_of_a_batch_has_its_own_outcome(solver):
     assert lines[2].startswith("Batch member 2: `y0` is non-finite")
     with pytest.raises(iso.SolverError, match="Batch member 1"):
         batch.check()
+
+
+def rubbing(t, y, sign):
+    """From 2 it turns at −1.4 and 0.8, and sticks at −0.2, at t = 3π."""
+    return sign * jnp.stack([y[1], -y[0] - 0.3 * jnp.sign(y[1])])
+
+
+@sliced(
+    "method, rtol",
+    [(m, r) for m in ("Auto", "Tsit5", "Rodas5P", "BDF", "Radau5") for r in (1e-3, 1e-6, 1e-9)],
+    quick=[("Auto", 1e-6)],
+)
+def test_a_body_that_sticks_is_blamed_on_the_jump_in_its_field(method, rtol):
+    for sign in (1.0, -1.0):
+        options = dict(solver=getattr(iso, method)(), rtol=rtol, max_steps=5000)
+        ts = np.array([0, 20 * sign])
+        error = failure(rubbing, jnp.array([2.0, 0]), ts, np.array(sign), run=iso.solve, **options)
+        assert "vector field jumps" in str(error) and "y[1] jumped" in str(error)
+        assert reported_time(str(error)) == pytest.approx(3 * np.pi * sign, rel=100 * rtol + 1e-3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "field", [lambda t, y, _: jnp.abs(y) ** 3, lambda t, y, _: -jnp.sign(y) / jnp.abs(y)]
+)
+def test_a_blow_up_or_a_pole_is_not_taken_for_a_jump(field):
+    assert "vector field jumps" not in str(failure(field, 1.0, 0.0, 2.0, tol=1e-10))
+
+
+def constrained(t, y, which):
+    x, z = y
+    constraints = [
+        lambda: z**3 - jnp.cos(4 * t),
+        lambda: z**2 - jnp.cos(4 * t),
+        lambda: z - jnp.sqrt(0.25 - t**2),
+        lambda: z**3 - 1e3 * jnp.sign(jnp.cos(4 * t)),
+    ]
+    return jnp.stack([-0.1 * x, jax.lax.switch(which, constraints)])
+
+
+@sliced("method", ["Auto", "BDF", "Radau5"], quick=["Auto"])
+def test_a_constraint_that_turns_singular_is_named_with_its_time(method):
+    """But not one that leaves its domain or jumps."""
+    options = dict(run=iso.solve, mass_matrix=[1, 0], solver=getattr(iso, method)())
+    for sign in (1, -1):
+        cusp, fold, domain, jump = (
+            str(failure(constrained, np.ones(2), [0.0, sign], np.array(which), **options))
+            for which in range(4)
+        )
+        for message in (cusp, fold):
+            assert "turned singular" in message and "y[1]" in message
+            assert reported_time(message) == pytest.approx(sign * np.pi / 8)
+        assert "NaN for y[1]" in domain and "y[1] jumped" in jump

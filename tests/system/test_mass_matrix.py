@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
+from jax import lax
 from scipy.linalg import expm
 
 import isocline as iso
@@ -201,3 +203,55 @@ def test_mistakes_are_named():
         attempt(1.0, nonnegative=True, dt0=0.1, stepsize_controller=iso.ConstantStepSize())
     with pytest.raises(ValueError, match="`BacksolveAdjoint` cannot take a `mass_matrix`"):
         attempt(1.0, adjoint=iso.BacksolveAdjoint())
+
+
+def discharge(t, y, args):
+    """Of 1 µF through 1 kΩ and a diode, whose voltage is the second entry."""
+    current = (y[0] - y[1]) / 1e3
+    return jnp.stack([-current, current - 1e-14 * jnp.expm1(y[1] / 0.026)])
+
+
+@sliced("method", METHODS, quick=["Rodas5P"])
+def test_a_diode_is_started_from_any_guess_at_which_it_is_finite(method):
+    def run(y0):
+        options = dict(mass_matrix=[1e-6, 0], solver=named(method), throw=False)
+        return iso.solve(discharge, np.array(y0), [0, 2e-3], **options)
+
+    for guess in (12.0, 18.0, 0.0, -12.0, -1e6):
+        ys = run([12, guess]).check().ys
+        close((ys[0, 1], ys[1, 0]), (0.721535, 2.218554), 2e-5)
+    assert "-inf for y[1]" in run([24.0, 24.0]).explain()
+
+
+@sliced("form", ["dense", "sparse"], thorough=["dense"])
+def test_the_row_that_overflows_is_named_although_rows_are_combined(form):
+    def field(t, y, args):
+        return jnp.stack([-y[0], jnp.exp(y[1]) - y[0]])
+
+    matrix, options = np.array([[1.0, 1], [2, 2]]), {}
+    if form == "sparse":
+        matrix, options = scipy.sparse.csr_array(matrix), dict(jac_sparsity=np.ones((2, 2), bool))
+    with pytest.raises(iso.SolverError, match=r"Guess the algebraic.* inf for y\[1\]"):
+        iso.solve(field, np.array([1, 1e3]), [0, 1], mass_matrix=matrix, **options)
+
+
+@pytest.mark.thorough
+def test_a_start_is_found_from_guesses_at_which_newton_is_lost():
+    """Where the equation is flat, saturated, or next to a minimum that misses zero."""
+    cases = [
+        (lambda z: z**3 - 8, 0.0, 2.0),
+        (lambda z: jnp.tanh(z) - 0.5, 50.0, np.arctanh(0.5)),
+        (lambda z: z**3 - 3 * z + 8.125, 1.0, -2.5),
+        (lambda z: 1e-3 - 1e-14 * jnp.expm1(z / 0.026), -24.0, 0.026 * np.log1p(1e11)),
+        (lambda z: jnp.exp(30 * (12 - z)) - 1, 0.0, 12.0),
+    ]
+    _, guesses, roots = zip(*cases)
+
+    def start(which, guess):
+        def field(t, y, args):
+            return jnp.stack([-y[0], lax.switch(which, [case[0] for case in cases], y[1])])
+
+        return iso.solve(field, jnp.stack([3.0, guess]), [0.0], mass_matrix=[1, 0]).ys[0]
+
+    found = jax.vmap(start)(np.arange(len(cases)), np.array(guesses))
+    close((found[:, 0], found[:, 1]), (3, np.array(roots)), 1e-9)

@@ -43,7 +43,7 @@ def reinit(
         start = select(batch_mask(wanted), end, lax.stop_gradient(current))
         t, y = one_sided_time(problem, start), affect(start)
         is_finite = all_finite(y)
-        y, cause = consistent(system, t, probe, y)
+        y, cause = consistent(system, t, probe, y, may_leap=False)
         slope = slope_at(system, t, probe, y)
         if lead is not None:
             y = shifted_by(-lead, y, slope)
