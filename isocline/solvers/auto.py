@@ -162,7 +162,10 @@ class Auto(AbstractAdaptiveSolver):
         last = len(tableau.b) - 1
         apart = span.h.astype(y.dtype) * k.combine(tableau.b - tableau.a[last, : last + 1])
         mode, rate = state.detection.dominant
-        rate = jnp.maximum(ratio(k.vectors[last + 1] - k.vectors[last], apart, scale), rate)
+        change = k.vectors[last + 1] - k.vectors[last]
+        if span.limits is not None:  # at one of `step_ts`, the two are not at the same time
+            change = jnp.where(span.at(1.0) == span.end, change, 0)
+        rate = jnp.maximum(ratio(change, apart, scale), rate)
         return self._outcome(self.explicit, system, span, y, result, DominantEigenpair(mode, rate))
 
     def _stiff(

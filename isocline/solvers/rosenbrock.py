@@ -102,7 +102,7 @@ class AbstractRosenbrock(AbstractTableauSolver, AbstractAdaptiveSolver):
             seen.rights[0], last_correction, h_gamma * (end_slope - seen.slopes[0])
         )
         stale, probes = stale_jacobian_error(
-            *lax.stop_gradient((system, span.end, y + increment, end_slope)),
+            *lax.stop_gradient((system, span.at(1.0), y + increment, end_slope)),
             *lax.stop_gradient((h_gamma, jacobian, last_stage)),
         )
         error = jnp.maximum(error, stale)

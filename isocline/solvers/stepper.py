@@ -49,9 +49,9 @@ class StepSpan(NamedTuple):
     limits: Array | None = None  # the least and greatest time on this side of the field's jumps
 
     def at(self, c: Any) -> Array:
-        """The time a share `c` of the way. It is never rounded past the end."""
+        """The time of a stage a share `c` of the way. It is never rounded past the end."""
         if isinstance(c, float) and c == 1:
-            return self.end
+            return within(self.limits, self.end)
         inside = self.start + (self.offset + c * self.h)
         inside = inside if isinstance(c, float) else jnp.where(c == 1, self.end, inside)
         return within(self.limits, inside)

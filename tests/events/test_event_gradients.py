@@ -352,3 +352,25 @@ def test_cells_that_one_dose_sets_off_fire_at_its_time():
         return solve_fixed(lambda t, v, drive: drive, jnp.zeros(2), 0.0, 1.0, 0.2, **options).ys[0]
 
     close(jax.jacrev(final)(jnp.array([0.3, 0.4])), 0.5 * np.eye(2), atol=1e-12)
+
+
+@sliced(
+    "method",
+    "Auto Tsit5 Dopri8 Vern7 Heun Rodas5P BDF Radau5 Kvaerno5 KenCarp4".split(),
+    thorough=["Auto"],
+)
+def test_the_time_of_a_jump_that_is_only_in_step_ts(method):
+    """y' = −y + (0, then 1) and z' = y, so z(1) gains exp(T − 1) − T from the jump at T."""
+
+    def final(switch, sign, is_closed):
+        def field(t, y, args):
+            is_late = jnp.where(is_closed, t >= switch, t > switch)
+            return jnp.stack([is_late - y[0], y[0]])
+
+        controller = iso.PIDController(1e-8, 1e-8, step_ts=[sign * switch])
+        options = dict(solver=named(method), stepsize_controller=controller, max_steps=2**15)
+        return solve_mirrored(field, jnp.array([1.0, 0]), 1, sign, **options).ys[0, 1]
+
+    right = np.exp(-0.5) + 0.5 - np.exp(-1), np.exp(-0.5) - 1
+    cases = np.array([1.0, 1, -1, -1]), np.array([True, False, True, False])
+    close(jax.vmap(jax.value_and_grad(final), (None, 0, 0))(0.5, *cases), right, 1e-4)

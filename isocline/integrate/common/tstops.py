@@ -16,6 +16,7 @@ from .time import Interval, Time
 
 # Of times that coincide, the one of highest rank stands for all, and gives its derivative.
 _STEP, _JUMP, _START, _EVENT, _END = range(1, 6)
+_TO_NEXT_FLOAT = 0.6  # this many epsilons of a number round to one unit in its last place
 
 
 class GivenTStops(NamedTuple):
@@ -37,12 +38,21 @@ class TStops(eqx.Module):
     # These are None if the field has no jumps.
     is_jump: Array | None
     limits: Array | None  # of the times that the field may see on the way to each tstop
+    # Those within a step also stop one float short of `step_ts`. If the field jumps there after
+    # all, a step that saw both sides would have a wrong derivative in its size, however short.
+    stage_limits: Array | None
 
 
 def limits_before(tstops: TStops | None, index: Array | None) -> Array | None:
     if tstops is None or tstops.limits is None or index is None:
         return None
     return row(tstops.limits, index)
+
+
+def stage_limits_before(tstops: TStops | None, index: Array | None) -> Array | None:
+    if tstops is None or tstops.stage_limits is None or index is None:
+        return None
+    return row(tstops.stage_limits, index)
 
 
 def make_tstops(
@@ -58,7 +68,7 @@ def make_tstops(
         if not grid:
             return None, []
         times = _joined([ends[0], *inner, ends[1]])
-        return TStops(times, jnp.int32(len(times.value) - 1), None, None), []
+        return TStops(times, jnp.int32(len(times.value) - 1), None, None, None), []
 
     kinds = {_EVENT: events, _JUMP: given.jumps, _STEP: [*inner, *given.steps]}
     kinds |= {_START: ends[:1], _END: ends[1:]}
@@ -77,7 +87,12 @@ def make_tstops(
     if given.jumps or events:
         jumps = is_inside & np.isin(ranks, [_JUMP, _EVENT])
         is_jump, limits = _jumps(frozen.value, jumps, tstop, interval)
-    tstops = TStops(Time(times.value[chosen], times.offset[chosen]), tstop[-1], is_jump, limits)
+    stage_limits = limits
+    if given.steps:
+        steps = is_inside & (ranks == _STEP)
+        stage_limits = _short_of(frozen.value, steps, tstop, interval, limits)
+    distinct = Time(times.value[chosen], times.offset[chosen])
+    tstops = TStops(distinct, tstop[-1], is_jump, limits, stage_limits)
     sizes = np.cumsum([len(times.value) for times in events], dtype=int)
     return tstops, jnp.split(jnp.where(is_inside, tstop, -1), sizes)[:-1]
 
@@ -103,3 +118,17 @@ def _jumps(times: Array, is_jump: Array, tstop: Array, interval: Interval) -> tu
     before = jax.ops.segment_min(jnp.where(is_jump, along - clearance, jnp.inf), tstop, len(tstop))
     limits = jnp.stack([jnp.roll(after, 1), before], axis=1)
     return jnp.isfinite(before), jnp.where(interval.direction > 0, limits, -limits[:, ::-1])
+
+
+def _short_of(
+    times: Array, is_step: Array, tstop: Array, interval: Interval, limits: Array | None
+) -> Array:
+    """Any `limits`, narrowed to leave out those of the `times` at which steps end."""
+    clearance = _TO_NEXT_FLOAT * float(jnp.finfo(times.dtype).eps) * jnp.abs(times)
+    short = interval.direction * times - jnp.maximum(clearance, float(np.finfo(np.float32).tiny))
+    short = jax.ops.segment_min(jnp.where(is_step, short, jnp.inf), tstop, len(tstop))
+    low = jnp.where(interval.direction > 0, -jnp.inf, -short)
+    high = jnp.where(interval.direction > 0, short, jnp.inf)
+    if limits is not None:
+        low, high = jnp.maximum(low, limits[:, 0]), jnp.minimum(high, limits[:, 1])
+    return jnp.stack([low, high], axis=1)

@@ -11,7 +11,7 @@ from ...solvers.interpolant import Interpolant
 from ...solvers.stepper import Stepper, StepResult, StepSpan, within
 from ...system.dtypes import time_rounding
 from ..common.time import Time
-from ..common.tstops import limits_before
+from ..common.tstops import limits_before, stage_limits_before
 from ..output.recorders import Segment, Step
 from .problem import Problem
 from .project import project
@@ -33,7 +33,8 @@ def try_step(
     is_last = hits_tstop & next_tstop(problem, current)[1]
     limits = limits_before(problem.tstops, current.tstop)
     first, last = within(limits, current.t.value), within(limits, end.value)
-    span = StepSpan(first, current.t.offset, h, last, is_last, limits)
+    of_stages = stage_limits_before(problem.tstops, current.tstop)
+    span = StepSpan(first, current.t.offset, h, last, is_last, of_stages)
 
     unprojected = solver.attempt(system, span, current.y, current.solver_state)
     moved = _move(current, unprojected, end)

@@ -113,7 +113,7 @@ class BDF(AbstractImplicitSolver):
 
         alpha = steps.alpha(order, ratios)
         offset = predicted - rise / alpha
-        equation = StageEquation(system, span.end, span.h, y + offset, h / alpha)
+        equation = StageEquation(system, span.at(1.0), span.h, y + offset, h / alpha)
         solved, cache = _solve(*lax.stop_gradient((equation, span, y, rise / h, state)))
         slope = implicit_in(StageEquation.tangent, equation, solved.slopes)
         increment = offset + equation.h_gamma * slope
