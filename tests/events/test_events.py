@@ -1,5 +1,7 @@
 """Finding events, and going on from them."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -448,3 +450,20 @@ def test_drops_are_located_to_rounding_and_can_be_solved_on_from():
 
     drops = np.random.default_rng(0).uniform(1, 9, 5000)
     close(jax.vmap(two_impacts)(drops), (np.sqrt(drops / 5), 3 * np.sqrt(drops / 5)), 1e-12)
+
+
+@pytest.mark.thorough
+def test_a_dose_takes_no_pass_over_the_others():
+    count = 3001
+
+    def final(amounts, native):
+        event = iso.doses(np.arange(count) // 2, amounts)
+        options = dict(args=-1.0, event=event, native=native, throw=False, max_steps=10**5)
+        return solve(linear, 0.0, 0.0, count // 2, **options).ys[0]
+
+    amounts = np.random.default_rng(0).uniform(size=count)
+    close(final(amounts, "auto"), amounts @ np.exp(np.arange(count) // 2 - count // 2))
+    text = jax.jit(final, static_argnums=1).lower(amounts, False).compile().as_text()
+    in_loop = [line for line in text.splitlines() if "while/body" in line]
+    passes = rf"= \w+\[{count}\]\S* (compare|select|multiply|add)\("
+    assert in_loop and not any(re.search(passes, line) for line in in_loop)

@@ -1,5 +1,6 @@
 """The events that most models need."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from ..._plumbing import as_any_array, as_time_array, standard_promotion
+from ..._plumbing import as_any_array, as_time_array, row, standard_promotion
 from ...system.dtypes import spread_over_state
 from ...system.layout import Layout
 from ..controllers.tolerance import rms_norm
-from .event import Event
+from .event import Event, TabulatedEffect
 
 
 def doses(ts: Any, amounts: PyTree) -> Event:
@@ -29,23 +30,35 @@ def doses(ts: Any, amounts: PyTree) -> Event:
     return Event.at(ts, _Dosing(arrays, len(as_time_array(ts, "ts"))))
 
 
-class _Dosing(eqx.Module):
+class _Dosing(TabulatedEffect):
     amounts: PyTree
     count: int = eqx.field(static=True)
 
     def __call__(self, t: Any, y: PyTree, args: Any, fired: Array) -> PyTree:
-        def dosed(path: tuple, leaf: Array, amount: Any) -> Array:
+        return self.tabulated(y, jnp.where(fired, 0, -1))(y, jnp.int32(0))
+
+    def tabulated(self, y: PyTree, groups: Array) -> Callable[[PyTree, Array], PyTree]:
+        def summed(values: Array) -> Array:
+            return jax.ops.segment_sum(values, groups, len(groups))
+
+        def dose_for(path: tuple, leaf: Array, amount: Any) -> Callable[[Array], Any]:
             if amount is None or not self.count:
-                return leaf
-            amount, each = as_any_array(amount, "amounts"), (len(fired), *leaf.shape)
+                return lambda group: 0
+            amount, each = as_any_array(amount, "amounts"), (len(groups), *leaf.shape)
             if amount.shape not in (leaf.shape, each):
                 raise ValueError(
                     f"`amounts{jax.tree_util.keystr(path)}` has shape {amount.shape}. Give the "
                     f"shape {leaf.shape} of that leaf of `y0`, or {each} for one to each time."
                 )
+            if amount.shape == leaf.shape:
+                counts = summed(jnp.ones_like(groups))
+                return lambda group: row(counts, group) * amount
+            dtype = jnp.promote_types(jnp.result_type(amount), leaf.dtype)
+            return functools.partial(row, summed(jnp.asarray(amount, dtype)))
+
+        def dosed(y: PyTree, group: Array) -> PyTree:
             with standard_promotion():
-                given = jnp.where(jnp.expand_dims(fired, range(1, len(each))), amount, 0)
-                return leaf + jnp.sum(given, axis=0)
+                return jax.tree.map(lambda leaf, dose: leaf + dose(group), y, by_leaf)
 
         amounts = self.amounts
         if isinstance(amounts, dict) and isinstance(y, dict):
@@ -60,7 +73,9 @@ class _Dosing(eqx.Module):
                 f"`amounts` must have the structure of `y0`, {jax.tree.structure(y)}, with None "
                 "for a leaf that gets no dose."
             )
-        return jax.tree.map_with_path(dosed, y, amounts)
+        with standard_promotion():
+            by_leaf = jax.tree.map_with_path(dose_for, y, amounts)
+        return dosed
 
 
 def steady_state_event(

@@ -26,7 +26,7 @@ from ..._plumbing import (
 from ...system.autodiff import all_derivatives
 from ...system.layout import Layout
 from ...system.system import System
-from .event import Entry, EventSpec, KnownTimes
+from .event import Entry, EventSpec, KnownTimes, TabulatedEffect
 
 _REAL, _BOOLEAN, _TIMED = range(3)
 
@@ -49,7 +49,9 @@ def any_of(flags: Array) -> Array:
 class _Condition(eqx.Module):
     test: Traced | None  # gives a vector; None for known times
     tstops: Array | None  # the index of each known time's tstop
-    effect: Traced | None  # of the time, the state and the entries that fired
+    groups: Array | None  # for each tstop, the index of one known time on it, or −1
+    effect: Traced | None  # of the time, the state and `what_fired`
+    is_tabulated: bool = eqx.field(static=True)
     kind: int = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
     first: int = eqx.field(static=True)  # its place among those of its kind
@@ -61,6 +63,16 @@ class _Condition(eqx.Module):
 
     def own(self, fired: Fired) -> Array:
         return fired[self.kind][self.first : self.first + self.size]
+
+    def group_at(self, tstop: Array | None) -> Array:
+        assert self.groups is not None and tstop is not None
+        return row(self.groups, tstop)
+
+    def what_fired(self, fired: Fired, tstop: Array | None) -> Array:
+        """A mask of the entries or the known times; or for a `TabulatedEffect`, their group."""
+        if self.tstops is None:
+            return self.own(fired)
+        return jnp.maximum(self.group_at(tstop), 0) if self.is_tabulated else self.tstops == tstop
 
 
 class Conditions(eqx.Module):
@@ -102,7 +114,7 @@ class Conditions(eqx.Module):
         return _joined([m.test(t, y) for m in self._of_kind(_BOOLEAN) if m.test], bool)
 
     def timed(self, tstop: Array | None) -> Array:
-        return _joined([jnp.any(m.tstops == tstop)[None] for m in self._of_kind(_TIMED)], bool)
+        return _joined([(m.group_at(tstop) >= 0)[None] for m in self._of_kind(_TIMED)], bool)
 
     def nothing(self) -> Fired:
         sizes = (sum(member.size for member in self._of_kind(kind)) for kind in range(3))
@@ -133,8 +145,7 @@ class Conditions(eqx.Module):
         def apply(member: _Condition, is_due: Array, y: Array) -> Array:
             effect, *point = stop_gradient_unless(batch_mask(is_due), (member.effect, t, y))
             assert effect is not None
-            entries = member.own(fired) if member.tstops is None else member.tstops == tstop
-            return effect(*point, entries)
+            return effect(*point, member.what_fired(fired, tstop))
 
         for member in self.members:
             if member.effect is not None and (member.tstops is None or tstop is not None):
@@ -175,6 +186,7 @@ def rates(function: Callable, t: Array, y: Array, changes: list[tuple[Any, Array
 def trace_conditions(
     event_spec: EventSpec,
     tstops: list[Array],
+    tstop_count: int,
     system: System,
     t0: Array,
     y0: Array,
@@ -186,17 +198,22 @@ def trace_conditions(
     for entry in event_spec.entries:
         if isinstance(entry.cond_fn, KnownTimes):
             test, own_tstops, kind, shape = None, next(remaining), _TIMED, ()
-            fired_shape = own_tstops.shape
+            fired_shape, places = own_tstops.shape, jnp.arange(len(own_tstops), dtype=jnp.int32)
+            groups = jnp.maximum(jax.ops.segment_max(places, own_tstops, tstop_count), -1)
         else:
             test, kind, shape = _traced_test(entry, system, t0, y0, args, context)
-            own_tstops, fired_shape = None, shape
-        effect = None
-        if entry.affect is not None:
+            own_tstops, groups, fired_shape = None, None, shape
+        effect, is_tabulated = None, kind == _TIMED and isinstance(entry.affect, TabulatedEffect)
+        if is_tabulated:
+            assert own_tstops is not None and groups is not None
+            own_groups = jnp.where(own_tstops < 0, -1, groups[own_tstops])
+            flat = _tabulated_effect(entry, system, y0, own_groups)
+            effect = Traced(flat, t0, y0, vary_like(jnp.int32(0), y0))
+        elif entry.affect is not None:
             fired = vary_like(jnp.zeros(math.prod(fired_shape), bool), y0)
             effect = Traced(_flat_effect(entry, system, args, fired_shape), t0, y0, fired)
-        members.append(
-            _Condition(test, own_tstops, effect, kind, shape, counts[kind], entry.direction)
-        )
+        form = is_tabulated, kind, shape, counts[kind], entry.direction
+        members.append(_Condition(test, own_tstops, groups, effect, *form))
         counts[kind] += math.prod(shape)
     return Conditions(members, event_spec.structure, event_spec.capacity, event_spec.is_limited)
 
@@ -238,10 +255,24 @@ def _flat_effect(entry: Entry, system: System, args: Any, shape: tuple[int, ...]
         keywords = accepted_keywords(affect, {"fired": fired.reshape(shape)})
         require_arguments(functools.partial(affect, **keywords), name, "t", "y", "args")
         state = affect(*_arguments(system, t, y, args), **keywords)
-        flat = system.layout.flatten(_as_state(state, system.layout, name))
-        return vary_like(system.domain.clip(flat), y)
+        return vary_like(_flattened(state, system, name), y)
 
     return effect
+
+
+def _tabulated_effect(entry: Entry, system: System, y0: Array, groups: Array) -> Callable:
+    assert isinstance(entry.affect, TabulatedEffect)
+    affect = entry.affect.tabulated(system.layout.unflatten(y0), groups)
+
+    def effect(t: Array, y: Array, group: Array) -> Array:
+        state = affect(_arguments(system, t, y, None)[1], group)
+        return vary_like(_flattened(state, system, f"affect{entry.name}"), y)
+
+    return effect
+
+
+def _flattened(state: PyTree, system: System, name: str) -> Array:
+    return system.domain.clip(system.layout.flatten(_as_state(state, system.layout, name)))
 
 
 def _as_state(state: PyTree, layout: Layout, name: str) -> PyTree:

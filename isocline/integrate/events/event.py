@@ -1,5 +1,6 @@
 """What the user asks to have detected."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jax import Array
 from jaxtyping import PyTree
 
 from ..._plumbing import as_integer, as_time_array, require_instance
@@ -74,6 +76,17 @@ class Event(eqx.Module):
 
 class KnownTimes(eqx.Module):
     ts: Any
+
+
+class TabulatedEffect(eqx.Module):
+    """An effect at known times that can look up what to do, with no pass over all of them."""
+
+    @abc.abstractmethod
+    def tabulated(self, y: PyTree, groups: Array) -> Callable[[PyTree, Array], PyTree]:
+        """The function of a state like `y` and a group that gives the state after that group.
+
+        `groups` has for each time the index of one that stands for all that coincide, or −1.
+        """
 
 
 class Entry(eqx.Module):

@@ -49,7 +49,7 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
     ]
     events = EventHandler() if tstops is None else TStopHandler()
     if spec is not None:
-        point = system, t0, y0, arguments.args
+        point = 0 if tstops is None else len(tstops.times.value), system, t0, y0, arguments.args
         events = ConditionHandler(trace_conditions(spec, event_tstops, *point, _context(arguments)))
     recorders = [recorder for saving in savings for recorder in saving.recorders()]
     recorders += [SegmentRecorder("dense", max_steps, 1)] * options.dense + events.recorders()
