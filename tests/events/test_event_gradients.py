@@ -357,7 +357,7 @@ def test_cells_that_one_dose_sets_off_fire_at_its_time():
 @sliced(
     "method",
     "Auto Tsit5 Dopri8 Vern7 Heun Rodas5P BDF Radau5 Kvaerno5 KenCarp4".split(),
-    thorough=["Auto"],
+    thorough=["Tsit5"],
 )
 def test_the_time_of_a_jump_that_is_only_in_step_ts(method):
     """y' = −y + (0, then 1) and z' = y, so z(1) gains exp(T − 1) − T from the jump at T."""
@@ -369,6 +369,7 @@ def test_the_time_of_a_jump_that_is_only_in_step_ts(method):
 
         controller = iso.PIDController(1e-8, 1e-8, step_ts=[sign * switch])
         options = dict(solver=named(method), stepsize_controller=controller, max_steps=2**15)
+        options["native"] = method == "Tsit5"  # which is quicker to compile
         return solve_mirrored(field, jnp.array([1.0, 0]), 1, sign, **options).ys[0, 1]
 
     right = np.exp(-0.5) + 0.5 - np.exp(-1), np.exp(-0.5) - 1

@@ -27,6 +27,7 @@ class Resolution(NamedTuple):
     h_abs: Array  # of the next attempt
     cause: Array
     evaluations: Array
+    doubt: Array  # as in `EventOutcome`
 
 
 class TStopHandler(EventHandler):
@@ -51,14 +52,15 @@ class TStopHandler(EventHandler):
         def resolved() -> Resolution:
             return self._resolved(problem, loop_state, trial, decision.h_abs, batch_mask(is_due))
 
-        no_cause = jnp.asarray(causes.NONE)
+        no_cause, zero = jnp.asarray(causes.NONE), jnp.zeros_like(candidate.t.value)
         end = Resolution(
-            candidate, candidate.y, jnp.array(True), decision.h_abs, no_cause, jnp.int32(0)
+            candidate, candidate.y, jnp.array(True), decision.h_abs, no_cause, jnp.int32(0), zero
         )
         if can_reinit(problem) or may_fire is not False:
             end = cond_any(is_due, resolved, end, candidate.y)
         has_failed = end.cause != causes.NONE
-        trial = self._ended(trial, end.candidate, end.before).with_evaluations(end.evaluations)
+        trial = self._ended(trial, end.candidate, end.before, end.doubt)
+        trial = trial.with_evaluations(end.evaluations)
         decision = StepDecision(
             accept=decision.accept & end.stands,
             h_abs=end.h_abs,
@@ -88,10 +90,14 @@ class TStopHandler(EventHandler):
         """The rare and costly part."""
         restart = _across_jump(problem, loop_state.step_state, trial, wanted)
         h_abs, evaluations = lax.stop_gradient(step_size_after(problem, restart, h_abs))
-        before, stands = trial.candidate.y, jnp.array(True)
-        return Resolution(restart.step_state, before, stands, h_abs, restart.cause, evaluations)
+        before, zero = trial.candidate.y, jnp.zeros_like(trial.candidate.t.value)
+        return Resolution(
+            restart.step_state, before, jnp.array(True), h_abs, restart.cause, evaluations, zero
+        )
 
-    def _ended(self, trial: TrialStep, candidate: StepState, before: Array) -> TrialStep:
+    def _ended(
+        self, trial: TrialStep, candidate: StepState, before: Array, doubt: Array
+    ) -> TrialStep:
         return trial._replace(candidate=candidate)
 
 

@@ -13,6 +13,7 @@ from ..loop.problem import Problem
 from ..loop.state import StepState
 from ..output.recorders import Step
 from .conditions import Conditions, Fired, any_of
+from .edge import with_roots_at_edge
 from .root_finding import Crossing, search
 from .state import EventInfo, RootState, margins_at
 
@@ -48,7 +49,12 @@ def locate_first_event(
     if conditions.has_real:
         scale = problem.controller.scale(interpolant.y0, interpolant.y1)
         margins = margins_at(conditions, start.value, interpolant.y0, scale)
-        found = search(conditions, step, event_state, margins, wanted & ~is_pending)
+        is_sought = wanted & ~is_pending
+        found = search(conditions, step, event_state, margins, is_sought)
+        if problem.controller.is_adaptive:
+            found = with_roots_at_edge(
+                problem, conditions, current, step, found, margins, is_sought
+            )
 
     is_located = any_of(found.fired)
     # A tstop stays a step of its own, however short: its time does not move with the event's.

@@ -19,11 +19,12 @@ from ..loop.step import one_sided_time
 from ..output.recorders import EventOutcome, Recorder, Recording, SaveHorizon, Step
 from .conditions import Conditions, Fired, any_of
 from .discontinuities import Resolution, TStopHandler, is_jump, past_tstop
+from .edge import is_vanishing
 from .first_event import locate_first_event
 from .log import EventLog, Events, listed
 from .reinit import Reinit, can_reinit, reinit, shifted_by, step_size_after
 from .root_finding import rule_out_roots
-from .sensitivity import event_time_and_state
+from .sensitivity import doubted, event_time_and_state
 from .simultaneous import with_simultaneous_events
 from .state import (
     EventInfo,
@@ -121,9 +122,9 @@ class ConditionHandler(TStopHandler):
     def replay(
         self, problem: Problem, current: StepState, trial: TrialStep, landing: Any, theta: Array
     ) -> TrialStep:
-        met, restart = self._at_event(problem, current, trial, landing.info, theta, True)
+        met, restart, doubt = self._at_event(problem, current, trial, landing.info, theta, True)
         own = restart.step_state.event_state._replace(info=landing.info)
-        return self._ended(trial, restart.step_state._replace(event_state=own), met.y)
+        return self._ended(trial, restart.step_state._replace(event_state=own), met.y, doubt)
 
     def listed(self, problem: Problem, recorded: dict[str, Recording], start: Step) -> Events:
         return listed(self.conditions, problem.system.layout, recorded["events"], start)
@@ -142,6 +143,8 @@ class ConditionHandler(TStopHandler):
         is_quiet = jnp.array(True)
         if conditions.has_real:
             own, is_quiet = rule_out_roots(conditions, step, own)
+            if problem.controller.is_adaptive:
+                is_quiet &= ~is_vanishing(problem, candidate, step.segment.h)
         is_quiet &= ~any_of(conditions.boolean(step.end.value, step.segment.interpolant.y1))
         if can_reinit(problem):
             is_quiet &= ~own.pending.any()
@@ -155,7 +158,9 @@ class ConditionHandler(TStopHandler):
         frozen = lax.stop_gradient((problem, conditions, current, trial.step))
         found = locate_first_event(*frozen, trial.hits_tstop, wanted)
         info, stands = found.info, found.stands
-        met, restart = self._at_event(problem, current, trial, info, found.theta, wanted & stands)
+        met, restart, doubt = self._at_event(
+            problem, current, trial, info, found.theta, wanted & stands
+        )
         own = _state_after(
             problem, conditions, current, met, restart, info, found.roots, found.touched
         )
@@ -172,7 +177,7 @@ class ConditionHandler(TStopHandler):
             h_abs = jnp.where(info.is_truncated, jnp.minimum(h_abs, loop_state.h_abs), h_abs)
         h_abs, evaluations = step_size_after(problem, restart, h_abs)
         h_abs = lax.stop_gradient(jnp.where(stands, h_abs, found.retry))
-        return Resolution(candidate, met.y, stands, h_abs, cause, evaluations)
+        return Resolution(candidate, met.y, stands, h_abs, cause, evaluations, doubt)
 
     def _at_event(
         self,
@@ -182,21 +187,27 @@ class ConditionHandler(TStopHandler):
         info: EventInfo,
         theta: Array,
         wanted: Array | bool,
-    ) -> tuple[StepState, Reinit]:
-        """Where the step ends, and the reinitialisation from there."""
+    ) -> tuple[StepState, Reinit, Array]:
+        """Where the step ends, the reinitialisation from there, and the doubt on its time."""
         conditions, is_at_tstop = self.conditions, trial.hits_tstop & ~info.is_truncated
         met = past_tstop(trial, is_at_tstop)
         is_at_jump = is_jump(problem, current, is_at_tstop) & ~trial.is_last
 
-        def truncated() -> tuple[Time, Array, Array]:
-            segment, root = trial.step.segment, info.root_index
-            t, y = event_time_and_state(problem.system, conditions, segment, root, theta)
-            return t, y, jnp.zeros_like(y)
+        def truncated() -> tuple[Time, Array, Array, Array]:
+            t, y, doubt = event_time_and_state(problem, conditions, trial, info.root_index, theta)
+            return t, y, jnp.zeros_like(y), doubt
 
-        t, y, compensation = cond_any(info.is_truncated, truncated, met[:3], met.y)
+        whole = *met[:3], jnp.zeros_like(met.t.value)
+        t, y, compensation, doubt = cond_any(info.is_truncated, truncated, whole, met.y)
         met = met._replace(t=t, y=y, compensation=compensation)
         is_due = conditions.acts(info.fired) | (is_at_jump & ~conditions.ends(info.fired))
-        return met, self._reinit(problem, current, met, info, wanted & is_due)
+        restart = self._reinit(problem, current, met, info, wanted & is_due)
+        if conditions.has_real:  # the solution does not depend on when an event is merely noted
+            end = restart.step_state
+            own = jnp.where(conditions.ends(info.fired) | any_of(end.y != y), doubt, 0)
+            end = end._replace(t=Time(doubted(t.value, own), t.offset), y=doubted(end.y, own))
+            restart = restart._replace(step_state=end)
+        return met, restart, doubt
 
     def _reinit(
         self,
@@ -216,9 +227,12 @@ class ConditionHandler(TStopHandler):
 
         return reinit(problem, current, met, wanted, affect, lead)
 
-    def _ended(self, trial: TrialStep, candidate: StepState, before: Array) -> TrialStep:
+    def _ended(
+        self, trial: TrialStep, candidate: StepState, before: Array, doubt: Array
+    ) -> TrialStep:
         info = candidate.event_state.info
-        event = EventOutcome(before, candidate.y, info.fired, self.conditions.acts(info.fired))
+        has_acted = self.conditions.acts(info.fired)
+        event = EventOutcome(before, candidate.y, info.fired, has_acted, doubt)
         is_last = (trial.is_last & ~info.is_truncated) | self.conditions.ends(info.fired)
         step = Step(trial.step.segment, candidate.t, event)
         return trial._replace(step=step, candidate=candidate, is_last=is_last)

@@ -13,6 +13,7 @@ from ...system.layout import Layout
 from ..output.buffers import unused, write
 from ..output.recorders import Recorder, Recording, SaveHorizon, Step
 from .conditions import Conditions
+from .sensitivity import doubted
 
 
 class Events(NamedTuple):
@@ -37,7 +38,8 @@ class EventLog(Recorder):
 
     def entry(self, slot: Array, step: Step) -> PyTree:
         assert step.event is not None
-        return step.end.value, step.event.before, step.event.fired
+        point = step.end.value, step.event.before
+        return *(doubted(x, step.event.doubt) for x in point), step.event.fired
 
     def empty(self, example: Step) -> Recording:
         assert example.event is not None

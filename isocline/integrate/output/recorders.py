@@ -46,6 +46,7 @@ class EventOutcome(NamedTuple):
     after: Array
     fired: Any
     has_acted: Array
+    doubt: Array | None = None  # zero, with a NaN derivative if the event's time has no sound one
 
 
 class Step(NamedTuple):
