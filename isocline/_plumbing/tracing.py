@@ -20,6 +20,11 @@ from .programs import CALLBACKS, Program, Workload, couples_members, has_product
 from .rewriting import affine_divisors, hoist_constants
 from .sharding import vary, varying_axes
 
+_BRANCHING = {
+    *"abs argmax argmin atan2 ceil clamp cond cummax cummin eq floor ge gt le lt max min".split(),
+    *"ne reduce_max reduce_min rem round select_n sign sort top_k while".split(),
+}
+
 # An operation and its operands: each a number, or the place of an input or an earlier result.
 ScalarStep = tuple[str, list[float | int]]
 
@@ -83,6 +88,11 @@ class Traced(eqx.Module):
     def operations(self) -> int:
         """The size of its program, which says what a copy of it costs to compile."""
         return self._form.program.operations
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether it compares or chooses, and so may have a jump or a kink."""
+        return any(own.primitive.name in _BRANCHING for own in jaxprs.equations(self.jaxpr))
 
     def workload(self) -> Workload:
         return workload(self.jaxpr)

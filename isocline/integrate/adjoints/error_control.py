@@ -65,6 +65,7 @@ class TangentGauge(ErrorGauge):
 
     tolerance: Tolerance
     size: Array  # of each component of the state
+    atol: Array  # for that size
     least_level: Array
     is_on: Array
 
@@ -82,7 +83,7 @@ class TangentGauge(ErrorGauge):
         ends = y, y + increment
         tangent = jnp.maximum(*(_finite(tolerance.layout.magnitude(tangent_of(x))) for x in ends))
         level = jnp.maximum(jnp.max(tangent / self.size), self.least_level)
-        absolute = _LOOSENING * tolerance.atol + _ROUNDING_ULPS * float(limits.eps) * self.size
+        absolute = _LOOSENING * self.atol + _ROUNDING_ULPS * float(limits.eps) * self.size
         allowed = _LOOSENING * tolerance.rtol * tangent + level * absolute
         scale = tolerance.scale(*lax.stop_gradient(ends))
         if estimate.ndim > 1:
@@ -197,7 +198,9 @@ class Surveyed:
 
     def _control(self, level: Array, first_step: Array, change: Leaves) -> ErrorControl:
         least_level = (_LEAST_LEVEL * level).astype(self.scales.size.dtype)
-        gauge = TangentGauge(self.tolerance, self.scales.size, least_level, self.is_refined)
+        gauge = TangentGauge(
+            self.tolerance, self.scales.size, self.scales.atol, least_level, self.is_refined
+        )
         constants = lax.stop_gradient([self.parameters[i] for i in self.inner])
         effect_near = functools.partial(self.scales.effect_near, self._field, constants, change)
         fixed = lax.stop_gradient((gauge, first_step, self.end))

@@ -76,7 +76,8 @@ class Scales:
         self.span = end.since(self.start)
         # Below atol / rtol, the tolerances count a component as that large.
         peak, has_rtol = self.system.layout.magnitude(survey.peak), tolerance.rtol > 0
-        least = jnp.where(has_rtol, tolerance.atol / tolerance.rtol, jnp.max(peak))
+        self.atol = tolerance.absolute(peak)
+        least = jnp.where(has_rtol, self.atol / tolerance.rtol, jnp.max(peak))
         size = peak + jnp.where(jnp.isfinite(least), least, 0)
         self.size = jnp.where(size > 0, size, jnp.where(jnp.any(size > 0), jnp.max(size), 1))
         self.rate = self._largest(self._response, self.size)

@@ -67,7 +67,11 @@ class Tolerance(eqx.Module):
     def scale(self, y0: Array, y1: Array) -> Array:
         """The error allowed in each component on a step from `y0` to `y1`."""
         size = at_least(self.layout.magnitude(y0), self.layout.magnitude(y1))
-        return self._allowed(self.scaled_atol.at(size) if self.scaled_atol else self.atol, size)
+        return self._allowed(self.absolute(size), size)
+
+    def absolute(self, size: Array) -> Array:
+        """The `atol` for components of this size."""
+        return self.scaled_atol.at(size) if self.scaled_atol else self.atol
 
     def _allowed(self, atol: Array, size: Array) -> Array:
         return jnp.maximum(atol, jnp.finfo(size.dtype).tiny) + self.rtol * size

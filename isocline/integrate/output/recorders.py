@@ -47,6 +47,7 @@ class EventOutcome(NamedTuple):
     fired: Any
     has_acted: Array
     earlier_events: Array  # how many came before the step
+    doubt: Array | None = None  # zero, with a NaN derivative if the event's time has no sound one
 
 
 class Step(NamedTuple):
