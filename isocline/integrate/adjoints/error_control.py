@@ -35,7 +35,6 @@ from ..setup.arguments import NO_STEP_LIMIT
 from ..setup.integrator import Integrator
 from .survey import Scales, Survey
 
-
 # The tangent's tolerances are this many times the state's.
 _LOOSENING = 3
 # A tangent below this share of what its direction would suggest is held to an absolute tolerance.
