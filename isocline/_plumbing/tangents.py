@@ -33,7 +33,7 @@ _largest_p = primitive("largest_over_directions", lambda x, _: x, lambda x, _: x
 
 
 def largest_over_directions(x: Array, primal: Array) -> Array:
-    """The largest `x` over each enclosing `vmap` that does not reach `primal`. It has no derivative.
+    """The largest `x` over each enclosing `vmap` that does not reach `primal`, as a constant.
 
     So the columns of `jax.jacfwd` can share their steps, and with those the state.
     """

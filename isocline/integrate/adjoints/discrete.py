@@ -127,6 +127,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     def jvp(self, primal: Primal, tangents: Leaves) -> Outputs:
         integrator_of, parameters, end, record = primal
         if record.run is None:
+            assert record.solved is not None
             given = parameters, tangents, end, record.recordings, record.solved
             return _checked(forward_sweep(integrator_of, *given), tangents, primal)
         # Forward mode keeps no checkpoints. A rejected step is dropped by selection.
@@ -194,6 +195,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
                 replay_slots=share_out(self._budget, tape.at(jnp.int32(0)), problem.max_steps)[1],
                 entry_cotangents=entries_bar,
             )
+        assert record.solved is not None
         surveyed = record.solved.surveyed(integrator_of, parameters, end, is_refined)
         probe, start = surveyed.probe()
         first = Checkpoint.of(start, start.h_abs, False)
