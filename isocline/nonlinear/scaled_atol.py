@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._plumbing import reduce_last
+from .._plumbing import cond_any, reduce_last
 
 
 class ScaledAtol(NamedTuple):
@@ -25,9 +25,13 @@ class ScaledAtol(NamedTuple):
 
     def at(self, magnitude: Array) -> Array:
         """For components of this size. A state that has yet to leave zero has no scale."""
-        size = self.size(magnitude)
-        atol = jnp.maximum(self.share * jnp.where(size > 0, size, 1), self.least)
-        return jnp.minimum(atol, self.most)
+
+        def moved() -> Array:
+            size = self.size(magnitude)
+            atol = jnp.maximum(self.share * jnp.where(size > 0, size, 1), self.least)
+            return jnp.minimum(atol, self.most)
+
+        return cond_any(self.moves, moved, self.least, (self, magnitude))
 
     def at_shortest_step(self, y0: Array) -> Array:
         """For a step from these magnitudes that can get no shorter.

@@ -137,7 +137,8 @@ class Auto(AbstractAdaptiveSolver):
         crossed = over_zero(frozen, t, h, start, end, scale, state.has_crossed)
         slopes = lax.stop_gradient((state.slope, outcome.end_slope))
         leapt, probes = over_pole(frozen, t, h, start, end, scale, slopes)
-        error = jnp.maximum(jnp.abs(outcome.error), crossed.error + leapt)
+        leap = crossed.error + leapt
+        error = jnp.where(leap > jnp.abs(outcome.error), leap, outcome.error)
 
         turn = lax.stop_gradient(ratio(outcome.end_slope - state.slope, state.slope, scale))
         after = lax.stop_gradient(

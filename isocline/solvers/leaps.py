@@ -35,14 +35,10 @@ def over_zero(
     lies beyond is error, as in Shampine, Thompson, Kierzenka & Byrne (2005), Appl. Math. Comput.
     170, 556-569.
     """
-    assert system.newton is not None
-    # Only the tolerance at the end counts. That at the start may reach past the pole.
-    at_end = scale + system.newton.rtol * jnp.minimum(jnp.abs(y1) - jnp.abs(y0), 0)
-    at_end = jnp.maximum(at_end, float(jnp.finfo(y0.dtype).eps) * scale)
-    is_new = jnp.where(y1 < 0, y0 > 0, y0 < 0) & (jnp.abs(y1) > at_end) & ~has_crossed
-    places = jnp.arange(y0.size, dtype=jnp.int32)
+    newton, places = system.newton, jnp.arange(y0.size, dtype=jnp.int32)
+    has_turned = ((y0 < 0) != (y1 < 0)) & ~has_crossed
     if system.domain.mask is not None:  # the projection answers for those
-        is_new &= ~system.domain.mask
+        has_turned &= ~system.domain.mask
     most = max(_PROBED_ENTRIES // y0.size, 1)
 
     def is_going(last: tuple[Array, Array, Array]) -> Array:
@@ -57,13 +53,18 @@ def over_zero(
         return waiting & ~is_chosen, is_chosen & (onwards <= 0), evaluations + 1
 
     def examined() -> Crossings:
+        assert newton is not None
+        # Only the tolerance at the end counts. That at the start may reach past the pole.
+        at_end = scale + newton.rtol * jnp.minimum(jnp.abs(y1) - jnp.abs(y0), 0)
+        at_end = jnp.maximum(at_end, float(jnp.finfo(y0.dtype).eps) * scale)
+        is_new = has_turned & (y0 != 0) & (jnp.abs(y1) > at_end)
         start = is_new, jnp.zeros_like(is_new), jnp.int32(0)
         _, is_barred, evaluations = while_loop(is_going, probe, start, (y0, y1))
         error = jnp.where(is_barred, jnp.abs(y1) * (scale / at_end), 0)
         return Crossings(error, has_crossed | is_new & ~jnp.any(is_barred), evaluations)
 
     nothing = Crossings(jnp.zeros_like(y0), has_crossed, jnp.int32(0))
-    return cond_any(jnp.any(is_new), examined, nothing, (y0, y1))
+    return cond_any(jnp.any(has_turned), examined, nothing, (y0, y1))
 
 
 def over_pole(
