@@ -94,6 +94,7 @@ def spoilt_after_half(t, y, args):
 @each_family
 @each_direction
 @pytest.mark.parametrize("fixed", [True, False])
+@pytest.mark.filterwarnings("ignore:The vector field switches with time")
 def test_nonfinite_field_gives_the_time_and_the_component(solver, sign, fixed):
     y0 = {"a": 1.0, "b": jnp.ones(2)}
     options = dict(solver=solver, saveat=iso.SaveAt(ts=[0.25 * sign, 0.75 * sign]))
