@@ -12,9 +12,9 @@ from ...errors.raising import guard
 Tree = TypeVar("Tree")
 
 _LOST = (
-    "The solve succeeded, but its derivative is NaN. The slope of the field or of an event's time "
-    "may be infinite, as that of `sqrt` is at zero. Or the derivative needs far shorter steps than "
-    "the solution does, and more than `max_steps` allows: raise that."
+    "The solve succeeded, but its derivative is NaN. The field's slope may be infinite, as that "
+    "of `sqrt` is at zero. An event's condition may touch zero or jump across it: set its "
+    "threshold a little way off. Or the derivative needs more steps than `max_steps` allows."
 )
 _UNSOLVED = (
     "The solve succeeded, but its derivative is NaN. With GMRES, that may not have converged for "
