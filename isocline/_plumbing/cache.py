@@ -135,10 +135,11 @@ class _Versions:
         if (program := self._programs.get(version())) is not None:
             return program(leaves, floats)
         key = None
-        # The key leaves out the rules for derivatives. A first call is spared its trace.
-        if trace and is_outside and _signatures_seen.get(signature):
-            key = key_of_traced(lambda *xs: trace(*leaves.joined(*xs)), leaves.arrays, floats)
-            key = key and Keyed(None, (signature, constants, key))
+        if trace and _signatures_seen.get(signature):  # a first call is spared the trace
+            key = key_of_traced(
+                lambda *xs: trace(*leaves.joined(*xs)), not is_outside, leaves.arrays, floats
+            )
+            key = key and Keyed(None, (signature, is_outside, constants, key))
         program = _shared.get(key) or _Program(function, is_outside)
         try:
             result = program(leaves, floats)

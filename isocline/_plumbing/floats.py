@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ _OPERATIONS = {
     "convert_element_type": float,
 }
 _LEAST, _MOST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
-_MOST_CANCELLATION = 16  # the ratio of a term to its sum
+_MOST_ERROR = 16 * float(np.finfo(np.float32).eps)
 
 
 class NeedsDoubles(Exception):
@@ -53,14 +54,26 @@ class FloatArithmetic:
 
 
 def _suits_float32(steps: list[ScalarStep], floats: Sequence[float]) -> bool:
-    values, constants = list(floats), []
-    for name, operands in steps:
-        given = [values[x] if isinstance(x, int) else x for x in operands]
-        try:
-            values.append(_OPERATIONS[name](*given))
-        except (ArithmeticError, ValueError):
-            return False
-        if name in ("add", "sub") and 0 < _MOST_CANCELLATION * abs(values[-1]) < abs(given[0]):
-            return False
-        constants += given
-    return not any(0 < abs(x) < _LEAST or _MOST < abs(x) < math.inf for x in values + constants)
+    if not all(name in _OPERATIONS for name, _ in steps):
+        return False
+    try:
+        doubles, singles = (_values(steps, floats, rounded) for rounded in (float, _single))
+    except (ArithmeticError, ValueError):
+        return False
+    is_outside = any(0 < abs(x) < _LEAST or _MOST < abs(x) < math.inf for x in doubles)
+    is_spoilt = any(abs(x - y) > _MOST_ERROR * abs(x) for x, y in zip(doubles, singles))
+    return not (is_outside or is_spoilt)
+
+
+def _values(steps: list[ScalarStep], floats: Sequence[float], rounded: Callable) -> list[float]:
+    """The floats, the results of the steps, and their operands."""
+    values, operands = list(map(rounded, floats)), []
+    for name, places in steps:
+        given = [values[x] if isinstance(x, int) else rounded(x) for x in places]
+        values.append(rounded(_OPERATIONS[name](*given)))
+        operands += given
+    return values + operands
+
+
+def _single(x: float) -> float:
+    return struct.unpack("f", struct.pack("f", x))[0]

@@ -72,8 +72,11 @@ def _key_of(function: Callable, *examples: Any) -> Hashable:
     return key
 
 
-def key_of_traced(trace: Callable, *examples: Any) -> Hashable | None:
-    """Equal if each `Traced` that `trace` makes is, whatever the values of the `examples`."""
+def key_of_traced(trace: Callable, may_be_differentiated: bool, *examples: Any) -> Hashable | None:
+    """Equal if each `Traced` that `trace` makes is, whatever the values of the `examples`.
+
+    It cannot hold custom rules for derivatives, so there is none if those could matter.
+    """
     found = []
 
     def constants_of(*arguments: Any) -> list:
@@ -89,7 +92,7 @@ def key_of_traced(trace: Callable, *examples: Any) -> Hashable | None:
         hash(key)
     except Exception:  # the real trace reports it
         return None
-    return key
+    return None if may_be_differentiated and any(own.has_custom_rule() for own in found) else key
 
 
 def _by_identity(step: Any) -> tuple:

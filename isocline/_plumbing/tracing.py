@@ -129,11 +129,17 @@ class Traced(eqx.Module):
         )
 
     def scalar_steps(self, inputs: Sequence, names: Container[str]) -> list[ScalarStep]:
-        """Its operations of these `names` that read only literals and the scalar `inputs`."""
+        """Its operations of these `names` that read only literals and the scalar `inputs`.
+
+        A loop or a branch that takes one of those or of their results is listed with no operands.
+        """
         given, steps = {id(x): i for i, x in enumerate(inputs)}, []
         constants = zip(self.jaxpr.constvars, self.constants)
         places: dict = {var: given[id(x)] for var, x in constants if id(x) in given}
         for own in self.jaxpr.eqns:
+            takes_one = any(not isinstance(x, Literal) and x in places for x in own.invars)
+            if takes_one and own.primitive.name != "jit" and any(jaxprs.programs_in(own)):
+                steps.append((own.primitive.name, []))
             result: Any = own.outvars[0].aval if own.primitive.name in names else None
             if result is None or result.shape or result.dtype.kind != "f":
                 continue

@@ -24,7 +24,7 @@ def forced_size(system: System, t0: Array, span: Array, y: Array) -> Array:
     Without it, steps would hold each decade of the growth out of zero to the relative tolerance.
     """
     nothing = jnp.zeros((), y.dtype)
-    if system.is_autonomous or not _is_cheap(system):
+    if system.is_autonomous or not can_be_probed(system):
         return nothing
 
     def size_of(value: Array) -> Array:
@@ -67,7 +67,7 @@ def resolution(system: System, t: Array, span: Array, y: Array, least: Array, mo
     Stairs miss the tangent after a small nudge and, unlike a curve or a kink, meet it after a
     larger one.
     """
-    if not _is_cheap(system):
+    if not can_be_probed(system):
         return least
     rounding = _ULPS * float(jnp.finfo(y.dtype).eps)
     own = jnp.where(least < most, rounding * jnp.abs(y), 0)
@@ -107,7 +107,7 @@ def resolution(system: System, t: Array, span: Array, y: Array, least: Array, mo
     return cond_any(unit > 0, searched, least, (system, t, y))
 
 
-def _is_cheap(system: System) -> bool:
+def can_be_probed(system: System) -> bool:
     try:
         system.field.require_pure()
     except Unsupported:

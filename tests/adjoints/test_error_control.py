@@ -167,20 +167,69 @@ def test_dense_output_takes_the_steps_that_its_derivative_needs(method, mode):
     close(jax.jit(MODES[mode](values))(0.0), response(ts, 1.0), 0, 2e-4)
 
 
-@pytest.mark.thorough
-def test_dense_output_with_no_room_for_those_steps():
-    """It makes do with its own steps if they are nearly enough, and otherwise fails by name."""
-
+@pytest.mark.exhaustive
+def test_dense_output_with_no_room_for_those_steps_keeps_its_own():
     def value(strength, max_steps):
         saveat = iso.SaveAt(dense=True)
         solution = at_rest(strength, saveat=saveat, max_steps=max_steps, solver=iso.Bosh3())
         return solution.evaluate(17.0), solution.stats["num_steps"]
 
-    derivative = eqx.filter_jit(jax.jacfwd(value, has_aux=True))
     most = int(value(1e-2, 4096)[1])
-    close(derivative(jnp.array(1e-2), most)[0], response(17.0, 1.0), 1e-3)
-    with pytest.raises(eqx.EquinoxRuntimeError, match="derivative is NaN.*max_steps"):
-        derivative(jnp.array(0.0), most)
+    close(jax.jacfwd(value, has_aux=True)(1e-2, most)[0], response(17.0, 1.0), 1e-3)
+
+
+@pytest.mark.exhaustive
+def test_dense_output_of_a_field_with_forward_mode_only():
+    def value(k):
+        def field(t, y, k):
+            return -y * jax.lax.while_loop(lambda x: x < 3, lambda x: 2 * x, k)
+
+        return solve(field, 1.0, args=k, saveat=iso.SaveAt(dense=True)).evaluate(0.5)
+
+    close(jax.jacfwd(value)(1.0), -2 * np.exp(-2))
+
+
+@sliced("mode", list(MODES), thorough=["reverse"])
+def test_a_fast_mode_that_no_steps_can_follow_spoils_no_other_derivative(mode):
+    def final(p):
+        def field(t, y, p):
+            return jnp.stack([-p[0] * y[0], y[2], -1e10 * (y[1] - p[1])])
+
+        y0 = np.array([1.0, 1, 0])
+        return iso.solve(field, y0, [0.0, 10.0], p, solver=iso.Rodas5P()).ys[-1, 0]
+
+    close(jax.jit(MODES[mode](final))(jnp.array([0.1, 1])), np.array([-10 / np.e, 0]), 1e-5)
+
+
+@pytest.mark.thorough
+def test_a_derivative_that_dies_away_is_not_chased_into_its_rounding_errors():
+    """The steady state of a rod does not depend on its conductivity."""
+
+    def field(t, y, p):
+        return p * 400 * jnp.diff(jnp.pad(y, 1, constant_values=(1, 0)), 2)
+
+    def heat(p):
+        saveat = iso.SaveAt(dense=True)
+        options = dict(args=p, solver=iso.Rodas5P(), saveat=saveat, max_steps=5000, tol=1e-5)
+        solution = solve(field, jnp.zeros(20, jnp.float32), 0.0, 1e4, **options)
+        return solution.evaluate(1e4).sum(), jnp.isfinite(solution.interpolation.ts).sum()
+
+    with jax.enable_x64(False):
+        own = heat(jnp.float32(1))[1]
+        derivative, refined = jax.jacfwd(heat, has_aux=True)(jnp.float32(1))
+    close(derivative, 0, atol=1e-3)
+    assert own < refined < 5 * own
+
+
+@pytest.mark.exhaustive
+def test_a_guard_in_the_field_sees_only_the_solution():
+    def final(rate):
+        def field(t, y, rate):
+            return rate * eqx.error_if(y, y > 1.001, "too large") * (1 - y)
+
+        return solve(field, 0.5, 0.0, 7.0, args=rate).ys[0]
+
+    close(jax.grad(final)(1.0), jax.grad(lambda k: 1 / (1 + jnp.exp(-7 * k)))(1.0), 1e-5)
 
 
 @sliced("mode", list(MODES), thorough=["forward"])

@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -160,3 +161,23 @@ def test_the_second_derivative_through_a_jump_that_an_event_marks(method):
         return marked(lambda t, y, a: jnp.where(y < 1, a * y, 5.0), 0.5, 2, sign, method, a)
 
     close(both_ways(lambda sign: jax.hessian(final)(0.8, sign)), -10 * np.log(2) / 0.8**3, 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_stiff_component_that_follows_a_slow_one_is_not_taken_for_a_tangent():
+    def time(k, threshold):
+        def field(t, y, k):
+            return jnp.stack([-k * y[0], -1e4 * (y[1] - y[0] ** 2)])
+
+        event = iso.Event(lambda t, y, args: y[1] - threshold)
+        return iso.solve(field, jnp.ones(2), [0.0, 100.0], k, rtol=1e-3, event=event).event_ts[0]
+
+    thresholds = np.logspace(-5, -0.1, 1000)
+    close(jax.vmap(jax.jacfwd(time), (None, 0))(1.0, thresholds), np.log(thresholds) / 2, 0.1)
+
+
+@pytest.mark.exhaustive
+def test_the_derivative_of_a_tangential_crossing_raises():
+    gradient = eqx.filter_jit(jax.grad(lambda k: until_empty(k, 1.0, "Auto", throw=True).ts[0]))
+    with pytest.raises(eqx.EquinoxRuntimeError, match="touch zero"):
+        gradient(jnp.array(0.5))

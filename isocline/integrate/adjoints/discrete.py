@@ -25,7 +25,6 @@ from .refinement import (
     RefinedSteps,
     Solved,
     forward_sweep,
-    may_stray,
     probed_run,
     refined_if_possible,
     solve_and_survey,
@@ -143,7 +142,8 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
         _, changes, accepted = jax.jvp(outputs, (parameters,), (tangents,), has_aux=True)
         if step_log is not None:  # as with a replay that was lost
-            changes = _nan_unless(accepted == record.run.last.accepted, changes)
+            is_same = accepted == record.run.last.accepted
+            changes = jax.tree.map(lambda d: jnp.where(is_same, d, jnp.nan), changes)
         return _checked(changes, tangents, primal)
 
     def vjp(self, primal: Primal, cotangents: Outputs, needed: Array) -> Leaves:
@@ -172,11 +172,12 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
         def run(is_refined: Array) -> tuple[Cotangents, Array]:
             sweep = self._reverse_sweep(primal, entries_bar, is_refined)
-            first, cause = reverse(sweep, last, counts, at_end, needed)
-            return first, (cause != causes.NONE) & (cause != causes.STEP_LIMIT)
+            return reverse(sweep, last, counts, at_end, needed)
 
-        strays = record.run is None and may_stray(primal.integrator)
-        first = refined_if_possible(run, at_end, end, strays)
+        if record.run is None:
+            first = refined_if_possible(run, at_end, end)
+        else:
+            first = run(jnp.array(False))[0]
         state_bar = jax.tree.map(jnp.add, initial_bar.step_state, first.step_state)
         (at_start,) = through_beginning(initial_bar._replace(step_state=state_bar))
         return _checked(list(map(jnp.add, first.parameters, at_start)), cotangents, primal)
@@ -211,14 +212,8 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         )
 
 
-def _nan_unless(is_right: Array, derivatives: Tree) -> Tree:
-    return jax.tree.map(lambda d: jnp.where(is_right, d, jnp.nan), derivatives)
-
-
 def _checked(derivatives: Tree, given: Any, primal: Primal) -> Tree:
-    integrator, refined = primal.integrator, primal.tape.refined
-    if refined is not None:
-        derivatives = _nan_unless(refined.is_enough, derivatives)
+    integrator = primal.integrator
     # A compiled sweep cannot call the host, and is checked from outside.
     if not integrator.options.throw or integrator.is_compiled:
         return derivatives

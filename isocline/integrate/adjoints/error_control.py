@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from ..._plumbing import Traced, cond_any, is_tracer, pseudo_random_like, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
+from ..._plumbing.programs import if_possible
 from ..._plumbing.tangents import largest_over_directions, tangent_of
 from ...errors import causes
 from ...solvers.implicit.jacobian_reuse import JacobianCache
@@ -65,7 +66,7 @@ class TangentGauge(ErrorGauge):
     tolerance: Tolerance
     size: Array  # of each component of the state
     atol: Array  # for that size
-    least_level: Array
+    effect: Array  # the size of tangent that its direction suggests, as a share of that
     is_on: Array
 
     def tracked(self, tree: Tree) -> Tree:
@@ -81,9 +82,10 @@ class TangentGauge(ErrorGauge):
         tolerance, limits = self.tolerance, jnp.finfo(y.dtype)
         ends = y, y + increment
         tangent = jnp.maximum(*(_finite(tolerance.layout.magnitude(tangent_of(x))) for x in ends))
-        level = jnp.maximum(jnp.max(tangent / self.size), self.least_level)
-        absolute = _LOOSENING * self.atol + _ROUNDING_ULPS * float(limits.eps) * self.size
-        allowed = _LOOSENING * tolerance.rtol * tangent + level * absolute
+        level = jnp.maximum(jnp.max(tangent / self.size), _LEAST_LEVEL * self.effect)
+        # A tangent that dies away keeps the rounding errors of the terms that cancel in it.
+        rounding = _ROUNDING_ULPS * float(limits.eps) * self.size * jnp.maximum(level, self.effect)
+        allowed = _LOOSENING * (tolerance.rtol * tangent + level * self.atol) + rounding
         scale = tolerance.scale(*lax.stop_gradient(ends))
         if estimate.ndim > 1:
             allowed, scale = allowed[None], scale[None]
@@ -112,7 +114,7 @@ class ErrorControl(NamedTuple):
 
     def begin(self, first: LoopState) -> LoopState:
         zero = jnp.zeros_like(first.h_abs)
-        own = first.controller_state, _Rejection(zero, zero), self.gauge.least_level
+        own = first.controller_state, _Rejection(zero, zero), self.gauge.effect
         return first._replace(controller_state=vary_like(own, first))
 
     def advance(
@@ -125,8 +127,8 @@ class ErrorControl(NamedTuple):
             float(jnp.finfo(self.gauge.size.dtype).eps) * self.first_step,
         )
         is_on = self.gauge.is_on & (loop_state.h_abs > problem.controller.bounded(shortest))
-        controller_state, rejection, least_level = loop_state.controller_state
-        gauge = dataclasses.replace(self.gauge, is_on=is_on, least_level=least_level)
+        controller_state, rejection, effect = loop_state.controller_state
+        gauge = dataclasses.replace(self.gauge, is_on=is_on, effect=effect)
         problem = dataclasses.replace(
             problem,
             system=dataclasses.replace(problem.system, gauge=gauge),
@@ -141,9 +143,9 @@ class ErrorControl(NamedTuple):
         if (effect_near := self.effect_near) is not None:
             # The samples may have missed where a parameter acts, and its rounding errors there.
             t, y = lax.stop_gradient((before.step_state.t.value, before.step_state.y))
-            here = cond_any(is_rejected, lambda: effect_near(t, y), jnp.zeros_like(least_level), y)
-            least_level = jnp.maximum(least_level, _LEAST_LEVEL * here)
-        controller_state = after.controller_state, rejection, lax.stop_gradient(least_level)
+            here = cond_any(is_rejected, lambda: effect_near(t, y), jnp.zeros_like(effect), y)
+            effect = jnp.maximum(effect, here)
+        controller_state = after.controller_state, rejection, lax.stop_gradient(effect)
         after = after._replace(
             h_abs=jnp.minimum(after.h_abs, longest), controller_state=controller_state
         )
@@ -196,9 +198,9 @@ class Surveyed:
         return as_function_of(self.integrator_of, self.parameters, self.inner)(constants)
 
     def _control(self, level: Array, first_step: Array, change: Leaves) -> ErrorControl:
-        least_level = (_LEAST_LEVEL * level).astype(self.scales.size.dtype)
+        effect = level.astype(self.scales.size.dtype)
         gauge = TangentGauge(
-            self.tolerance, self.scales.size, self.scales.atol, least_level, self.is_refined
+            self.tolerance, self.scales.size, self.scales.atol, effect, self.is_refined
         )
         constants = lax.stop_gradient([self.parameters[i] for i in self.inner])
         effect_near = functools.partial(self.scales.effect_near, self._field, constants, change)
@@ -223,7 +225,9 @@ class Surveyed:
         direction, level = [], jnp.array(self.moves_start)
         if constants:
             layout = Layout.of(constants)
-            effects, own = self.scales.effects(self._field, constants), layout.flatten(constants)
+            own = layout.flatten(constants)
+            effects = if_possible(lambda _: self.scales.effects(self._field, constants), own)
+            effects = jnp.zeros_like(own) if effects is None else effects  # with no reverse mode
             has_effect = effects > float(jnp.finfo(effects.dtype).tiny) ** 0.5
             steps = jnp.where(has_effect, 1 / effects, jnp.where(own != 0, jnp.abs(own), 1))
             direction = layout.unflatten(_finite(steps) * pseudo_random_like(steps, 1))

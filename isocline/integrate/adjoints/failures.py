@@ -13,8 +13,8 @@ Tree = TypeVar("Tree")
 
 _LOST = (
     "The solve succeeded, but its derivative is NaN. The field's slope may be infinite, as that "
-    "of `sqrt` is at zero. An event's condition may touch zero or jump across it: set its "
-    "threshold a little way off. Or the derivative needs more steps than `max_steps` allows."
+    "of `sqrt` is at zero. Or an event's condition may touch zero or jump across it: set its "
+    "threshold a little way off."
 )
 _UNSOLVED = (
     "The solve succeeded, but its derivative is NaN. With GMRES, that may not have converged for "

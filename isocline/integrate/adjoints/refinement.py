@@ -10,9 +10,8 @@ from jax import Array
 from ..._plumbing import vary_like, while_loop
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
-from ..events.handler import ConditionHandler
 from ..loop.loop import until_done
-from ..loop.state import InitialState, LoopState
+from ..loop.state import InitialState, LoopState, is_running
 from ..output.recorders import AtTimes, Recording
 from ..setup.integrator import Integrator, Outputs
 from .base import floating
@@ -23,9 +22,6 @@ from .survey import Survey, Surveyor
 
 Tree = TypeVar("Tree")
 IntegratorOf = Callable[[Leaves], Integrator]
-
-# A derivative in steps that are too long is still given, up to this many times its tolerance.
-_MOST_ERROR = 300
 
 
 class Solved(NamedTuple):
@@ -55,26 +51,20 @@ def solve_and_survey(
 
 
 def refined_if_possible(
-    run: Callable[[Array], tuple[Tree, Array]], blank: Tree, end: LoopState, may_stray: bool
+    run: Callable[[Array], tuple[Tree, Array]], blank: Tree, end: LoopState
 ) -> Tree:
-    """`run(is_refined)` gives a result, and whether it strayed from the solve that got to `end`.
+    """`run(is_refined)` gives a result, and whether it failed to follow the solve to its `end`.
 
-    If it did, it is repeated without refinement. So is a solve that failed.
+    It may run out of steps, or meet other events. Then it is repeated without refinement, so that
+    no solve fails for its derivative's sake. A solve that failed is not refined at all.
     """
-    succeeded = end.status == causes.NONE
-    if not may_stray:
-        return run(succeeded)[0]
 
     def turn(carry: tuple[Tree, Array, Array]) -> tuple[Tree, Array, Array]:
         result, has_strayed = run(carry[1])
         return vary_like((result, jnp.array(False), carry[1] & has_strayed), end)
 
-    return while_loop(lambda carry: carry[2], turn, (blank, succeeded, jnp.array(True)), end)[0]
-
-
-def may_stray(integrator: Integrator) -> bool:
-    """An event that comes within the tolerances of not happening may be met by one run alone."""
-    return isinstance(integrator.problem.events, ConditionHandler)
+    first = blank, end.status == causes.NONE, jnp.array(True)
+    return while_loop(lambda carry: carry[2], turn, first, end)[0]
 
 
 def _events(loop_state: LoopState) -> Array | int:
@@ -127,10 +117,10 @@ def forward_sweep(
         is_whole = jnp.where(is_refined, is_same, last.status == causes.NONE)
         is_whole |= end.status != causes.NONE
         changes = jax.tree.map(lambda d: jnp.where(is_whole, d, jnp.nan), changes)
-        return changes, ~is_whole & (last.status != causes.STEP_LIMIT)
+        return changes, ~is_whole
 
     blank = floating(integrator.finish(initial, end.step_state, end.accepted, recorded))
-    return refined_if_possible(run, jax.tree.map(jnp.zeros_like, blank), end, may_stray(integrator))
+    return refined_if_possible(run, jax.tree.map(jnp.zeros_like, blank), end)
 
 
 def probed_run(
@@ -147,7 +137,10 @@ def probed_run(
 
     def turn(before: LoopState, log: StepLog | None, running: Array) -> tuple:
         after, h_abs = probe.advance(lambda own: own, before, running)
-        log = log and log.appended(problem, before, after, h_abs)
+        if log is not None:
+            log = log.appended(problem, before, after, h_abs)
+            is_full = is_running(after) & (after.attempts >= problem.max_steps)
+            after = after._replace(status=jnp.where(is_full, causes.STEP_LIMIT, after.status))
         return probe.control.stopping_with_failure(after), log
 
     return until_done(problem, turn, first, log, None)
@@ -158,23 +151,16 @@ class RefinedSteps(NamedTuple):
 
     log: StepLog
     is_refined: Array
-    is_enough: Array  # for the derivative
 
     @classmethod
     def of(cls, integrator: Integrator, end: LoopState, solved: Solved) -> "RefinedSteps":
         """The solve's own steps serve if the refined ones do not fit in `max_steps`."""
-        problem = integrator.problem
-        coarsening = int(_MOST_ERROR ** (1 / problem.solver.order(None)))
-        empty = StepLog.empty(problem, integrator.begin(integrator.initial_state())[0])
+        first = integrator.begin(integrator.initial_state())[0]
+        empty = StepLog.empty(integrator.problem, first)
 
-        def turn(carry: tuple[RefinedSteps, Array]) -> tuple[RefinedSteps, Array]:
-            (_, is_refined, is_enough), _ = carry
+        def run(is_refined: Array) -> tuple[RefinedSteps, Array]:
             last, log = probed_run(integrator, end, solved, is_refined, empty)
             assert log is not None
-            fits = _meets_the_same_events(last, end) & (last.attempts <= problem.max_steps)
-            is_repeated = is_refined & ~fits
-            is_enough &= ~is_repeated | (last.attempts // coarsening <= end.attempts)
-            return vary_like((cls(log, is_refined & fits, is_enough), is_repeated), end)
+            return cls(log, is_refined), ~_meets_the_same_events(last, end)
 
-        first = cls(empty, end.status == causes.NONE, jnp.array(True)), jnp.array(True)
-        return while_loop(lambda carry: carry[1], turn, first, end)[0]
+        return refined_if_possible(run, cls(empty, jnp.array(False)), end)

@@ -75,7 +75,7 @@ class _Cursor(NamedTuple):
     on_tape: Array  # the step of the latest checkpoint left on the tape; negative at the end
     stack: Checkpoint  # later ones, from replays
     depth: Array
-    lost: Array  # the cause, if a replay did not arrive
+    lost: Array  # whether a replay failed
     tape: Tape | None  # if the first replay fills it
     is_first: Array | None  # whether that is still to come
 
@@ -85,7 +85,7 @@ def reverse(
 ) -> tuple[Cotangents, Array]:
     """Carries `cotangents` from the last state to the first. `counts` are the slots filled.
 
-    If a replay does not arrive they are NaN, and the second result is the cause.
+    If a replay does not arrive they are NaN, and the second result is true.
     """
     problem = sweep.problem_of(sweep.parameters)
     is_probed, last = sweep.probe is not None, sweep.tape.before(end.accepted)
@@ -96,7 +96,7 @@ def reverse(
         on_tape=jnp.where(needed, jnp.minimum(last, 0) if is_probed else last, -1),
         stack=sweep.tape.at(jnp.int32(0)).slots(sweep.replay_slots),
         depth=jnp.int32(0),
-        lost=jnp.int32(causes.NONE),
+        lost=jnp.array(False),
         tape=sweep.tape if is_probed else None,
         is_first=jnp.array(True) if is_probed else None,
     )
@@ -134,7 +134,7 @@ def reverse(
     else:
         carry = steps_back(carry)
     cursor, _, cotangents = carry
-    is_whole = (cursor.lost == causes.NONE) & (cursor.on_tape < 0)
+    is_whole = ~cursor.lost & (cursor.on_tape < 0)
     return jax.tree.map(lambda leaf: jnp.where(is_whole, leaf, jnp.nan), cotangents), cursor.lost
 
 
@@ -306,12 +306,11 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
             keep &= ~cursor.is_first
             cursor = _taped(cursor, checkpoint, accepted & cursor.is_first, arrived)
         lost = (before.status == RUNNING) & (after.status != RUNNING) & ~arrived
-        cause = jnp.where(after.status == causes.NONE, causes.EVENT_LIMIT, after.status)
         cursor = cursor._replace(
             stack=write(cursor.stack, cursor.depth, checkpoint, keep),
             depth=cursor.depth + keep.astype(jnp.int32),
             on_tape=jnp.where(lost, -1, cursor.on_tape),
-            lost=jnp.where(lost, cause, cursor.lost),
+            lost=cursor.lost | lost,
         )
         keep_at = jnp.where(keep, next_to_keep(checkpoint.number, cursor.depth), keep_at)
         return after._replace(status=jnp.where(arrived, causes.NONE, after.status)), keep_at, cursor

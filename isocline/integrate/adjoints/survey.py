@@ -73,6 +73,8 @@ class Scales:
 
     def __init__(self, problem: Problem, tolerance: Tolerance, survey: Survey, end: Time):
         self.system, self.start, self.survey = problem.system, problem.interval.start, survey
+        # A callback may check that the field is evaluated only where the solution goes.
+        self.is_guarded = self.system.field.calls_host()
         self.span = end.since(self.start)
         # Below atol / rtol, the tolerances count a component as that large.
         peak, has_rtol = self.system.layout.magnitude(survey.peak), tolerance.rtol > 0
@@ -115,8 +117,9 @@ class Scales:
     def _response(self, i: Array) -> Array:
         """How far each row of the equation moves, if the state does by its size."""
         (t, y), own = self._displaced(i), self._state(i)
+        offset = self._offset(own, i)
         moved = jnp.abs(self.system.field(t, y) - self.system.field(t, own))
-        drift = jnp.abs(self.system.mass.matvec(y - own) / self.span.astype(y.dtype))
+        drift = jnp.abs(self.system.mass.matvec(offset) / self.span.astype(y.dtype))
         return (jnp.where(jnp.isfinite(moved), moved, 0) + drift) / _DISPLACEMENT
 
     def _state(self, i: Array) -> Array:
@@ -129,10 +132,13 @@ class Scales:
         return vary_like((t, self._beside(y, i)), y)
 
     def _beside(self, y: Array, seed: Array | int) -> Array:
+        return y if self.is_guarded else y + self._offset(y, seed)
+
+    def _offset(self, y: Array, seed: Array | int) -> Array:
         spread = jnp.abs(pseudo_random_like(self.size, seed + _STATES + _TIMES))
         # Away from zero, where domains most often end.
         offset = jnp.where(y < 0, -_DISPLACEMENT, _DISPLACEMENT).astype(y.dtype) * spread
-        return y + offset * self.size
+        return offset * self.size
 
     def _largest(self, function: Callable[[Array], Array], like: Array) -> Array:
         """The largest finite size of each entry, over the samples."""
@@ -141,5 +147,5 @@ class Scales:
             size = jnp.abs(function(i))
             return jnp.where(jnp.isfinite(size) & (size > largest), size, largest)
 
-        count = _STATES + (0 if self.system.is_autonomous else _TIMES)
+        count = _STATES + (0 if self.system.is_autonomous or self.is_guarded else _TIMES)
         return repeat(0, count, update, jnp.zeros_like(like), self.size)

@@ -19,6 +19,7 @@ _LAG_POWERS = 0.75, 0.5
 _NEAR_SHARE = 2.0**-10  # of the step's error; a lag that moves the state this much is next to none
 _FAR_MULTIPLE = 16
 _STALLED_SHARE = 1 / 8  # of the interpolant's rate, for that under the field
+_STRAIGHT_SHARE = 1e-2
 # The field has a kink if its rate changes across the root this many times more than beside it, and
 # by this share of itself.
 _KINK_CONTRAST, _KINK_SHARE = 64, 1e-3
@@ -80,10 +81,13 @@ class Approach(NamedTuple):
 
         def varies() -> Array:
             far = _FAR_MULTIPLE * near + margins[1] / jnp.abs(rate)
-            at_near, at_far = lax.map(paces, jnp.stack([near, far]))
+            at_near, between, at_far = lax.map(paces, jnp.stack([near, (near + far) / 2, far]))
             by_field, by_interpolant = jnp.abs(at_far - at_near) >= jnp.abs(at_near)
             stalls = jnp.abs(at_near[0]) < _STALLED_SHARE * jnp.abs(at_near[1])
-            return by_field & (by_interpolant | stalls | (far > 1))
+            # A smooth field, however stiff, is straight over so short a way and cannot stall.
+            bend = jnp.abs(between - (at_near + at_far) / 2)[0]
+            is_straight = bend < _STRAIGHT_SHARE * jnp.abs(at_far - at_near)[0]
+            return by_field & (by_interpolant | ~is_straight & (stalls | (far > 1)))
 
         ends = jnp.stack([start.value, start.plus(h).value]), jnp.stack(interpolant[:2])
         first, last = jnp.sign(rate) * jax.vmap(self._value)(*ends)
