@@ -33,7 +33,7 @@ def test_reference_gradients(name, mode):
     close(*reference_gradient(name, mode, iso.RecursiveCheckpointAdjoint()), rtol=1e-5)
 
 
-@sliced("method", ["Auto", "Tsit5", "Vern7", "Rodas5P"], thorough=["Tsit5", "Rodas5P"])
+@sliced("method", ["Auto", "Tsit5", "Vern7", "Rodas5P"], thorough=["Tsit5"])
 def test_a_field_too_long_to_be_copied_into_each_stage(method):
     """32 species, each draining into the next. The first solves y + log y = 1 − kt."""
 
@@ -83,7 +83,7 @@ def decayed(k, solver=iso.Tsit5(), **options):
 
 
 @pytest.mark.thorough
-@each_family
+@each_family_if_exhaustive
 def test_forward_mode_and_hessian_from_the_same_call(solver):
     def final(k):
         return decayed(k, solver)

@@ -114,7 +114,7 @@ def test_through_bounces(method, checkpoints):
         close(jax.jacfwd(outputs)(p), jax.jacfwd(ball)(p, 4.2), atol=1e-7)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_hessian_through_bounces():
     def final(p):
         y0 = jnp.stack([p[0], 0.0])

@@ -160,3 +160,15 @@ def test_each_device_has_a_size_of_its_own():
         return iso.solve(field, jnp.zeros_like(unit), [0, 20.0]).ys[1] / unit
 
     close(sharded(jax.vmap(end))(np.array([1e-15, 1.0])), np.sin(20), 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_long_field_of_deviations_from_rest_does_not_chase_its_rounding():
+    n = 30
+
+    def chain(t, y, start):
+        x = [0.0, *(0.1 * (i + 1) + y[i] for i in range(n)), 0.1 * (n + 1)]
+        pulls = [100 * ((x[i + 2] - x[i + 1]) - (x[i + 1] - x[i])) - y[n + i] for i in range(n)]
+        return jnp.stack([*y[n:], pulls[0] + (t > start), *pulls[1:]])
+
+    assert iso.solve(chain, np.zeros(2 * n), [0.0, 25.0], np.array(20.0)).stats["num_steps"] < 1000

@@ -219,8 +219,9 @@ def test_a_field_that_needs_the_value_of_a_float_gets_it(field):
         (lambda a, b: a * a / b, (3.0, 2.0), (1e-30, 1e-35)),
         (lambda a, b: a - b, (3.0, 2.0), (1e6 + 0.1, 1e6)),
         (lambda a, b: a * (b - 0.9999), (3.0, 2.0), (1.0, 1.0)),
+        (lambda a, b: (1 - a) ** b, (0.5, 2.0), (1e-8, 1e8)),
     ],
-    ids=["tiny input", "underflow", "cancellation", "cancellation with a literal"],
+    ids=["tiny input", "underflow", "cancellation", "cancellation with a literal", "power"],
 )
 def test_without_x64_floats_keep_the_range_and_digits_of_python(formula, ordinary, delicate):
     def field(t, y, args):
@@ -235,6 +236,21 @@ def test_without_x64_floats_keep_the_range_and_digits_of_python(formula, ordinar
 def test_without_x64_so_do_the_literals_that_they_meet():
     with jax.enable_x64(False):
         close(slope(lambda t, y, k: k * 1e-60 * 1e30 * y, 2.0), 2e-30)
+
+
+def test_without_x64_so_do_floats_inside_a_branch():
+    def field(t, y, args):
+        return jax.lax.cond(t >= 0, lambda: args[0] ** 2 / args[1] * y, lambda: y)
+
+    with jax.enable_x64(False):
+        close(slope(field, (1e-25, 1e-30)), 1e-20)
+
+
+def test_under_grad_too_a_change_that_the_field_does_not_read_compiles_only_once():
+    model = Model()
+    for model.latest in range(6):
+        assert jax.grad(lambda y: slope(model.field, None, y))(1.0) == -1
+    assert len(COMPILED) <= 2
 
 
 def test_a_new_lambda_with_the_same_program_does_not_compile():

@@ -20,7 +20,7 @@ from ..setup.integrator import Integrator, Outputs
 from .base import AbstractSweepingAdjoint, Primal, floating
 from .checkpoints import Checkpoint, Tape, share_out
 from .error_control import can_control, step_limit
-from .failures import unless_lost, unless_unsolved
+from .failures import has_nan, unless_lost, unless_unsolved
 from .refinement import (
     RefinedSteps,
     Solved,
@@ -172,7 +172,9 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
         def run(is_refined: Array) -> tuple[Cotangents, Array]:
             sweep = self._reverse_sweep(primal, entries_bar, is_refined)
-            return reverse(sweep, last, counts, at_end, needed)
+            first = reverse(sweep, last, counts, at_end, needed)
+            # Shorter steps may also land on an infinite slope that the solve's own cleared.
+            return first, has_nan(first)
 
         if record.run is None:
             first = refined_if_possible(run, at_end, end)

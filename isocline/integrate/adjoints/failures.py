@@ -35,8 +35,12 @@ def unless_unsolved(derivatives: Tree, given: Any, cause: Array) -> Tree:
 
 
 def _guarded(derivatives: Tree, given: Any, is_checked: Array, message: str) -> Tree:
-    has_failed = is_checked & _anywhere(derivatives, jnp.isnan) & ~_anywhere(given, jnp.isnan)
+    has_failed = is_checked & has_nan(derivatives) & ~has_nan(given)
     return guard(derivatives, has_failed.astype(jnp.int32), ["", message])
+
+
+def has_nan(tree: Any) -> Array:
+    return _anywhere(tree, jnp.isnan)
 
 
 def _anywhere(tree: Any, test: Any) -> Array:

@@ -82,10 +82,10 @@ class _Cursor(NamedTuple):
 
 def reverse(
     sweep: ReverseSweep, end: LoopState, counts: list[Array], cotangents: Cotangents, needed: Array
-) -> tuple[Cotangents, Array]:
+) -> Cotangents:
     """Carries `cotangents` from the last state to the first. `counts` are the slots filled.
 
-    If a replay does not arrive they are NaN, and the second result is true.
+    If a replay does not arrive they are NaN.
     """
     problem = sweep.problem_of(sweep.parameters)
     is_probed, last = sweep.probe is not None, sweep.tape.before(end.accepted)
@@ -135,7 +135,7 @@ def reverse(
         carry = steps_back(carry)
     cursor, _, cotangents = carry
     is_whole = ~cursor.lost & (cursor.on_tape < 0)
-    return jax.tree.map(lambda leaf: jnp.where(is_whole, leaf, jnp.nan), cotangents), cursor.lost
+    return jax.tree.map(lambda leaf: jnp.where(is_whole, leaf, jnp.nan), cotangents)
 
 
 def _latest(sweep: ReverseSweep, cursor: _Cursor) -> Checkpoint:
@@ -264,6 +264,24 @@ def _taped(cursor: _Cursor, checkpoint: Checkpoint, due: Array, arrived: Array) 
     )
 
 
+def _at_own_end(
+    problem: Problem, cursor: _Cursor, last: LoopState, accepted: Array, end: LoopState
+) -> _Cursor:
+    """If the first replay has just met the solve's last event, the sweep starts from there.
+
+    Going on to the solve's own time for it could leave the field's domain.
+    """
+    own, interval = last.step_state, problem.interval
+    is_near = interval.distance(own.t, cursor.t) <= _MOST_DRIFT * interval.distance(
+        interval.start, cursor.t
+    )
+    is_same = own.event_state.events == end.step_state.event_state.events
+    has_ended = accepted & (last.status == causes.NONE) & is_same & is_near & cursor.is_first
+    moved = lax.stop_gradient(own.t), cursor.arrival._replace(landing=problem.events.landing(own))
+    t, arrival = select(has_ended, moved, (cursor.t, cursor.arrival))
+    return cursor._replace(t=t, arrival=arrival)
+
+
 def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array) -> _Cursor:
     """Steps from the latest checkpoint to the cursor, stacking checkpoints on the way."""
     # Tstops and events tie the steps to the solve's own end. One that passes the cursor serves too.
@@ -291,11 +309,13 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
         else:
             after, h_abs = sweep.probe.advance(aimed, before, running)
         accepted = after.accepted > before.accepted
+        if sweep.probe is not None and problem.events.locates_roots:
+            cursor = _at_own_end(problem, cursor, after, accepted, sweep.probe.control.end)
         # One event more must be the cursor's, found a little early.
         gap = lax.stop_gradient(problem.interval.distance(before.step_state.t, cursor.t))
         is_early = cursor.arrival.landing.is_passed_by(after.step_state)
-        if cursor.is_first is not None:  # refined steps may meet one that the solve did not
-            is_early &= ~cursor.is_first | (gap <= 2 * h_abs)
+        if sweep.probe is not None:  # refined steps may meet one that the solve did not
+            is_early &= ~(sweep.probe.control.gauge.is_on & cursor.is_first) | (gap <= 2 * h_abs)
         h_abs = jnp.where(is_early, jnp.maximum(h_abs, gap), h_abs)
         checkpoint = Checkpoint.of(before, h_abs, sweep.step_log is not None)
         arrived = accepted & _leads_to(problem, checkpoint, cursor)

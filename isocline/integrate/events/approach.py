@@ -19,7 +19,7 @@ _LAG_POWERS = 0.75, 0.5
 _NEAR_SHARE = 2.0**-10  # of the step's error; a lag that moves the state this much is next to none
 _FAR_MULTIPLE = 16
 _STALLED_SHARE = 1 / 8  # of the interpolant's rate, for that under the field
-_STRAIGHT_SHARE = 1e-2
+_STRAIGHT_SHARE = 0.05  # a square root bends by 0.14
 # The field has a kink if its rate changes across the root this many times more than beside it, and
 # by this share of itself.
 _KINK_CONTRAST, _KINK_SHARE = 64, 1e-3
