@@ -127,8 +127,8 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         integrator_of, parameters, end, record = primal
         if record.run is None:
             assert record.solved is not None
-            given = parameters, tangents, end, record.recordings, record.solved
-            return _checked(forward_sweep(integrator_of, *given), tangents, primal)
+            given = integrator_of, parameters, tangents, end, record.recordings, record.solved
+            return _checked(forward_sweep(*given), tangents, primal)
         # Forward mode keeps no checkpoints. A rejected step is dropped by selection.
         step_log = record.run.step_log
 
@@ -136,7 +136,8 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
             integrator = record.following(integrator_of(parameters))
             initial, problem = integrator.initial_state(), integrator.problem
             turn = functools.partial(advance_by, step_log, problem)
-            last, recordings = until_done(problem, turn, *integrator.begin(initial), None)
+            first, recordings = integrator.begin(initial)
+            last, recordings = until_done(problem, turn, first, recordings, None)
             saved = integrator.finish(initial, last.step_state, end.accepted, recordings)
             return floating(saved), last.accepted
 

@@ -271,6 +271,7 @@ def _at_own_end(
 
     Going on to the solve's own time for it could leave the field's domain.
     """
+    assert cursor.is_first is not None
     own, interval = last.step_state, problem.interval
     is_near = interval.distance(own.t, cursor.t) <= _MOST_DRIFT * interval.distance(
         interval.start, cursor.t
@@ -314,7 +315,8 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
         # One event more must be the cursor's, found a little early.
         gap = lax.stop_gradient(problem.interval.distance(before.step_state.t, cursor.t))
         is_early = cursor.arrival.landing.is_passed_by(after.step_state)
-        if sweep.probe is not None:  # refined steps may meet one that the solve did not
+        if sweep.probe is not None and cursor.is_first is not None:
+            # Refined steps may meet one that the solve did not.
             is_early &= ~(sweep.probe.control.gauge.is_on & cursor.is_first) | (gap <= 2 * h_abs)
         h_abs = jnp.where(is_early, jnp.maximum(h_abs, gap), h_abs)
         checkpoint = Checkpoint.of(before, h_abs, sweep.step_log is not None)
