@@ -277,7 +277,7 @@ def constrained(t, y, which):
 @sliced("method", ["Auto", "BDF", "Radau5"], quick=["Auto"])
 def test_a_constraint_that_turns_singular_is_named_with_its_time(method):
     """But not one that leaves its domain or jumps."""
-    options = dict(run=iso.solve, mass_matrix=[1, 0], solver=getattr(iso, method)())
+    options = dict(run=iso.solve, mass_matrix=[1, 0], solver=getattr(iso, method)(), jump_ts=[])
     for sign in (1, -1):
         cusp, fold, domain, jump = (
             str(failure(constrained, np.ones(2), [0.0, sign], np.array(which), **options))

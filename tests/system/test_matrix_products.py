@@ -101,7 +101,7 @@ def test_a_layer_that_is_called_often_is_lowered_once():
 def test_a_checkpoint_policy_still_saves_products():
     def products(policy):
         field = jax.checkpoint(lambda t, y, a: jnp.tanh(a @ jnp.tanh(a @ y)), policy=policy)
-        gradient = jax.grad(lambda a: solve(field, Y0, args=a, throw=False).ys.sum())
+        gradient = jax.grad(lambda a: solve(field, Y0, args=a, throw=False, native=False).ys.sum())
         return lowered(gradient, "cpu", A).count("dot_general")
 
     policies = jax.checkpoint_policies
