@@ -74,7 +74,9 @@ def saving_gradient(solver, **options):
 @sliced("method", ["Rodas5P", "Tsit5", "BDF", "Radau5"], thorough=["Rodas5P"])
 def test_a_batch_on_a_tpu_has_no_gather_or_scatter(method):
     def operations(platform):
-        export = jax.export.export(saving_gradient(named(method)), platforms=[platform])
+        # As where a TPU is the default backend, no derivative waits for the choice of route.
+        gradient = saving_gradient(named(method), native=False)
+        export = jax.export.export(gradient, platforms=[platform])
         text = export(jax.ShapeDtypeStruct((8, 3), np.float32)).mlir_module()
         return set(re.findall(r"stablehlo\.(gather|scatter)", text))
 
