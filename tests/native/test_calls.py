@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from isocline import _plumbing as plumbing
 from isocline._plumbing.implicit import _taint
+from isocline._plumbing.tangents import largest_over_directions
 from isocline._plumbing.tracing import Traced
 from isocline.native import Unsupported
 
@@ -54,6 +55,7 @@ CALLS = {
     "members": lambda x, i: [
         plumbing.batch_any(i > 3),
         plumbing.batch_mask(i > -99),
+        largest_over_directions(x, x),
         plumbing.batch_min(i),
     ],
     "fence": lambda x, i: plumbing.fence(x * x),
