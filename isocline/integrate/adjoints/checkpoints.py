@@ -14,7 +14,7 @@ from ..loop.state import RUNNING, LoopState, StepState
 from ..output.buffers import read, write
 
 # By default checkpoints take this much memory, within the two counts, and never more than the most.
-_USUAL_BYTES, _USUAL_COUNTS = 2**17, (64, 1024)
+_USUAL_BYTES, _USUAL_COUNTS = 2**18, (64, 1024)
 _MOST_BYTES, _FEWEST = 2**27, 8
 _MOST_FOR_REPLAY = 64
 _MOST_REPETITIONS = 24
