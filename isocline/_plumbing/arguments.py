@@ -15,6 +15,7 @@ from jax import Array
 
 from .primitives import is_tracer
 
+_LIBRARIES = {"isocline", "jax", "jaxlib", "equinox", "contextlib"}
 _NAMES_OF_TIME, _NAMES_OF_STATE = ("t", "time", "_t", "t_"), ("y", "state")
 
 
@@ -41,7 +42,7 @@ def require_arguments(function: Callable, name: str, *arguments: str) -> None:
         )
     names = _positional_names(function, name, arguments)
     if arguments[:2] == ("t", "y") and _has_time_second(names):
-        _warn(
+        warn_user(
             f"A function of `({', '.join(names)})` is called with `({', '.join(arguments)})`, so "
             f"its `{names[0]}` gets the time and its `{names[1]}` the state. Put the time first, "
             "or rename the arguments if it already is."
@@ -74,12 +75,12 @@ def _positional_names(function: Callable, name: str, arguments: tuple[str, ...])
         ) from None
 
 
-def _warn(message: str) -> None:
+def warn_user(message: str) -> None:
     """At the user's own line, so that Python shows it once however often it is checked."""
     frame, level = inspect.currentframe(), 1
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("isocline", "equinox", "jax"):
+        if package not in _LIBRARIES:
             break
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -88,7 +88,7 @@ class Program:
 
     @functools.cached_property
     def has_forward_mode(self) -> bool:
-        if not any(map(_has_custom_rule, jaxprs.equations(self.jaxpr))):
+        if not any(map(_may_lack_forward_mode, jaxprs.equations(self.jaxpr))):
             return True
 
         def forward(x: Array) -> Array:
@@ -122,7 +122,7 @@ def _names(program: Any) -> list[str]:
     return [equation.primitive.name for equation in jaxprs.equations(program)]
 
 
-def _has_custom_rule(equation: JaxprEqn) -> bool:
+def _may_lack_forward_mode(equation: JaxprEqn) -> bool:
     return equation.primitive.name.startswith("custom_vjp") or jaxprs.is_composite(equation)
 
 

@@ -81,6 +81,11 @@ class Traced(eqx.Module):
         if observer := _observer.get():
             observer(self)
 
+    @staticmethod
+    def all_in(tree: Any) -> list["Traced"]:
+        nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+        return [node for node in nodes if isinstance(node, Traced)]
+
     def __call__(self, *arguments: Any) -> Any:
         return self._evaluate(self.constants, vary(arguments, self._axes))
 

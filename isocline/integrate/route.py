@@ -108,9 +108,8 @@ class RouteChoice(Reporter):
         """Raises `Unsupported` for what the compiled route cannot serve, or would not speed up."""
         if integrator.options.meter is not None:
             raise Unsupported("a progress meter calls the host")
-        for own in jax.tree.leaves(integrator, is_leaf=lambda node: isinstance(node, Traced)):
-            if isinstance(own, Traced):
-                own.require_pure()
+        for own in Traced.all_in(integrator):
+            own.require_pure()
         if not self.insists:
             _require_light(integrator)
 

@@ -48,7 +48,7 @@ _SHORTEST_STEPS = 16  # it rejects no step within this many of the shortest
 
 def can_control(integrator: Integrator) -> bool:
     problem = integrator.problem
-    functions = _traced_in((problem.system, problem.events))
+    functions = Traced.all_in((problem.system, problem.events))
     return problem.controller.is_adaptive and all(own.has_forward_mode() for own in functions)
 
 
@@ -181,7 +181,7 @@ class Surveyed:
     @staticmethod
     def inputs_of(integrator: Integrator) -> tuple[Callable[[Leaves], Integrator], Leaves]:
         """As a function of the initial state and of all that its functions close over."""
-        functions = _traced_in((integrator.system, integrator.problem.events))
+        functions = Traced.all_in((integrator.system, integrator.problem.events))
         given = [integrator.y0, *(x for own in functions for x in own.constants if is_tracer(x))]
         inputs = {id(x): x for x in given if eqx.is_inexact_array(x)}
 
@@ -299,12 +299,7 @@ def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def _traced_in(tree: Any) -> list[Traced]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
-    return [node for node in nodes if isinstance(node, Traced)]
-
-
 def _places(parameters: Leaves, tree: Any) -> tuple[int, ...]:
     """Of the parameters that some function in `tree` closes over."""
-    constants = {id(x) for own in _traced_in(tree) for x in own.constants}
+    constants = {id(x) for own in Traced.all_in(tree) for x in own.constants}
     return tuple(i for i, x in enumerate(parameters) if id(x) in constants)

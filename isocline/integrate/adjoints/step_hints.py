@@ -10,7 +10,7 @@ from ..._plumbing import row
 from ...system.system import System
 from ..common.time import Interval, Time
 from ..controllers.base import ControllerWrapper, ErrorEstimate, StepDecision
-from ..output.recorders import Recorder, Recording, SaveHorizon, Step
+from ..output.recorders import Recording, SaveHorizon, Step, SummaryRecorder
 from .checkpoints import Tape
 
 _HINTS = 255
@@ -33,16 +33,7 @@ class StepHints(NamedTuple):
         return jnp.sort(jnp.append(jnp.where(is_ahead, distances, jnp.inf), jnp.full(2, jnp.inf)))
 
 
-class HintRecorder(Recorder):
-    interpolates = False
-
-    @property
-    def slots(self) -> int:
-        return 0
-
-    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
-        return jnp.array(False)
-
+class HintRecorder(SummaryRecorder):
     def entry(self, slot: Array, step: Step) -> PyTree:
         return jnp.abs(step.segment.interpolant.y1)
 

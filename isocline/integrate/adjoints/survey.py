@@ -17,7 +17,7 @@ from ...system.layout import Layout
 from ..common.time import Time
 from ..controllers.tolerance import Tolerance
 from ..loop.problem import Problem
-from ..output.recorders import Recorder, Recording, SaveHorizon, Step
+from ..output.recorders import Recording, SaveHorizon, Step, SummaryRecorder
 from .checkpoints import Tape
 
 # The field is sampled at this many steps, and if it depends on time, at this many other times.
@@ -40,16 +40,7 @@ class Survey(NamedTuple):
     samples: Tape  # the state at evenly many steps
 
 
-class Surveyor(Recorder):
-    interpolates = False
-
-    @property
-    def slots(self) -> int:
-        return 0
-
-    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
-        return jnp.array(False)
-
+class Surveyor(SummaryRecorder):
     def entry(self, slot: Array, step: Step) -> PyTree:
         return lax.stop_gradient(step.last_state)
 

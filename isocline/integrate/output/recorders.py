@@ -124,6 +124,19 @@ def _standing_still(step: Step) -> Step:
     return Step(Segment(start, jnp.full_like(h, jnp.inf), still), start, event)
 
 
+class SummaryRecorder(Recorder):
+    """Has no slots. Its `record` keeps a summary of all the steps."""
+
+    interpolates = False
+
+    @property
+    def slots(self) -> int:
+        return 0
+
+    def reaches(self, slot: Array, horizon: SaveHorizon) -> Array:
+        return jnp.array(False)
+
+
 class AtTimes(Recorder):
     """`fn` at given times."""
 

@@ -1,8 +1,6 @@
 """The warning that adaptive steps may pass over an input that switches with time."""
 
-import sys
-import warnings
-
+from ..._plumbing.arguments import warn_user
 from ...system.switches import may_hide_a_pulse
 from .integrator import Integrator
 
@@ -12,7 +10,6 @@ _MESSAGE = (
     "`jump_ts`, those of kinks or samples as `step_ts`, or a `dtmax` below the shortest pulse. If "
     "there is nothing to miss, pass `jump_ts=[]`."
 )
-_LIBRARIES = {"isocline", "jax", "jaxlib", "equinox", "contextlib"}
 
 
 def warn_of_switches(integrator: Integrator) -> None:
@@ -24,11 +21,4 @@ def warn_of_switches(integrator: Integrator) -> None:
         or not integrator.problem.controller.is_adaptive
     )
     if not is_handled and may_hide_a_pulse(integrator.system):
-        warnings.warn(_MESSAGE, stacklevel=_level_of_user())
-
-
-def _level_of_user() -> int:
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        level, frame = level + 1, frame.f_back
-    return level
+        warn_user(_MESSAGE)
