@@ -16,7 +16,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,17 @@ Leaves = list[Array]
 Indices = tuple[int, ...]
 
 
-class Sweeps(abc.ABC):
+class Derivative(NamedTuple):
+    """One of P and Q. Its slots are `c` for Q, and then each `v`."""
+
+    directions: tuple[Indices, ...]  # the leaves of `x` that each `v` moves
+    wanted: Indices | None = None  # the leaves of `x` that Q gives; None for P
+
+    def types(self, of_inputs: Sequence, of_outputs: Sequence) -> list:
+        return list(of_outputs) if self.wanted is None else [of_inputs[i] for i in self.wanted]
+
+
+class Differentiable(abc.ABC):
     """A function from a list of arrays to a list of floating ones. It must hold no tracer."""
 
     schedule = Schedule()
@@ -49,13 +59,21 @@ class Sweeps(abc.ABC):
     def run(self, x: Leaves) -> tuple[Leaves, Any]:
         """The outputs, and a pytree of arrays that has no derivative."""
 
-    @abc.abstractmethod
     def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
-        """What `run` gives, and the tape that `vjp` needs."""
+        """What `run` gives, and the tape that its derivatives need."""
+        return *self.run(x), None
 
     @abc.abstractmethod
+    def derivative(self, which: Derivative, x: Leaves, tape: Any, slots: list[Leaves]) -> Leaves:
+        """JAX never differentiates this."""
+
+
+class Sweeps(Differentiable):
+    """One whose higher derivatives are `jax.jvp` of its two sweeps."""
+
     def tape(self, x: Leaves, earlier: Any) -> Any:
         """The `earlier` tape again, as a function of `x` and with no side effect."""
+        return earlier
 
     @abc.abstractmethod
     def jvp(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
@@ -68,27 +86,40 @@ class Sweeps(abc.ABC):
     def vjp(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
         """The cotangents of the inputs at `wanted`."""
 
+    def derivative(self, which: Derivative, x: Leaves, tape: Any, slots: list[Leaves]) -> Leaves:
+        first, *others = slots
 
-class TapelessSweeps(Sweeps):
-    """Each sweep runs the function again for itself."""
+        def base(x: Leaves) -> Leaves:
+            if which.wanted is None:
+                return self.jvp(x, tape, which.directions[0], first)
+            # The tape moves with `x`, so a derivative of the sweep has to record it again.
+            return self.vjp(x, self.tape(x, tape) if others else tape, first, which.wanted)
 
-    def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
-        return *self.run(x), None
-
-    def tape(self, x: Leaves, earlier: Any) -> None:
-        return None
-
-
-def pushed(function: Callable[[Leaves], Leaves], moved: Indices, *operands: Array) -> Leaves:
-    """`Sweeps.jvp` by JAX. The operands are the inputs, and then the tangents."""
-    x, tangents = list(operands[: -len(moved)]), list(operands[-len(moved) :])
-    return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (tangents,))[1]
+        function = base
+        for moved, v in zip(which.directions[::-1], others[::-1]):
+            function = functools.partial(_along, function, moved, v)
+        return function(x)
 
 
-def pulled(function: Callable, count: int, wanted: Indices, *operands: Array) -> Leaves:
-    """`Sweeps.vjp` by JAX. The operands are `count` inputs, and then the cotangents."""
-    x, cotangents = list(operands[:count]), list(operands[count:])
-    return jax.vjp(as_function_of(function, x, wanted), [x[i] for i in wanted])[1](cotangents)[0]
+class SweepsOfJax(Sweeps):
+    """Those that JAX itself gives a function."""
+
+    def __init__(self, function: Callable[[Leaves], Leaves]):
+        self.function = function
+
+    def run(self, x: Leaves) -> tuple[Leaves, None]:
+        return self.function(x), None
+
+    def jvp(self, x: Leaves, tape: None, moved: Indices, tangents: Leaves) -> Leaves:
+        return _along(self.function, moved, tangents, x)
+
+    def vjp(self, x: Leaves, tape: None, cotangents: Leaves, wanted: Indices) -> Leaves:
+        _, pullback = jax.vjp(as_function_of(self.function, x, wanted), [x[i] for i in wanted])
+        return pullback(cotangents)[0]
+
+
+def _along(function: Callable[[Leaves], Leaves], moved: Indices, v: Leaves, x: Leaves) -> Leaves:
+    return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (v,))[1]
 
 
 def as_function_of(function: Callable[[Leaves], Any], x: Leaves, indices: Indices) -> Callable:
@@ -101,10 +132,10 @@ def as_function_of(function: Callable[[Leaves], Any], x: Leaves, indices: Indice
     return partial
 
 
-def differentiable(sweeps: Sweeps, x: Leaves) -> tuple[Leaves, Any]:
-    """`sweeps.run(x)`, with derivatives. A call that is not differentiated records nothing."""
-    plain = jax.custom_jvp(scheduled(sweeps.run, sweeps.schedule))
-    recording = jax.custom_jvp(scheduled(sweeps.record, sweeps.schedule))
+def differentiable(function: Differentiable, x: Leaves) -> tuple[Leaves, Any]:
+    """`function.run(x)`, with derivatives. A call that is not differentiated records nothing."""
+    plain = jax.custom_jvp(scheduled(function.run, function.schedule))
+    recording = jax.custom_jvp(scheduled(function.record, function.schedule))
 
     def rule(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[tuple, tuple]:
         (x,), (dx,) = primals, tangents
@@ -112,7 +143,7 @@ def differentiable(sweeps: Sweeps, x: Leaves) -> tuple[Leaves, Any]:
             outputs, extras, tape = recording(x)
         moved = tuple(i for i, tangent in enumerate(dx) if _is_live(tangent))
         tape_leaves, tape_structure = jax.tree.flatten(tape)
-        form = _Form(sweeps, _types(x), _types(outputs), tape_structure, (moved,))
+        form = _Form(function, _types(x), _types(outputs), tape_structure, (moved,))
         changes = _bind(form, [*x, *tape_leaves], [[dx[i] for i in moved]])
         constant = jax.tree.map(
             functools.partial(zero_from_primal, symbolic_zeros=True), (extras, tape)
@@ -138,14 +169,14 @@ def _types(leaves: Leaves) -> tuple:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Form:
-    """One of P and Q. Its operands are `x`, the tape, then the slots: `c` for Q, and each `v`."""
+    """A `Derivative` of a function. Its operands are `x`, the tape, then the slots."""
 
-    sweeps: Sweeps
+    function: Differentiable
     input_types: tuple
     output_types: tuple
     tape_structure: Any
-    directions: tuple[Indices, ...]  # the leaves of `x` that each `v` moves
-    wanted: Indices | None = None  # the leaves of `x` that Q gives; None for P
+    directions: tuple[Indices, ...]
+    wanted: Indices | None = None
     batches: Batches = ()  # of `x` and the tape; slots and results have every batch axis
 
     def split(self, operands: Sequence) -> tuple[list, list[list]]:
@@ -157,35 +188,22 @@ class _Form:
         sizes += [len(moved) for moved in self.directions]
         return fixed, [[next(remaining) for _ in range(size)] for size in sizes]
 
+    @property
+    def _which(self) -> Derivative:
+        return Derivative(self.directions, self.wanted)
+
     def result_types(self) -> list:
         # Declared, because tracing for them would run the forward mode of a `custom_vjp`.
-        types = (
-            self.output_types if self.wanted is None else [self.input_types[i] for i in self.wanted]
-        )
-        return batched_types(types, self.batches)
+        return batched_types(self._which.types(self.input_types, self.output_types), self.batches)
 
     def evaluate(self, most: int | None, *operands: Array) -> Leaves:
+        def member(fixed: Leaves, slots: list[Leaves]) -> Leaves:
+            x, tape = fixed[: len(self.input_types)], fixed[len(self.input_types) :]
+            tape = self.tape_structure.unflatten(tape)
+            return self.function.derivative(self._which, x, tape, slots)
+
         with full_precision():
-            return over_batches(self._evaluate_member, self.batches, most)(*self.split(operands))
-
-    def _evaluate_member(self, fixed: Leaves, slots: list[Leaves]) -> Leaves:
-        x, tape_leaves = fixed[: len(self.input_types)], fixed[len(self.input_types) :]
-        first, *others = slots
-        sweeps, wanted, tape = self.sweeps, self.wanted, self.tape_structure.unflatten(tape_leaves)
-
-        def base(x: Leaves) -> Leaves:
-            if wanted is None:
-                return sweeps.jvp(x, tape, self.directions[0], first)
-            # The tape moves with `x`, so a derivative of the sweep has to record it again.
-            return sweeps.vjp(x, sweeps.tape(x, tape) if others else tape, first, wanted)
-
-        def along(function: Callable, moved: Indices, v: Leaves, x: Leaves) -> Leaves:
-            return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (v,))[1]
-
-        function = base
-        for moved, v in zip(self.directions[::-1], others[::-1]):
-            function = functools.partial(along, function, moved, v)
-        return function(x)
+            return over_batches(member, self.batches, most)(*self.split(operands))
 
 
 def _bind(form: _Form, fixed: Leaves, slots: list[Leaves]) -> Leaves:
@@ -253,7 +271,7 @@ _derivative_p = scheduled_primitive(
     "solve_derivative",
     lambda most, *operands, form: form.evaluate(most, *operands),
     lambda *_, form: form.result_types(),
-    lambda form: form.sweeps.schedule,
+    lambda form: form.function.schedule,
     batch=_batch,
     jvp=_jvp,
     transpose=_transpose,

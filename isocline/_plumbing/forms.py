@@ -13,7 +13,7 @@ from ..native.builder import Builder
 from ..native.flow import outlined_values
 from ..native.jacobians import Differential, Jacobian, JacobianEntries
 from ..native.program import Function
-from .derivatives import Indices, Leaves, TapelessSweeps, pulled, pushed
+from .derivatives import Derivative, Differentiable, Leaves, SweepsOfJax
 from .kernels import kernel
 from .programs import Program
 
@@ -55,8 +55,8 @@ class Form:
         return kernel(self.compute, self.program.result_types, *operands, on_xla=self.program)
 
 
-class GraphSweeps(TapelessSweeps):
-    """The derivatives of a function, or of `entries` of its Jacobian, from its scalar graph."""
+class GraphDerivatives(Differentiable):
+    """Those of a function, or of `entries` of its Jacobian, from its scalar graph."""
 
     def __init__(self, form: Form, entries: JacobianEntries | None):
         self.form, self.entries = form, entries
@@ -64,24 +64,20 @@ class GraphSweeps(TapelessSweeps):
     def run(self, x: Leaves) -> tuple[Leaves, None]:
         return self.form.call(x) if self.entries is None else [evaluated(self.entries, x)], None
 
-    def jvp(self, x: Leaves, tape: None, moved: Indices, tangents: Leaves) -> Leaves:
-        return _called(
-            lambda: self.form.differential(moved, self.entries).forward,
-            list(map(jax.typeof, self.run(x)[0])),
-            [*x, *tangents],
-            None if self.entries else functools.partial(pushed, self._by_jax, moved),
-        )
+    def derivative(self, which: Derivative, x: Leaves, tape: None, slots: list[Leaves]) -> Leaves:
+        operands, structure = jax.tree.flatten((x, slots))
+        moved = frozenset(which.wanted or ()).union(*which.directions)
 
-    def vjp(self, x: Leaves, tape: None, cotangents: Leaves, wanted: Indices) -> Leaves:
-        return _called(
-            lambda: self.form.differential(wanted, self.entries).reverse,
-            [jax.typeof(x[i]).strip_weak_type() for i in wanted],
-            [*x, *cotangents],
-            None if self.entries else functools.partial(pulled, self._by_jax, len(x), wanted),
-        )
+        def by_jax(*operands: Array) -> Leaves:
+            x, slots = structure.unflatten(operands)
+            return SweepsOfJax(lambda x: self.form.program(*x)).derivative(which, x, None, slots)
 
-    def _by_jax(self, x: Leaves) -> Leaves:
-        return self.form.program(*x)
+        return _called(
+            lambda: self.form.differential(moved, self.entries, len(slots)).function(*which),
+            [jax.typeof(own).strip_weak_type() for own in which.types(x, self.run(x)[0])],
+            operands,
+            None if self.entries else by_jax,
+        )
 
 
 def evaluated(entries: JacobianEntries, operands: Leaves) -> Array:

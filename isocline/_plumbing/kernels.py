@@ -11,8 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from ..native import Unsupported
-from ..native.arrays import Value
+from ..native.arrays import Mutable, Value
+from ..native.builder import Builder
+from ..native.numbers import value_of
 from ..native.rules.control import SUBROUTINE
+from ..native.translation import real_dtype
 from .precision import full_precision
 from .primitives import (
     ShapedArray,
@@ -76,34 +79,40 @@ def subroutine(function: Callable) -> Callable:
     return jax.jit(call)
 
 
+def unwritten(like: Sequence, model: Array) -> list[Array]:
+    """Arrays with the types of `like`, for the compiled route to fill. They cost no time."""
+
+    def compute(b: Builder, _: Value) -> list[Value]:
+        return [
+            value_of(
+                [
+                    Mutable(b, own.size, real_dtype(own.dtype), is_scalars=False).done(own.shape)
+                    for _ in range(1 + (own.dtype.kind == "c"))
+                ]
+            )
+            for own in like
+        ]
+
+    return kernel(compute, like, model)
+
+
 def by_route(
     compiled: Callable[[Tree], Any],
-    differentiated: Callable[[Tree], Any],
     on_xla: Callable[[Tree], Any],
     tree: Tree,
+    differentiated: Callable[[Tree], Any] | None = None,
 ) -> Any:
-    """One of three functions whose results have the same types. None closes over a tracer.
+    """One of some functions whose results have the same types. None closes over a tracer.
 
-    The second is the first with derivatives. It and the third are traced only once they are needed,
+    The last is the first with derivatives. It and the second are traced only once they are needed,
     which spares a large model most of its first call.
     """
-    leaves, structure = jax.tree.flatten(tree)
-    tracers = {id(x): x for x in leaves if is_tracer(x)}
-    places = {key: i for i, key in enumerate(tracers)}
-    recipe = [(places[id(x)], None) if id(x) in places else (None, x) for x in leaves]
-    avals, is_double = list(map(jax.typeof, tracers.values())), jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
+    tracers, with_tracers = distinct_leaves(tree, is_tracer)
+    avals, is_double = list(map(jax.typeof, tracers)), jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
 
     def traced(function: Callable[[Tree], Any]) -> tuple[Program, Any]:
-        statics = []
-
-        def flat(*xs: Array) -> list:
-            result = function(structure.unflatten([x if i is None else xs[i] for i, x in recipe]))
-            arrays, static = _partitioned(result)
-            statics.append(static)
-            return arrays
-
         with jax.enable_x64(is_double), full_precision():
-            return program_of(flat, *avals)[0], statics[0]
+            return closure_of(lambda *xs: function(with_tracers(xs)), *avals)[::2]  # pyright: ignore[reportReturnType]
 
     program, rebuild = traced(compiled)
     if effect := program.side_effect():
@@ -114,9 +123,11 @@ def by_route(
         results = zip(later(function)(*xs), program.result_types, strict=True)
         return [vary(x, own.manual_axis_type.varying) for x, own in results]
 
-    plain, moving = (functools.partial(evaluate, own) for own in (on_xla, differentiated))
-    own = _Kernel(program.compute, program.result_types, plain, moving)
-    return rebuild(_kernel_p.bind(*tracers.values(), kernel=own))
+    moving = differentiated and functools.partial(evaluate, differentiated)
+    own = _Kernel(
+        program.compute, program.result_types, functools.partial(evaluate, on_xla), moving
+    )
+    return rebuild(_kernel_p.bind(*tracers, kernel=own))
 
 
 def for_compiled_derivatives(program: Program) -> Program:
@@ -125,6 +136,21 @@ def for_compiled_derivatives(program: Program) -> Program:
         _kernel_p,
         lambda kernel: {"kernel": dataclasses.replace(kernel, on_xla=kernel.differentiated)},
     )
+
+
+def distinct_leaves(
+    tree: Tree, is_taken: Callable[[Any], bool]
+) -> tuple[list[Array], Callable[[Sequence[Array]], Tree]]:
+    """Those that are taken, each once, and the function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+    taken = {id(x): x for x in leaves if is_taken(x)}
+    places = {key: i for i, key in enumerate(taken)}
+    recipe = [(places[id(x)], None) if id(x) in places else (None, x) for x in leaves]
+
+    def rebuild(arrays: Sequence[Array]) -> Tree:
+        return structure.unflatten([x if i is None else arrays[i] for i, x in recipe])
+
+    return list(taken.values()), rebuild
 
 
 def _partitioned(tree: Any) -> tuple[list[Array], Callable[[Sequence[Array]], Any]]:
@@ -140,16 +166,18 @@ def _partitioned(tree: Any) -> tuple[list[Array], Callable[[Sequence[Array]], An
     return [x for x, flag in zip(leaves, is_array) if flag], rebuild
 
 
-def closure_of(function: Callable[[], Any]) -> tuple[Program, list[Array], Callable]:
+def closure_of(
+    function: Callable, *examples: Array, split: Callable[[Any], tuple] = _partitioned
+) -> tuple[Program, list[Array], Callable]:
     """Its program, the tracers that it closes over, and the function that rebuilds its result."""
     rebuilds = []
 
-    def flat() -> list[Array]:
-        arrays, rebuild = _partitioned(function())
+    def flat(*xs: Array) -> list[Array]:
+        arrays, rebuild = split(function(*xs))
         rebuilds.append(rebuild)
         return arrays
 
-    return *program_of(flat), rebuilds[0]
+    return *program_of(flat, *examples), rebuilds[0]
 
 
 def jvp_through(function: Callable, primals: Sequence, tangents: Sequence) -> tuple[list, list]:

@@ -1,13 +1,13 @@
-"""First derivatives of a routed program, each as one routed program of its own.
+"""Derivatives of a routed program, each as one routed program of its own.
 
-The two routes keep different tapes, and the route is known only when a program is lowered. So no
-tape passes between calls: a reverse sweep first solves again.
+The route is known only when a program is lowered, so a tape holds what is the same on both.
 """
 
+import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import Array
@@ -16,17 +16,26 @@ from ..native.arrays import Value
 from ..native.builder import Builder
 from ..native.jaxprs import traced
 from ..native.translation import translate
-from .derivatives import Indices, Leaves, Sweeps, differentiable, pulled, pushed
-from .kernels import closure_of, for_compiled_derivatives, kernel
+from .derivatives import Derivative, Differentiable, Leaves, SweepsOfJax, differentiable
+from .kernels import closure_of, kernel
 from .programs import Program
 from .routes import Reporter, routed
 
 
-class Check(NamedTuple):
-    """What is done to derivatives outside their program, since it may call the host."""
+class Resumable(abc.ABC):
+    """What the derivatives of a program need. It holds no tracer."""
 
-    apply: Callable[[Leaves, Leaves, Array], Leaves]  # to them, what they came from, and a result
-    place: int  # of that result
+    @abc.abstractmethod
+    def record(self, x: Leaves) -> tuple[Any, Any]:
+        """A pytree whose arrays are the program's results, and a tape."""
+
+    @abc.abstractmethod
+    def resume(self, tape: Any, is_compiled: bool, x: Leaves) -> Leaves:
+        """The results that have derivatives, for JAX to take those on that route."""
+
+    @abc.abstractmethod
+    def checked(self, derivatives: Leaves, slots: list[Leaves], tape: Any) -> Leaves:
+        """What is done to them outside their program, since it may call the host."""
 
 
 def routed_with_derivatives(
@@ -34,66 +43,48 @@ def routed_with_derivatives(
     operands: Sequence[Array],
     reporter: Reporter,
     against_batches: str | None,
-    constant: Collection[int],
-    check: Check | None,
+    function: Resumable,
+    count: int,
 ) -> tuple[Leaves, Array]:
-    """As `routed`. The results at the places in `constant` have no derivative."""
-    types = enumerate(program.result_types)
-    moving = [i for i, own in types if own.dtype.kind in "fc" and i not in constant]
-    sweeps = _RoutedSweeps(program, reporter, against_batches, moving, check)
-    outputs, (results, number) = differentiable(sweeps, list(operands))
-    for i, output in zip(moving, outputs):
-        results[i] = output
-    return results, number
+    """As `routed`. Only the first `count` results have derivatives."""
+    own = _Routed(program, reporter, against_batches, function, count)
+    outputs, (others, number) = differentiable(own, list(operands))
+    return [*outputs, *others], number
 
 
 @dataclasses.dataclass(eq=False)
-class _RoutedSweeps(Sweeps):
-    """Its tape is the result that the `check` reads."""
-
+class _Routed(Differentiable):
     program: Program
     reporter: Reporter
     against_batches: str | None
-    moving: list[int]
-    check: Check | None
+    function: Resumable
+    count: int
+
+    def _split(self, results: Leaves, number: Array) -> tuple[Leaves, Any]:
+        return results[: self.count], (results[self.count : len(self.program.result_types)], number)
 
     def run(self, x: Leaves) -> tuple[Leaves, Any]:
-        results, number = routed(self.program, x, self.reporter, self.against_batches)
-        others = [None if i in self.moving else result for i, result in enumerate(results)]
-        return [results[i] for i in self.moving], (others, number)
+        return self._split(*routed(self.program, x, self.reporter, self.against_batches))
 
     def record(self, x: Leaves) -> tuple[Leaves, Any, Any]:
-        outputs, extras = self.run(x)
-        return outputs, extras, self.check and extras[0][self.check.place]
+        program, operands, rebuild = closure_of(lambda: self.function.record(x))
+        results, number = routed(program, operands, self.reporter, self.against_batches)
+        return *self._split(results, number), rebuild(results)[1]
 
-    def tape(self, x: Leaves, earlier: Any) -> Any:
-        return earlier
+    def derivative(self, which: Derivative, x: Leaves, tape: Any, slots: list[Leaves]) -> Leaves:
+        operands, structure = jax.tree.flatten((x, tape, slots))
+        given = list(map(jax.typeof, operands))
+        types = which.types(given, self.program.result_types[: self.count])
 
-    def jvp(self, x: Leaves, tape: Any, moved: Indices, tangents: Leaves) -> Leaves:
-        types = [self.program.result_types[i] for i in self.moving]
-        results = self._routed(lambda f, *xs: pushed(f, moved, *xs), types, [*x, *tangents])
-        return self.check.apply(results, tangents, tape) if self.check else results
-
-    def vjp(self, x: Leaves, tape: Any, cotangents: Leaves, wanted: Indices) -> Leaves:
-        types, count = [jax.typeof(x[i]) for i in wanted], len(x)
-        operands = [*x, *cotangents]
-        results = self._routed(lambda f, *xs: pulled(f, count, wanted, *xs), types, operands)
-        return self.check.apply(results, cotangents, tape) if self.check else results
-
-    def _routed(self, sweep: Callable[..., Leaves], types: list, operands: Leaves) -> Leaves:
-        given, types = list(map(jax.typeof, operands)), [own.strip_weak_type() for own in types]
-
-        def through(program: Program, *xs: Array) -> Leaves:
-            def function(x: Leaves) -> Leaves:
-                results = program(*x)
-                return [results[i] for i in self.moving]
-
-            return sweep(function, *xs)
+        def evaluate(is_compiled: bool, *operands: Array) -> Leaves:
+            x, tape, slots = structure.unflatten(operands)
+            resumed = functools.partial(self.function.resume, tape, is_compiled)
+            return SweepsOfJax(resumed).derivative(which, x, None, slots)
 
         def compute(b: Builder, *values: Value) -> list[Value]:
-            compiled = functools.partial(through, for_compiled_derivatives(self.program))
-            return translate(b, traced(compiled, given), values)
+            return translate(b, traced(functools.partial(evaluate, True), given), values)
 
-        on_xla = functools.partial(through, self.program)
+        types, on_xla = [own.strip_weak_type() for own in types], functools.partial(evaluate, False)
         program, own, _ = closure_of(lambda: kernel(compute, types, *operands, on_xla=on_xla))
-        return routed(program, own, self.reporter.lenient(), self.against_batches)[0]
+        results = routed(program, own, self.reporter.lenient(), self.against_batches)[0]
+        return self.function.checked(results, slots, tape)

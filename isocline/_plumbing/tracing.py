@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, Literal
 from ..native import jaxprs
 from ..native.jacobians import Jacobian, JacobianEntries
 from .derivatives import Leaves, differentiable
-from .forms import MOST_INLINED, Form, GraphSweeps, evaluated
+from .forms import MOST_INLINED, Form, GraphDerivatives, evaluated
 from .precision import with_quick_products
 from .programs import CALLBACKS, Program, Workload, couples_members, has_product, workload
 from .rewriting import affine_divisors, hoist_constants
@@ -211,4 +211,4 @@ class _WithDerivatives(_Compiled):
 
     def _results(self, entries: JacobianEntries | None, arguments: tuple) -> Leaves:
         operands = self._form.operands(self.constants, vary(arguments, self._axes))
-        return differentiable(GraphSweeps(self._form, entries), operands)[0]
+        return differentiable(GraphDerivatives(self._form, entries), operands)[0]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class _Graph:
         self,
         compute: Callable[..., Sequence[Value]],
         variables: Sequence,
-        moved: Sequence[int] = (),
+        moved: Collection[int] = (),
         order: int = 1,
     ):
         b = self._b = Builder()
@@ -109,37 +109,44 @@ class Differential(_Graph):
         self,
         compute: Callable[..., Sequence[Value]],
         variables: Sequence,
-        moved: Sequence[int],
+        moved: Collection[int],
         entries: JacobianEntries | None,
+        order: int,
     ):
-        super().__init__(compute, variables, moved, 1 if entries is None else 2)
+        super().__init__(compute, variables, moved, order + (entries is not None))
         self._b.most_nodes = _SWEEP_GROWTH * MOST_NODES
-        self._moved = [self._active[i] for i in moved]
         self._values = self._entries(entries.rows, entries.columns) if entries else self._results
+        self.function = functools.cache(self._function)
 
-    def _new_input(self, size: int, dtype: np.dtype) -> tuple[Buffer, list[Node]]:
-        buffer = Buffer(dtype, size, "input")
-        return buffer, [self._b.load(buffer, k) for k in range(size)]
+    def _function(
+        self, directions: Sequence[Sequence[int]], wanted: Sequence[int] | None
+    ) -> Function:
+        """The derivative along each direction in turn, which moves the arguments that it lists.
 
-    @functools.cached_property
-    def forward(self) -> Function:
-        """From the arguments and the tangents of those that move, the tangent of the result."""
-        buffers, seeds = [], self._without_derivatives()
-        for x in self._moved:
-            buffer, tangents = self._new_input(x.size, x.dtype)
-            seeds.update((node, {0: tangent}) for node, tangent in zip(x.entries, tangents))
-            buffers.append(buffer)
-        zero = self._b.constant(0, self._dtype)
-        changes = [own.get(0, zero) for own in gradients(self._b, self._values, seeds)]
-        return self._giving((changes, self._dtype), more=buffers)
+        It takes the arguments, then the tangents. If some are `wanted`, a cotangent of the result
+        comes before the tangents, and it gives the cotangents of those.
+        """
+        b, values, more = self._b, self._values, []
 
-    @functools.cached_property
-    def reverse(self) -> Function:
-        """From the arguments and the result's cotangent, those of the arguments that move."""
-        b, (buffer, seeds) = self._b, self._new_input(len(self._values), self._dtype)
-        found = cotangents(b, self._values, seeds, self._without_derivatives())
+        def new_input(size: int, dtype: np.dtype) -> list[Node]:
+            more.append(buffer := Buffer(dtype, size, "input"))
+            return [b.load(buffer, k) for k in range(size)]
+
+        weights = [] if wanted is None else new_input(len(values), self._dtype)
+        for direction in directions:
+            seeds = self._without_derivatives()
+            for x in map(self._active.__getitem__, direction):
+                seeds.update(
+                    (node, {0: v}) for node, v in zip(x.entries, new_input(x.size, x.dtype))
+                )
+            values = [
+                own.get(0) or b.constant(0, self._dtype) for own in gradients(b, values, seeds)
+            ]
+        if wanted is None:
+            return self._giving((values, self._dtype), more=more)
+        found = cotangents(b, values, weights, self._without_derivatives())
         results = [
             ([found.get(node) or b.constant(0, x.dtype) for node in x.entries], x.dtype)
-            for x in self._moved
+            for x in map(self._active.__getitem__, wanted)
         ]
-        return self._giving(*results, more=[buffer])
+        return self._giving(*results, more=more)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -132,7 +133,7 @@ def _with_derivatives_of_jax(
 ) -> list[Value]:
     """JAX's tangent is linear in those of the operands. With the operands themselves in their
     place, and held fixed elsewhere, it has the derivative that the chain rule gives the result.
-    For the second `order`, the next term of Taylor's series is added.
+    For each higher `order`, the next term of Taylor's series is added.
     """
     fixed = list(map(held_fixed, operands))
     results = list(_apply(b, equation, around, fixed))
@@ -148,16 +149,17 @@ def _with_derivatives_of_jax(
             outputs = function(*(replaced.get(i, x) for i, x in enumerate(xs[:count])))
             return [outputs[i] for i in inexact]
 
-        def along(directions: Sequence, *own: Any) -> list:
-            return jax.jvp(of_moving, own, tuple(directions))[1]
+        def along(function: Callable, directions: Sequence, *own: Any) -> list:
+            return jax.jvp(function, own, tuple(directions))[1]
 
         point = tuple(xs[i] for i in moving)
-        first = along(xs[count:], *point)
-        if order == 1:
-            return first
-        offsets = tuple(x - at for x, at in zip(xs[count:], point))
-        second = jax.jvp(functools.partial(along, offsets), point, offsets)[1]
-        return [slope + bend / 2 for slope, bend in zip(first, second)]
+        total = along(of_moving, xs[count:], *point)
+        offsets = [x - at for x, at in zip(xs[count:], point)]
+        term = functools.partial(along, of_moving, offsets)
+        for k in range(2, order + 1):
+            term = functools.partial(along, term, offsets)
+            total = [x + change / math.factorial(k) for x, change in zip(total, term(*point))]
+        return total
 
     avals = [var.aval for var in equation.invars]
     try:

@@ -10,7 +10,7 @@ from jax import lax
 
 from isocline import _plumbing as plumbing
 from isocline._plumbing import equations
-from isocline._plumbing.derivatives import TapelessSweeps, differentiable, pulled, pushed
+from isocline._plumbing.derivatives import SweepsOfJax, differentiable
 from isocline._plumbing.implicit import _taint
 from isocline._plumbing.kernels import closure_of, kernel
 from isocline._plumbing.routes import Reporter, routed
@@ -61,21 +61,12 @@ def as_implicit(x, y):
     return plumbing.implicit(lambda xs, _, __, v: jax.jvp(smooth, xs, v)[1], (x, y), smooth(x, y))
 
 
-class SmoothSweeps(TapelessSweeps):
+class SmoothSweeps(SweepsOfJax):
     schedule = Schedule(1)
-
-    def run(self, x):
-        return smooth_list(x), None
-
-    def jvp(self, x, tape, moved, tangents):
-        return pushed(smooth_list, moved, *x, *tangents)
-
-    def vjp(self, x, tape, cotangents, wanted):
-        return pulled(smooth_list, len(x), wanted, *x, *cotangents)
 
 
 def by_sweeps(x, y):
-    return differentiable(SmoothSweeps(), [x, y])[0][0]
+    return differentiable(SmoothSweeps(smooth_list), [x, y])[0][0]
 
 
 def cube(a):

@@ -11,6 +11,7 @@ from jax import Array
 
 from ..._plumbing import varying_axes
 from ..._plumbing.derivatives import Indices, Leaves, Sweeps, as_function_of, differentiable
+from ..._plumbing.kernels import distinct_leaves
 from ..._plumbing.schedules import Schedule
 from ...errors import causes
 from ..loop.state import LoopState
@@ -88,16 +89,9 @@ class _IntegratorSweeps(Sweeps):
     def of(
         cls, adjoint: AbstractSweepingAdjoint, integrator: Integrator
     ) -> tuple["_IntegratorSweeps", Leaves]:
-        leaves, structure = jax.tree.flatten((adjoint, integrator))
         # The parts of an integrator share their arrays, and each must be differentiated once.
-        arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
-        positions = {key: i for i, key in enumerate(arrays)}
-        recipe = [(positions[id(x)], None) if id(x) in arrays else (None, x) for x in leaves]
-
-        def rebuild(x: Leaves) -> tuple[AbstractSweepingAdjoint, Integrator]:
-            return structure.unflatten([other if i is None else x[i] for i, other in recipe])
-
-        return cls(rebuild, integrator.schedule), list(arrays.values())
+        arrays, rebuild = distinct_leaves((adjoint, integrator), lambda x: isinstance(x, Array))
+        return cls(rebuild, integrator.schedule), arrays
 
     def unflatten_outputs(self, floats: Leaves) -> Outputs:
         return self.output_structure.unflatten(floats)

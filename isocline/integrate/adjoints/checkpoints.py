@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 
 from ..._plumbing import row
+from ..._plumbing.kernels import unwritten
 from ...solvers.stepper import Stats
 from ..loop.state import RUNNING, LoopState, StepState
 from ..output.buffers import read, write
 
 # By default checkpoints take this much memory, within the two counts, and never more than the most.
 _USUAL_BYTES, _USUAL_COUNTS = 2**18, (64, 1024)
+_COMPILED = 2**14  # on that route a slot costs no time until it is used
 _MOST_BYTES, _FEWEST = 2**27, 8
 _MOST_FOR_REPLAY = 64
 _MOST_REPETITIONS = 24
@@ -41,21 +43,40 @@ class Checkpoint(NamedTuple):
             self.step_state, self.h_abs, self.controller_state, status, attempts, self.number, stats
         )
 
-    def slots(self, count: int) -> "Checkpoint":
-        """Room for `count` like this one, and a spare."""
-        return jax.tree.map(lambda leaf: jnp.zeros((count + 1, *leaf.shape), leaf.dtype), self)
 
-
-def share_out(budget: int | None, example: Checkpoint, max_steps: int) -> tuple[int, int]:
+class Room(NamedTuple):
     """How many checkpoints the solve keeps, and how many more its replay may use."""
-    if budget is None:
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(example))
-        usual = int(np.clip(_USUAL_BYTES // size, *_USUAL_COUNTS))
-        budget = max(min(usual, _MOST_BYTES // size), _FEWEST)
-    if max_steps <= budget:
-        return max_steps | 1, 0
-    for_replay = min(max(budget // 2, 1), _MOST_FOR_REPLAY)
-    return max(budget - for_replay - 1, 0) | 1, for_replay
+
+    on_tape: int
+    for_replay: int
+    is_compiled: bool
+
+    @classmethod
+    def of(
+        cls, budget: int | None, example: Checkpoint, max_steps: int, is_compiled: bool
+    ) -> "Room":
+        if budget is None:
+            size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(example))
+            usual = int(np.clip(_USUAL_BYTES // size, *_USUAL_COUNTS))
+            budget = max(min(_COMPILED if is_compiled else usual, _MOST_BYTES // size), _FEWEST)
+        if max_steps <= budget:
+            return cls(max_steps | 1, 0, is_compiled)
+        for_replay = min(max(budget // 2, 1), _MOST_FOR_REPLAY)
+        return cls(max(budget - for_replay - 1, 0) | 1, for_replay, is_compiled)
+
+    def tape(self, example: Checkpoint) -> "Tape":
+        return Tape(self._slots(example, self.on_tape), jnp.int32(1))
+
+    def stack(self, example: Checkpoint) -> Checkpoint:
+        return self._slots(example, self.for_replay)
+
+    def _slots(self, example: Checkpoint, count: int) -> Checkpoint:
+        """So many, and a spare."""
+        leaves, structure = jax.tree.flatten(example)
+        types = [jax.ShapeDtypeStruct((count + 1, *x.shape), x.dtype) for x in leaves]
+        if self.is_compiled:
+            return structure.unflatten(unwritten(types, example.number))
+        return structure.unflatten([jnp.zeros(own.shape, own.dtype) for own in types])
 
 
 class Tape(NamedTuple):

@@ -18,16 +18,16 @@ from ..output.recorders import Recording
 from ..output.step_log import attempts_of
 from ..setup.integrator import Integrator, Outputs
 from .base import AbstractSweepingAdjoint, Primal, floating
-from .checkpoints import Checkpoint, Tape, share_out
+from .checkpoints import Checkpoint, Room, Tape
 from .error_control import can_control, step_limit
 from .failures import has_nan, unless_lost, unless_unsolved
 from .refinement import (
     RefinedSteps,
     Solved,
+    Summary,
     forward_sweep,
     probed_run,
     refined_if_possible,
-    solve_and_survey,
 )
 from .replay import StepLog, advance_by
 from .reverse_sweep import Cotangents, ReverseSweep, reverse
@@ -67,14 +67,26 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     def _wants_control(self) -> bool:
         return True
 
+    def _controls(self, integrator: Integrator) -> bool:
+        return self._wants_control and can_control(integrator)
+
+    def summarise(self, integrator: Integrator) -> tuple[Outputs, LoopState, Summary | None]:
+        """Solves. A summary spares `record` solving again, on whichever route that runs."""
+        if not self._controls(integrator):
+            return *integrator.execute(), None
+        initial = integrator.initial_state()
+        end, recordings, _ = summary = Summary.of(integrator, initial)
+        outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
+        return outputs, end, summary.for_either_route()
+
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Record]:
         initial = integrator.initial_state()
-        if not (self._wants_control and can_control(integrator)):
+        if not self._controls(integrator):
             run, recordings = self._run(integrator, initial, None)
             end = run.last
             outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
             return outputs, end, _Record(recordings, run)
-        end, recordings, solved = solve_and_survey(integrator, initial)
+        end, recordings, solved = Summary.of(integrator, initial)
         record = _Record(recordings, solved=solved)
         if not integrator.options.dense:
             return integrator.finish(initial, end.step_state, end.accepted, recordings), end, record
@@ -111,7 +123,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         problem, (loop_state, recordings) = integrator.problem, integrator.begin(initial)
         is_logged = StepLog.among(problem, recordings) is not None
         first = Checkpoint.of(loop_state, loop_state.h_abs, is_logged)
-        tape = Tape(first.slots(share_out(self._budget, first, problem.max_steps)[0]), jnp.int32(1))
+        tape = Room.of(self._budget, first, problem.max_steps, integrator.is_compiled).tape(first)
 
         def turn(before: LoopState, kept: tuple, running: Array) -> tuple[LoopState, tuple]:
             tape, recordings = kept
@@ -187,7 +199,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
     def _reverse_sweep(self, primal: Primal, entries_bar: list, is_refined: Array) -> ReverseSweep:
         integrator_of, parameters, end, record = primal
-        problem = primal.integrator.problem
+        problem, is_compiled = primal.integrator.problem, primal.integrator.is_compiled
         if record.run is not None:
             _, tape, step_log = record.run
             return ReverseSweep(
@@ -196,21 +208,21 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
                 tape=tape,
                 probe=None,
                 step_log=step_log,
-                replay_slots=share_out(self._budget, tape.at(jnp.int32(0)), problem.max_steps)[1],
+                room=Room.of(self._budget, tape.at(jnp.int32(0)), problem.max_steps, is_compiled),
                 entry_cotangents=entries_bar,
             )
         assert record.solved is not None
         surveyed = record.solved.surveyed(integrator_of, parameters, end, is_refined)
         probe, start = surveyed.probe()
         first = Checkpoint.of(start, start.h_abs, False)
-        slots, replay_slots = share_out(self._budget, first, step_limit(problem))
+        room = Room.of(self._budget, first, step_limit(problem), is_compiled)
         return ReverseSweep(
             problem_of=lambda own: surveyed.integrator_of(own).problem,
             parameters=parameters,
-            tape=Tape(first.slots(slots), jnp.int32(1)).offer(first, jnp.array(True)),
+            tape=room.tape(first).offer(first, jnp.array(True)),
             probe=probe,
             step_log=None,
-            replay_slots=replay_slots,
+            room=room,
             entry_cotangents=entries_bar,
         )
 

@@ -267,7 +267,7 @@ class Probe(NamedTuple):
         controller_state, tangent = loop_state.controller_state
 
         def turn(constants: Leaves, moving: StepState) -> tuple[StepState, tuple]:
-            step_state = eqx.combine(moving, loop_state.step_state, is_leaf=_is_cache)
+            step_state = with_matrices(moving, loop_state.step_state)
             own = loop_state._replace(step_state=step_state, controller_state=controller_state)
             problem = adapted(self.integrator_of(constants).problem)
             after, _, h_abs = self.control.advance(problem, own, [], running)
@@ -284,10 +284,20 @@ def _is_cache(node: Any) -> bool:
     return isinstance(node, JacobianCache)
 
 
+def without_matrices(state: StepState) -> StepState:
+    """With None for a kept Jacobian and its factors: they have no tangent, and differ by route."""
+    return eqx.filter(state, lambda node: not _is_cache(node), is_leaf=_is_cache)
+
+
+def with_matrices(state: StepState, other: StepState) -> StepState:
+    """All that `state` lacks is taken from the `other`."""
+    return eqx.combine(state, other, is_leaf=_is_cache)
+
+
 def _moving(state: StepState) -> StepState:
     """Its parts that have a tangent, with None for the others."""
-    state = state._replace(compensation=None, event_state=None)
-    return eqx.filter(state, eqx.is_inexact_array, is_leaf=_is_cache)
+    state = without_matrices(state._replace(compensation=None, event_state=None))
+    return eqx.filter(state, eqx.is_inexact_array)
 
 
 def _carried(tangent: StepState, like: LoopState) -> StepState:

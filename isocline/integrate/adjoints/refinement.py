@@ -15,7 +15,7 @@ from ..loop.state import InitialState, LoopState, is_running
 from ..output.recorders import AtTimes, Recording
 from ..setup.integrator import Integrator, Outputs
 from .base import floating
-from .error_control import Surveyed
+from .error_control import Surveyed, with_matrices, without_matrices
 from .following import Landmarks
 from .replay import StepLog
 from .survey import Survey, Surveyor
@@ -39,15 +39,28 @@ class Solved(NamedTuple):
         return Surveyed(following, parameters, end, self.survey, is_refined)
 
 
-def solve_and_survey(
-    integrator: Integrator, initial: InitialState
-) -> tuple[LoopState, list[Recording], Solved]:
-    own = integrator.problem.recorders
-    recorders = [*own, *Landmarks.recorders(integrator.problem), Surveyor("survey")]
-    surveying = integrator.with_problem(recorders=recorders)
-    end, recordings = surveying.run(initial)
-    landmarks = Landmarks.among(surveying.problem, recordings)
-    return end, recordings[: len(own)], Solved(recordings[-1].entries, landmarks)
+class Summary(NamedTuple):
+    """A solve in its own steps."""
+
+    end: LoopState
+    recordings: list[Recording]
+    solved: Solved
+
+    @classmethod
+    def of(cls, integrator: Integrator, initial: InitialState) -> "Summary":
+        if (given := integrator.summary) is not None:
+            state = with_matrices(given.end.step_state, initial.step_state)
+            return given._replace(end=vary_like(given.end._replace(step_state=state), given))
+        own = integrator.problem.recorders
+        recorders = [*own, *Landmarks.recorders(integrator.problem), Surveyor("survey")]
+        surveying = integrator.with_problem(recorders=recorders)
+        end, recordings = surveying.run(initial)
+        landmarks = Landmarks.among(surveying.problem, recordings)
+        return cls(end, recordings[: len(own)], Solved(recordings[-1].entries, landmarks))
+
+    def for_either_route(self) -> "Summary":
+        end = self.end._replace(step_state=without_matrices(self.end.step_state))
+        return self._replace(end=end)
 
 
 def refined_if_possible(

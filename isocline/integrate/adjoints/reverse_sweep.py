@@ -30,7 +30,7 @@ from ..output.buffers import read, write
 from ..output.recorders import Recorder, Step
 from ..setup.arguments import NO_STEP_LIMIT
 from .base import floating
-from .checkpoints import Checkpoint, Tape, steps_to_next_checkpoint
+from .checkpoints import Checkpoint, Room, Tape, steps_to_next_checkpoint
 from .error_control import Probe
 from .replay import StepLog, advance_by
 
@@ -46,7 +46,7 @@ class ReverseSweep(NamedTuple):
     tape: Tape  # with a probe, it holds the first state alone
     probe: Probe | None
     step_log: StepLog | None  # if a replay must repeat the attempts exactly
-    replay_slots: int
+    room: Room
     entry_cotangents: list[PyTree]  # for each recorder
 
 
@@ -94,7 +94,7 @@ def reverse(
         number=end.accepted,
         arrival=_Arrival.at(problem, end.step_state),
         on_tape=jnp.where(needed, jnp.minimum(last, 0) if is_probed else last, -1),
-        stack=sweep.tape.at(jnp.int32(0)).slots(sweep.replay_slots),
+        stack=sweep.room.stack(sweep.tape.at(jnp.int32(0))),
         depth=jnp.int32(0),
         lost=jnp.array(False),
         tape=sweep.tape if is_probed else None,
@@ -129,7 +129,7 @@ def reverse(
         return steps_back((_replay(sweep, problem, cursor, stuck), *rest))
 
     carry = cursor, counts, cotangents
-    if sweep.replay_slots:
+    if sweep.room.for_replay:
         carry = masked_loop(lambda carry: carry[0].on_tape >= 0, one_round, carry, end)
     else:
         carry = steps_back(carry)
@@ -140,7 +140,7 @@ def reverse(
 
 def _latest(sweep: ReverseSweep, cursor: _Cursor) -> Checkpoint:
     on_tape = (cursor.tape or sweep.tape).at(cursor.on_tape)
-    if not sweep.replay_slots:
+    if not sweep.room.for_replay:
         return on_tape
     return select(cursor.depth > 0, read(cursor.stack, jnp.maximum(cursor.depth - 1, 0)), on_tape)
 
@@ -297,7 +297,7 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
         )
 
     problem = aimed(problem)
-    planned_slots = sweep.replay_slots - 1  # one is kept for the step that ends at the cursor
+    planned_slots = sweep.room.for_replay - 1  # one is kept for the step that ends at the cursor
 
     def next_to_keep(index: Array, depth: Array) -> Array:
         free = jnp.maximum(planned_slots - depth, 0)

@@ -67,5 +67,5 @@ def _consistent(point: tuple[System, Array, Array, Array], may_be_compiled: bool
     if may_be_compiled and point[0].has_mass:
         plain, differentiated = (functools.partial(compiled, own) for own in (False, True))
         with contextlib.suppress(Unsupported):  # the solve meets it too, and reports it
-            return by_route(plain, differentiated, lambda point: consistent(*point), point)
+            return by_route(plain, lambda point: consistent(*point), point, differentiated)
     return consistent(*point)

@@ -53,6 +53,7 @@ class Integrator(eqx.Module):
     options: Options
     schedule: Schedule = eqx.field(static=True)
     is_compiled: bool = eqx.field(default=False, static=True)  # for the compiled route
+    summary: Any = None  # of this very solve, if the adjoint has been given one to start from
 
     @property
     def system(self) -> System:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._plumbing import differentiated_as, pseudo_random_like
-from ..._plumbing.kernels import subroutine
+from ..._plumbing.kernels import subroutine, unwritten
 from ..core.scalars import size
 from ..systems.stepping import Factorisation, LinearSolver, Operator
 from . import static_lu
@@ -68,7 +68,7 @@ class Entries(Operator):
             n, dtype = self.pattern.size, self.values.dtype
             types = ((n, n), dtype), ((n,), np.int32), ((n,), jnp.finfo(dtype).dtype)
             shapes = [jax.ShapeDtypeStruct(*own) for own in types]
-            triangles, rows, units = static_lu.unwritten(shapes, self.values)
+            triangles, rows, units = unwritten(shapes, self.values)
             return _Pivoted(triangles, rows, units, self.pattern), static.pivots
 
         pivoted, pivots = lax.cond(is_sound, without, with_pivoting)

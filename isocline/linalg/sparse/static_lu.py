@@ -14,12 +14,11 @@ from jax import Array
 
 from ..._plumbing.kernels import kernel
 from ...native import flow, numbers
-from ...native.arrays import Complex, Mutable, Value
+from ...native.arrays import Complex, Value
 from ...native.builder import Builder
 from ...native.indices import Index
 from ...native.numbers import Numbers, number_at
 from ...native.program import Buffer, Node
-from ...native.translation import real_dtype
 from .ordering import Elimination, Pattern
 
 # In multiplications. Unrolled code is about twice as fast, but LLVM takes 0.1 ms for each.
@@ -164,20 +163,3 @@ def _substitute(
     sweep(*sweeps[1])
     each(0, n, lambda i: result.__setitem__(wanted(i), x[i]))
     return result.done((n,))
-
-
-def unwritten(like: Any, model: Array) -> list[Array]:
-    """Arrays with the types of `like`, whose contents are never read. They cost no time."""
-
-    def compute(b: Builder, _: Value) -> list[Value]:
-        return [
-            numbers.value_of(
-                [
-                    Mutable(b, own.size, real_dtype(own.dtype), is_scalars=False).done(own.shape)
-                    for _ in range(1 + (own.dtype.kind == "c"))
-                ]
-            )
-            for own in like
-        ]
-
-    return kernel(compute, like, model)
