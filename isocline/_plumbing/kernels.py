@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -31,6 +31,8 @@ from .sharding import vary, varying_axes
 Tree = TypeVar("Tree")
 # Takes a builder and the operands, and gives the results.
 Compute = Callable[..., Sequence[Value]]
+# Takes the other operands and the cotangent of the result, and gives that of one operand.
+Transpose = Callable[..., Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class _Kernel:
     types: Sequence
     on_xla: Callable[..., list[Array]] | None
     differentiated: Callable[..., list[Array]] | None = None
-    transposed: Callable[..., Array] | None = None
+    transposes: Mapping[int, Transpose] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return "kernel"
@@ -50,16 +52,16 @@ def kernel(
     types: Sequence,
     *operands: Array,
     on_xla: Callable[..., list[Array]] | None = None,
-    transposed: Callable[..., Array] | None = None,
+    transposes: Mapping[int, Transpose] | None = None,
 ) -> list[Array]:
     """Results of these `types`, which the compiled route gets from `compute`.
 
     `on_xla` gives the same to XLA, and to JAX's transformations. Without it there is no derivative,
-    unless its one result is linear in the last operand, and `transposed` is that map's transpose.
+    but in each operand that has one of the `transposes`, in which its one result must be linear.
     """
     if on_xla is None:  # under `shard_map`, the results vary as the operands do
         types = _varying_like(types, operands)
-    return _kernel_p.bind(*operands, kernel=_Kernel(compute, types, on_xla, None, transposed))
+    return _kernel_p.bind(*operands, kernel=_Kernel(compute, types, on_xla, None, transposes or {}))
 
 
 def _varying_like(types: Sequence, operands: Sequence) -> list:
@@ -223,17 +225,19 @@ def _batch(operands: Sequence, axes: Sequence, *, kernel: _Kernel) -> tuple[list
 
 
 def _jvp(primals: Sequence, tangents: Sequence, *, kernel: _Kernel) -> tuple[list, list]:
-    if kernel.transposed is None or not all(isinstance(x, Zero) for x in tangents[:-1]):
+    moved = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, Zero)]
+    if not kernel.transposes.keys() >= set(moved):
         return jvp_through(functools.partial(_on_xla, kernel=kernel), primals, tangents)
-    linear = functools.partial(_kernel_p.bind, *primals[:-1], kernel=kernel)
-    return linear(primals[-1]), linear(tangents[-1])
+    bind = functools.partial(_kernel_p.bind, kernel=kernel)
+    terms = [bind(*primals[:i], tangents[i], *primals[i + 1 :])[0] for i in moved]
+    return bind(*primals), [functools.reduce(lax.add, terms)]
 
 
 def _transpose(cotangents: Sequence, *operands: Any, kernel: _Kernel) -> list:
-    *fixed, _ = operands
-    if kernel.transposed is None or any(map(is_undefined_primal, fixed)):
-        raise Unsupported("an operation of the compiled route has no transpose")
-    return [None] * len(fixed) + [kernel.transposed(*fixed, instantiate_zeros(cotangents[0]))]
+    (i,) = [i for i, x in enumerate(operands) if is_undefined_primal(x)]
+    own = kernel.transposes[i](*operands[:i], *operands[i + 1 :], instantiate_zeros(cotangents[0]))
+    own = own if operands[i].aval.dtype.kind == "c" else own.real
+    return [own if k == i else None for k in range(len(operands))]
 
 
 _kernel_p = primitive(

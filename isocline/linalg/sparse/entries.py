@@ -29,7 +29,7 @@ class Entries(Operator):
     pattern: Pattern = eqx.field(static=True)
 
     def matvec(self, vector: Array) -> Array:
-        return _times(self, vector)
+        return static_lu.multiply(self.pattern, self.values, vector)
 
     def abs_matvec(self, vector: Array) -> Array:
         return static_lu.multiply(self.pattern, size(self.values), vector)
@@ -84,23 +84,6 @@ class Entries(Operator):
         return lax.cond(is_sound, lambda: is_sound, lambda: ~jnp.all(jnp.isfinite(self.values)))
 
 
-class _Indexed(Operator):
-    """The same product in operations that JAX can differentiate and transpose."""
-
-    entries: Entries
-
-    def matvec(self, vector: Array) -> Array:
-        pattern = self.entries.pattern
-        terms = self.entries.values * _take(vector, pattern.columns)
-        return _add_at(jnp.zeros_like(terms, shape=pattern.size), (pattern.rows,), terms)
-
-
-_times = differentiated_as(
-    lambda own, vector: static_lu.multiply(own.pattern, own.values, vector),
-    lambda own, vector: _Indexed(own).matvec(vector),
-)
-
-
 class _Factorisation(Factorisation):
     def solve(self, right: Array) -> Array:
         return _solve(self, right)
@@ -109,7 +92,7 @@ class _Factorisation(Factorisation):
 # A solve that is not differentiated is spared the tracing of a product and a transposed solve.
 _solve = differentiated_as(
     lambda own, right: own.linear_solver.solve(right),
-    lambda own, right: Factorisation(_Indexed(own.matrix), own.linear_solver, None).solve(right),
+    lambda own, right: Factorisation(own.matrix, own.linear_solver, None).solve(right),
 )
 
 

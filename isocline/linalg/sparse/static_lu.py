@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..._plumbing.kernels import kernel
+from ..._plumbing.kernels import Transpose, kernel
 from ...native import flow, numbers
 from ...native.arrays import Complex, Value
 from ...native.builder import Builder
@@ -41,28 +41,64 @@ def _call(
     settings: tuple,
     size: int,
     *operands: Array,
-    transposed: Callable | None = None,
+    transposes: dict[int, Transpose] | None = None,
 ) -> Array:
     """A vector from `write(b, *settings, *operands)`, of which a program holds one copy."""
 
     def compute(b: Builder, *values: Value) -> list[Value]:
-        if operands[0].size <= _MOST_INLINED:
+        if max(size, operands[0].size) <= _MOST_INLINED:
             return [write(b, *settings, *values)]
         key = write, *settings
         return flow.outlined_values(b, key, lambda b, *xs: [write(b, *settings, *xs)], values)
 
     dtype = np.result_type(*(x.dtype for x in operands))
     return kernel(
-        compute, [jax.ShapeDtypeStruct((size,), dtype)], *operands, transposed=transposed
+        compute, [jax.ShapeDtypeStruct((size,), dtype)], *operands, transposes=transposes
     )[0]
 
 
-def multiply(pattern: Pattern, values: Array, vector: Array) -> Array:
-    def transposed(values: Array, left: Array) -> Array:
-        terms = values * left[pattern.rows]
-        return jax.ops.segment_sum(terms, pattern.columns, pattern.size)
+def multiply(pattern: Pattern, values: Array, vector: Array, transposed: bool = False) -> Array:
+    def of_values(vector: Array, other: Array) -> Array:
+        return _outer(pattern, *((vector, other) if transposed else (other, vector)))
 
-    return _call(_multiply, (pattern,), pattern.size, values, vector, transposed=transposed)
+    transposes = {0: of_values, 1: functools.partial(multiply, pattern, transposed=not transposed)}
+    write = _multiply_transposed if transposed else _multiply
+    return _call(write, (pattern,), pattern.size, values, vector, transposes=transposes)
+
+
+def _outer(pattern: Pattern, left: Array, right: Array) -> Array:
+    """The entries of their outer product that are in the pattern."""
+    transposes = {
+        0: lambda right, values: multiply(pattern, values, right),
+        1: lambda left, values: multiply(pattern, values, left, transposed=True),
+    }
+    return _call(_outer_entries, (pattern,), len(pattern.rows), left, right, transposes=transposes)
+
+
+def _outer_entries(b: Builder, pattern: Pattern, left: Value, right: Value) -> Value:
+    count, rows, columns = len(pattern.rows), _table(b, pattern.rows), _table(b, pattern.columns)
+    unrolls = _unrolls(count, left)
+    result = Numbers.like(left if isinstance(left, Complex) else right, count, unrolls)
+
+    def entry(k: Index) -> None:
+        result[k] = numbers.times(b, number_at(left, (rows(k),)), number_at(right, (columns(k),)))
+
+    b.repeat(0, count, entry, unrolls=unrolls)
+    return result.done((count,))
+
+
+def _multiply_transposed(b: Builder, pattern: Pattern, values: Value, vector: Value) -> Value:
+    count, rows, columns = len(pattern.rows), _table(b, pattern.rows), _table(b, pattern.columns)
+    unrolls = _unrolls(count, values)
+    result = Numbers.like(values if isinstance(values, Complex) else vector, pattern.size, unrolls)
+
+    def add(k: Index) -> None:
+        term = numbers.times(b, number_at(values, (k,)), number_at(vector, (rows(k),)))
+        result[columns(k)] = numbers.plus(b, result[columns(k)], term)
+
+    b.repeat(0, pattern.size, lambda j: result.__setitem__(j, result.zero), unrolls=unrolls)
+    b.repeat(0, count, add, unrolls=unrolls)
+    return result.done((pattern.size,))
 
 
 def _multiply(b: Builder, pattern: Pattern, values: Value, vector: Value) -> Value:
@@ -132,7 +168,7 @@ def _eliminate(b: Builder, plan: Elimination, values: Value) -> Value:
 def substitute(elimination: Elimination, factors: Array, right: Array, transposed: bool) -> Array:
     other = functools.partial(substitute, elimination, transposed=not transposed)
     settings = elimination, transposed
-    return _call(_substitute, settings, len(right), factors, right, transposed=other)
+    return _call(_substitute, settings, len(right), factors, right, transposes={1: other})
 
 
 def _substitute(
