@@ -197,7 +197,7 @@ def test_a_kernel_without_a_form_for_xla_has_only_the_transpose_that_it_is_given
     def opaque(x, **options):
         return kernel(None, [jax.typeof(x)], x, **options)[0]
 
-    linear = functools.partial(opaque, transposed=lambda cotangent: SQUARE.T @ cotangent)
+    linear = functools.partial(opaque, transposes={0: lambda cotangent: SQUARE.T @ cotangent})
     close(jax.linear_transpose(linear, X)(Y)[0], SQUARE.T @ Y)
     with pytest.raises(Unsupported):
         jax.jvp(opaque, (X,), (Y,))
