@@ -14,7 +14,8 @@ from ..native.flow import outlined_values
 from ..native.jacobians import Differential, Jacobian, JacobianEntries
 from ..native.program import Function
 from .derivatives import Derivative, Differentiable, Leaves, SweepsOfJax
-from .kernels import kernel
+from .kernels import kernel, subroutine
+from .lookups import without_tables
 from .programs import Program
 
 MOST_INLINED = 30  # operations; on the compiled route a longer function is called
@@ -25,13 +26,24 @@ class Form:
 
     def __init__(self, program: Program, places: list[int], structure: Any):
         self.program, self._places, self.structure = program, places, structure
+        self._look_up: Callable[..., Leaves] = lambda *operands: list(operands)
         self.jacobian: Jacobian | None = None
         self.differential = functools.cache(
             functools.partial(Differential, program.compute, program.variables)
         )
 
     def operands(self, constants: list, arguments: tuple) -> list[Array]:
-        return [*(constants[i] for i in self._places), *jax.tree.leaves(arguments)]
+        return self._look_up(*(constants[i] for i in self._places), *jax.tree.leaves(arguments))
+
+    @functools.cached_property
+    def without_tables(self) -> "Form":
+        """The same function, whose `operands` are what it looks up in any tables."""
+        parts = without_tables(self.program, len(self.program.variables) - len(self._places))
+        if parts is None:
+            return self
+        form = Form(parts[1], self._places, self.structure)
+        form._look_up = subroutine(parts[0])
+        return form
 
     @property
     def _shape(self) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from ..native.operations import LIBRARY_FUNCTIONS
 from ..native.translation import known, side_effect, translate
 from .precision import is_product
 from .primitives import is_tracer, zeros_like_aval
-from .rewriting import rewritten, with_equations
+from .rewriting import inlined, rewritten, with_equations
 
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
 _COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter")
@@ -74,8 +74,19 @@ class Program:
             is_own = equation.primitive is primitive
             return equation.replace(params=change(**equation.params)) if is_own else equation
 
+        return self._with(with_equations(self.jaxpr, replaced))
+
+    def inlined(self) -> "Program":
+        """Whose trace has no `jit` in it."""
+        return self._with(inlined(self.jaxpr))
+
+    def pruned(self) -> "Program":
+        """Without the operations that no result depends on."""
+        return self._with(dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars), True)[0])
+
+    def _with(self, jaxpr: Jaxpr) -> "Program":
         program = copy.copy(self)
-        program.jaxpr = with_equations(self.jaxpr, replaced)
+        program.jaxpr = jaxpr
         return program
 
     @functools.cached_property

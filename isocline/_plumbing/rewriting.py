@@ -73,7 +73,7 @@ def hoist_constants(jaxpr: Jaxpr, constants: Sequence, arguments: list) -> tuple
     That takes in the casts of replicated parameters to varying. The transpose of such a cast is a
     sum over devices, which must not land in a loop whose length differs between them.
     """
-    flat = jax.make_jaxpr(lambda *xs: evaluate(_inlined(jaxpr), constants, *xs))
+    flat = jax.make_jaxpr(lambda *xs: evaluate(inlined(jaxpr), constants, *xs))
     jaxpr, own_constants = opened(flat(*arguments))
     known, early, late = set(jaxpr.constvars), [], []
     for equation in jaxpr.eqns:
@@ -156,7 +156,7 @@ def _degree(name: str, operands: list[int]) -> int:
     return max(operands, default=0) if name in _AFFINE else 2 * any(operands)
 
 
-def _inlined(program: Any) -> Any:
+def inlined(program: Any) -> Any:
     """The same program, whose `jit` calls dissolve when it is traced again."""
 
     def inline(equation: JaxprEqn) -> JaxprEqn:
@@ -171,7 +171,7 @@ class _InlineCall(Primitive):
     multiple_results = True
 
     def bind(self, *arguments: Any, jaxpr: Any, **_: Any) -> list:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return evaluate(*opened(_inlined(jaxpr)), *arguments)
+        return evaluate(*opened(inlined(jaxpr)), *arguments)
 
 
 _inline_call_p = _InlineCall("inline_call")

@@ -170,6 +170,12 @@ class Traced(eqx.Module):
         vars(own).update(vars(self))
         return own
 
+    def without_tables(self) -> "Traced":
+        """The same function, which the compiled route can differentiate in what it looks up."""
+        own = object.__new__(type(self))
+        vars(own).update(vars(self), _form=self._form.without_tables)
+        return own
+
     def jacobian(self, growth: int | None = None) -> Jacobian:
         """Of a function of `(t, y)`, entry by entry. See `Jacobian` for the `growth`."""
         form = self._form

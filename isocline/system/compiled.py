@@ -1,6 +1,7 @@
 """A system as the compiled route takes it, with the pattern that its field's program shows."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,17 +35,22 @@ def for_compiled_route(system: System, uses_jacobian: bool, with_derivatives: bo
         for_compiled_route(term, uses_jacobian and term is system.implicit, with_derivatives)
         for term in system.terms
     )
+    if with_derivatives:
+        system = _with_functions(system, Traced.without_tables)
     if uses_jacobian and not terms:
         system = _with_entries(system)
         with_derivatives &= system.jacobian_form is not None  # or else JAX differentiates the field
+    system = _with_functions(system, lambda own: own.compiled(with_derivatives))
+    return dataclasses.replace(system, terms=terms)
 
-    def compiled(node: Any) -> Any:
-        return node.compiled(with_derivatives) if isinstance(node, Traced) else node
 
+def _with_functions(system: System, change: Callable[[Traced], Traced]) -> System:
     field, domain = jax.tree.map(
-        compiled, (system.field, system.domain), is_leaf=lambda node: isinstance(node, Traced)
+        lambda node: change(node) if isinstance(node, Traced) else node,
+        (system.field, system.domain),
+        is_leaf=lambda node: isinstance(node, Traced),
     )
-    return dataclasses.replace(system, field=field, terms=terms, domain=domain)
+    return dataclasses.replace(system, field=field, domain=domain)
 
 
 def _with_entries(system: System) -> System:

@@ -11,7 +11,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._plumbing import all_finite, cond_any, if_possible, masked_loop, row, set_row, while_loop
+from .._plumbing import (
+    all_finite,
+    cond_any,
+    if_possible,
+    masked_loop,
+    row,
+    select,
+    set_row,
+    while_loop,
+)
 from ..linalg.sparse.entries import Entries
 from ..linalg.sparse.matrix import Sparse, constant
 from ..linalg.systems.stepping import Matrix
@@ -171,7 +180,8 @@ def _rows_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     y, d_y = jnp.where(is_rough, beside, y), None if d_y is None else jnp.where(is_rough, 0, d_y)
 
     # Masking both sides keeps NaN out of both modes.
-    changes = jax.tree.map(lambda change: jnp.where(is_constant, 0, change), (d_system, d_t, d_y))
+    changes = d_system, d_t, d_y
+    changes = select(is_constant, jax.tree.map(jnp.zeros_like, changes), changes)
     nearby, d_rows = eqx.filter_jvp(_automatic_rows, (system, t, y), changes)
     if d_rows is not None:
         stands_for_infinity = broken & (jnp.abs(nearby) > 2 * jnp.abs(rows))

@@ -14,6 +14,8 @@ BY_VERSION = {"_plumbing/primitives.py", "native/jaxprs.py"}
 # They read or build jaxprs. So does each file of `native/rules`.
 READING = {
     *BY_VERSION,
+    "_plumbing/accumulation.py",
+    "_plumbing/lookups.py",
     "_plumbing/native_rules.py",
     "_plumbing/precision.py",
     "_plumbing/programs.py",

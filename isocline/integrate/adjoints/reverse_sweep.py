@@ -19,6 +19,7 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from ..._plumbing import masked_loop, select, vary_like, while_loop
+from ..._plumbing.accumulation import accumulated
 from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...system.dtypes import time_rounding
@@ -221,8 +222,9 @@ def _through_step(
         if recorder.has_derivatives:
             count, sums = _through_entries(sweep, which, step, is_due, count, sums)
         remaining.append(count)
-    parameters, step_state = through_trial((later.step_state, sums[1]))
-    return remaining, Cotangents(list(map(jnp.add, sums[0], parameters)), step_state)
+    return remaining, Cotangents(
+        *accumulated(sums[0], lambda: through_trial((later.step_state, sums[1])))
+    )
 
 
 def _through_entries(
@@ -244,10 +246,9 @@ def _through_entries(
             return vary_like(floating(recorder.entry(slot, step)), step)
 
         _, through_entry = eqx.filter_vjp(entry, sweep.parameters, step)
-        added = jax.tree.map(
-            jnp.add, sums, through_entry(read(sweep.entry_cotangents[which], slot))
-        )
-        return count - 1, added
+        cotangent = read(sweep.entry_cotangents[which], slot)
+        parameters, own = accumulated(sums[0], lambda: through_entry(cotangent))
+        return count - 1, (parameters, jax.tree.map(jnp.add, sums[1], own))
 
     return while_loop(lambda carry: is_due(carry[0]), through_one, (count, sums), step)
 
