@@ -47,7 +47,7 @@ def accumulated(totals: Leaves, pullback: Callable[[], tuple[Leaves, Any]]) -> t
     program, results = jax.make_jaxpr(pullback, return_shape=True)()
     shapes = {own.outvars[0].aval.shape for own in jaxprs.equations(program) if _is_update(own)}  # pyright: ignore[reportAttributeAccessIssue]
     shapes &= {x.shape for x in totals}
-    flat = _evaluate(shapes, program) if shapes else jaxprs.evaluate(*jaxprs.opened(program))
+    flat = _evaluate(shapes, program)
     count = len(totals)
     others = jax.tree.structure(results[1]).unflatten(map(_dense, flat[count:]))
     return list(map(_plus, totals, flat[:count])), others
@@ -56,6 +56,10 @@ def accumulated(totals: Leaves, pullback: Callable[[], tuple[Leaves, Any]]) -> t
 def _is_update(equation: JaxprEqn) -> bool:
     place = {"set_row": 2, "dynamic_update_slice": 1, "scatter-add": 2}.get(equation.primitive.name)
     return place is not None and is_small_part(*(equation.invars[i].aval for i in (place, 0)))
+
+
+def _is_zero(atom: Any) -> bool:
+    return isinstance(atom, Literal) and not np.any(atom.val)
 
 
 def _plus(total: Array, x: Array | _Sparse) -> Array:
@@ -78,7 +82,9 @@ def _evaluate(shapes: Collection, program: Any, *operands: Any) -> list:
 
     for equation in jaxpr.eqns:
         given, results = list(map(read, equation.invars)), None
-        if any(getattr(x.aval, "shape", None) in shapes for x in equation.outvars):
+        if equation.primitive.name == "broadcast_in_dim" and _is_zero(equation.invars[0]):
+            results = [_Sparse([], equation.outvars[0].aval)]
+        elif any(getattr(x.aval, "shape", None) in shapes for x in equation.outvars):
             results = _sparsely(shapes, equation, given)
         if results is None:
             results = jaxprs.alone(equation, jaxpr)(*map(_dense, given))
@@ -106,10 +112,7 @@ def _sparsely(shapes: Collection, equation: JaxprEqn, operands: list) -> list | 
 def _updates(equation: JaxprEqn, operands: list) -> list[_Update] | None:
     """Those that make up its one result, if that is sparse."""
     name, params, aval = equation.primitive.name, equation.params, equation.outvars[0].aval
-    zeros = [isinstance(x, Literal) and not np.any(x.val) for x in equation.invars]
     own = [x.updates if isinstance(x, _Sparse) else None for x in operands]
-    if name == "broadcast_in_dim" and zeros[0]:
-        return []
     if name in ("add", "add_any", "pvary") and None not in own:
         return sum(own, [])  # pyright: ignore[reportCallIssue, reportArgumentType]
     if name == "select_n" and not jnp.ndim(operands[0]) and None not in own[1:]:
@@ -118,7 +121,11 @@ def _updates(equation: JaxprEqn, operands: list) -> list[_Update] | None:
             for i, case in enumerate(own[1:])
             for x in case or ()
         ]
-    if name == "pad" and zeros[1] and is_small_part(equation.invars[0].aval, aval):
+    if (
+        name == "pad"
+        and _is_zero(equation.invars[1])
+        and is_small_part(equation.invars[0].aval, aval)
+    ):
         low, high, interior = zip(*params["padding_config"])
         if min(*low, *high) >= 0 and not any(interior):
             return [_Update(_dense(operands[0]), [], lambda y, x: _add_to_slice(y, x, *low))]

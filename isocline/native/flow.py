@@ -18,10 +18,13 @@ from .arrays import (
     is_small,
     parts_of,
     regrouped,
+    values_of,
 )
 from .builder import Builder, Nodes
 from .indices import Shape
 from .program import Buffer, Call, Copy, Function, Node
+
+_LONG = 2**8  # entries; filling more with one constant, for each call, would take too long
 
 Arrays = list[Array]
 Type = tuple[Shape, np.dtype]
@@ -117,9 +120,9 @@ def outlined(
     """
     if b.writes_out:
         return list(body(b, *operands))
-    known = [x.values if isinstance(x, Constant) else None for x in operands]
+    known = [values_of(x) if isinstance(x, Constant) or x.size > _LONG else None for x in operands]
     passed = [x for x, values in zip(operands, known) if values is None]
-    key = key, *(type_of(x) if own is None else id(own) for x, own in zip(operands, known))
+    key = key, *map(_identity, operands, known)
 
     def specialised(b: Builder, *inputs: Array) -> Sequence[Array]:
         rest = iter(inputs)
@@ -130,6 +133,12 @@ def outlined(
         b.functions[key] = *function_of(Builder(b.functions), types, specialised), known
     function, shapes, _ = b.functions[key]
     return call(b, function, shapes, passed)
+
+
+def _identity(array: Array, values: np.ndarray | None) -> object:
+    if values is None:
+        return type_of(array)
+    return id(values) if isinstance(array, Constant) else (type_of(array), values.flat[0].tobytes())
 
 
 def outlined_values(
