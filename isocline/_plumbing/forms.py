@@ -13,7 +13,7 @@ from ..native.builder import Builder
 from ..native.flow import outlined_values
 from ..native.jacobians import Differential, Jacobian, JacobianEntries
 from ..native.program import Function
-from .derivatives import Derivative, Differentiable, Leaves, SweepsOfJax
+from .derivatives import Derivative, Differentiable, Leaves, SweepsOfJax, differentiable
 from .kernels import kernel, subroutine
 from .lookups import without_tables
 from .programs import Program
@@ -31,6 +31,11 @@ class Form:
         self.differential = functools.cache(
             functools.partial(Differential, program.compute, program.variables)
         )
+        self.differentiable = functools.cache(self._differentiable)
+
+    def _differentiable(self, entries: JacobianEntries | None) -> Callable[[Leaves], Leaves]:
+        """In a `jit`, so that JAX differentiates it once and not at each call."""
+        return jax.jit(lambda x: differentiable(_GraphDerivatives(self, entries), x)[0])
 
     def operands(self, constants: list, arguments: tuple) -> list[Array]:
         return self._look_up(*(constants[i] for i in self._places), *jax.tree.leaves(arguments))
@@ -67,7 +72,7 @@ class Form:
         return kernel(self.compute, self.program.result_types, *operands, on_xla=self.program)
 
 
-class GraphDerivatives(Differentiable):
+class _GraphDerivatives(Differentiable):
     """Those of a function, or of `entries` of its Jacobian, from its scalar graph."""
 
     def __init__(self, form: Form, entries: JacobianEntries | None):

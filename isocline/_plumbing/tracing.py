@@ -13,8 +13,8 @@ from jax.extend.core import Jaxpr, Literal
 
 from ..native import jaxprs
 from ..native.jacobians import Jacobian, JacobianEntries
-from .derivatives import Leaves, differentiable
-from .forms import MOST_INLINED, Form, GraphDerivatives, evaluated
+from .derivatives import Leaves
+from .forms import MOST_INLINED, Form, evaluated
 from .precision import with_quick_products
 from .programs import CALLBACKS, Program, Workload, couples_members, has_product, workload
 from .rewriting import affine_divisors, hoist_constants
@@ -217,4 +217,4 @@ class _WithDerivatives(_Compiled):
 
     def _results(self, entries: JacobianEntries | None, arguments: tuple) -> Leaves:
         operands = self._form.operands(self.constants, vary(arguments, self._axes))
-        return differentiable(GraphDerivatives(self._form, entries), operands)[0]
+        return self._form.differentiable(entries)(operands)

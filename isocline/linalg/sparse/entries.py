@@ -90,9 +90,11 @@ class _Factorisation(Factorisation):
 
 
 # A solve that is not differentiated is spared the tracing of a product and a transposed solve.
-_solve = differentiated_as(
-    lambda own, right: own.linear_solver.solve(right),
-    lambda own, right: Factorisation(own.matrix, own.linear_solver, None).solve(right),
+_solve = jax.jit(
+    differentiated_as(
+        lambda own, right: own.linear_solver.solve(right),
+        lambda own, right: Factorisation(own.matrix, own.linear_solver, None).solve(right),
+    )
 )
 
 
