@@ -124,9 +124,38 @@ def test_batched_and_sharded():
     close(total(1.0), rates @ np.exp(rates))
 
 
-@pytest.mark.thorough
-def test_a_second_derivative():
-    close(jax.hessian(lambda rate: last(2 * rate)[0])(-1.0), 4 * np.exp(-2))
+@sliced(
+    "method, modes",
+    [(method, modes) for method in METHODS for modes in ("fr", "ff", "rr", "rf")]
+    + [("Rodas5P", "ffr")],
+    thorough=[("Tsit5", "rr"), ("Rodas5P", "fr")],
+)
+def test_higher_derivatives_are_compiled(method, modes):
+    def solved(x):
+        options = dict(solver=named(method), rtol=1e-10, atol=1e-12, native=True)
+        return iso.solve(logistic, x[0], TS, (x[1], x[2]), **options).ys[-1]
+
+    def exact(x):
+        growth = jnp.exp(x[1] * np.sin(1))
+        return x[2] * x[0] * growth / (x[2] + x[0] * (growth - 1))
+
+    for mode in modes[::-1]:
+        solved, exact = map({"f": jax.jacfwd, "r": jax.jacrev}[mode], (solved, exact))
+    x = np.array([0.3, 1.5, 2.0])
+    program = jax.jit(solved).lower(x)
+    assert "stablehlo.while" not in program.as_text()
+    close(program.compile()(x), exact(x), 1e-5, 1e-6)
+
+
+@sliced("steps", [(2**14 - 100,), (2**14 + 100,)], thorough=[(2**14 + 100,)])
+def test_more_steps_than_checkpoints(steps):
+    controller = iso.PIDController(rtol=1e-3, atol=1e-6, dtmax=1 / steps)
+
+    def solved(rate):
+        arguments = iso.ODETerm(linear), iso.Heun(), 0, 1, None, 1.0, rate
+        return iso.diffeqsolve(*arguments, stepsize_controller=controller, max_steps=2**15).ys[0]
+
+    close(jax.grad(solved)(-2.0), np.exp(-2))
 
 
 @pytest.mark.thorough

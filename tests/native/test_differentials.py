@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from isocline._plumbing.tracing import Traced
 
@@ -26,36 +25,41 @@ def both_sweeps(function, *x):
     return {"forward": jax.jvp(function, x, tangents)[1], "reverse": pull(cotangent)}
 
 
-def own_sweeps(field, p, t, y, places=None):
+def along_ones(function):
+    return lambda *x: jax.jvp(function, x, tuple(map(jnp.ones_like, x)))[1]
+
+
+def own_sweeps(field, p, t, y, places=None, wrapped=lambda function: function):
     def function(p, t, y):
         traced = Traced(lambda t, y: field(p, t, y), t, y).compiled(with_derivatives=True)
         if places is None:
             return traced(t, y)
         return traced.evaluate_as(traced.jacobian().function(*places), t, y)
 
-    return compiled(lambda *x: both_sweeps(function, *x), p, t, y)
+    return compiled(lambda *x: both_sweeps(wrapped(function), *x), p, t, y)
 
 
 def assert_right_sweeps(field, order, t, y):
     field, p = with_parameters(field), np.linspace(0.8, 1.2, len(y), dtype=y.dtype)
     function, places = field, None
-    if order == 2:
+    wrapped = along_ones if order == 3 else lambda function: function
+    if order >= 2:
         jacobian = Traced(field, p, t, y).jacobian()
         places = jacobian.rows, jacobian.columns
 
         def function(*x):
             return jnp.column_stack(jax.jacfwd(field, (2, 1))(*x))[places]
 
-    expected = jax.jit(lambda *x: both_sweeps(function, *x))(p, t, y)
+    expected = jax.jit(lambda *x: both_sweeps(wrapped(function), *x))(p, t, y)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
-    lines = differences(own_sweeps(field, p, t, y, places), expected, ulps=2**18)
+    lines = differences(own_sweeps(field, p, t, y, places, wrapped), expected, ulps=2**18)
     assert not lines, "\n".join(lines)
 
 
 def joined_fields(names, order):
     # JAX's reverse mode gives NaN for the first, and the second rounds in a narrower type.
     left_out = {"where", "float32"}
-    if order == 2:  # `polygamma` has no rule, and no function has the slopes of "custom_jvp"
+    if order >= 2:  # `polygamma` has no rule, and no function has the slopes of "custom_jvp"
         gammas = [f"jax.scipy.special.{name}" for name in ("gammaln", "gamma", "betaln")]
         left_out |= {*gammas, "custom_jvp"}
     return lambda t, y: [DIFFERENTIABLE[name](t, y) for name in names if name not in left_out]
@@ -63,14 +67,14 @@ def joined_fields(names, order):
 
 @sliced(
     "order, part",
-    [(order, part) for order in (1, 2) for part in range(PARTS)],
+    [(order, part) for order in (1, 2, 3) for part in range(PARTS)],
     thorough=[(1, 5), (2, 4)],
 )
 def test_each_kind_of_field(order, part):
     assert_right_sweeps(joined_fields(share(DIFFERENTIABLE, part), order), order, *point(6, 2))
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@sliced("order", [(1,), (2,), (3,)], quick=[(1,), (2,)], thorough=[(3,)])
 def test_rules_that_are_not_those_of_the_scalar_operations(order):
     names = ["custom_jvp", "custom_jvp of a loop", "stop_gradient", "jax.nn.softplus", "cond"]
     assert_right_sweeps(joined_fields(names, order), order, *point(6, 3))

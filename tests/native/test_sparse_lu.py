@@ -1,5 +1,7 @@
 """The general sparse LU of the compiled route, against NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,8 @@ from isocline.integrate.route import RouteChoice
 from isocline.linalg.sparse.entries import Entries
 from isocline.linalg.sparse.ordering import Pattern
 
-from ..support import sliced
+from ..support import close, sliced
+from .support import compiled
 
 
 def solver_for(pattern):
@@ -30,14 +33,14 @@ def solver_for(pattern):
         )
 
     @jax.jit
-    def compiled(values, right):
+    def solved(values, right):
         program, operands, rebuild = closure_of(lambda: compute(values, right))
         return rebuild(routed(program, operands, RouteChoice(True), None)[0])
 
     def check(matrix, rng):
         dtype = matrix.dtype
         right = random(rng, len(matrix), dtype)
-        x, transposed, product, size, is_sound = compiled(
+        x, transposed, product, size, is_sound = solved(
             matrix[pattern.rows, pattern.columns], right
         )
         eps, wide = np.finfo(dtype).eps, matrix.astype(complex)
@@ -123,3 +126,25 @@ def test_the_order_leaves_hubs_for_last():
 
     pattern = Pattern(scipy.sparse.csr_array(reaction_network(300).sparsity))
     assert len(pattern.elimination.places) < 2 * len(pattern.rows)
+
+
+@sliced(
+    "n, dtype",
+    [(n, dtype) for n in (5, 200) for dtype in DTYPES[:2]],
+    quick=[(5, "float64")],
+    thorough=[(200, "complex128")],
+)
+def test_the_product_has_derivatives_of_any_order(n, dtype):
+    rng = np.random.default_rng(n)
+    pattern = Pattern(scipy.sparse.csr_array(with_a_hub(rng, n)))
+    point = random(rng, len(pattern.rows), dtype), random(rng, n, dtype)
+
+    def derivatives(times, *point):
+        def size(function):
+            return lambda *x: sum(jnp.sum(jnp.abs(y) ** 2) for y in jax.tree.leaves(function(*x)))
+
+        first = jax.grad(size(lambda *x: times(Entries(x[0], pattern), x[1])), (0, 1))
+        return first(*point), jax.grad(size(first), (0, 1))(*point)
+
+    found = compiled(functools.partial(derivatives, Entries.matvec), *point)
+    close(found, derivatives(lambda matrix, vector: matrix.dense() @ vector, *point), 1e-9)
