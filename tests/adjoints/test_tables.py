@@ -25,7 +25,7 @@ def weights_of_samples(ts):
 INPUTS = {
     "path": lambda path, t: path.evaluate(t),
     "interp": lambda path, t: jnp.interp(t, path.ts, path.ys),
-    "in a branch": lambda path, t: jax.lax.cond(t >= 0, path.evaluate, lambda t: 0 * t, t),
+    "in a branch": lambda path, t: jax.lax.cond(t >= 0, lambda: path.evaluate(t), lambda: 0 * t),
 }
 
 

@@ -128,7 +128,7 @@ def test_batched_and_sharded():
     "method, modes",
     [(method, modes) for method in METHODS for modes in ("fr", "ff", "rr", "rf")]
     + [("Rodas5P", "ffr")],
-    thorough=[("Tsit5", "rr"), ("Rodas5P", "fr")],
+    thorough=[("Tsit5", "rr"), ("Rodas5P", "fr"), ("BDF", "fr")],
 )
 def test_higher_derivatives_are_compiled(method, modes):
     def solved(x):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import differentiated_as, pseudo_random_like
+from ..._plumbing import pseudo_random_like
 from ..._plumbing.kernels import subroutine, unwritten
 from ..core.scalars import size
 from ..systems.stepping import Factorisation, LinearSolver, Operator
@@ -53,7 +53,7 @@ class Entries(Operator):
         return self.factorised().linear_solver
 
     def factorised(self) -> Factorisation:
-        return _Factorisation(self, *lax.stop_gradient(self)._divisor_and_pivots())
+        return Factorisation(self, *lax.stop_gradient(self)._divisor_and_pivots())
 
     def _divisor_and_pivots(self) -> tuple[LinearSolver, Array]:
         if self.pattern.elimination is None:
@@ -82,20 +82,6 @@ class Entries(Operator):
         bound = jnp.finfo(sizes.dtype).eps ** _SOUND * (self.abs_matvec(size(x)) + sizes)
         is_sound = jnp.all((size(self.matvec(x) - right) <= bound) & (bound < jnp.inf))
         return lax.cond(is_sound, lambda: is_sound, lambda: ~jnp.all(jnp.isfinite(self.values)))
-
-
-class _Factorisation(Factorisation):
-    def solve(self, right: Array) -> Array:
-        return _solve(self, right)
-
-
-# A solve that is not differentiated is spared the tracing of a product and a transposed solve.
-_solve = jax.jit(
-    differentiated_as(
-        lambda own, right: own.linear_solver.solve(right),
-        lambda own, right: Factorisation(own.matrix, own.linear_solver, None).solve(right),
-    )
-)
 
 
 class _Static(LinearSolver):
