@@ -243,8 +243,8 @@ class RecursiveCheckpointAdjoint(DiscreteAdjoint):
     follows the steps taken and its memory does not depend on `max_steps`.
 
     Args:
-        checkpoints: How many to keep. By default up to 1024, or as many as fit in 128 MB, but at
-            least 8.
+        checkpoints: How many to keep. By default up to 16,384 on the compiled route and 1,024
+            on XLA, or as many as fit in 128 MB, but at least 8.
         error_control: Whether adaptive steps are shortened where the derivative needs it. If not,
             the steps that the state alone asks for are differentiated. That is cheaper, and can be
             far off where the state hardly moves or the field has a kink.
