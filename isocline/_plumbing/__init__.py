@@ -15,7 +15,7 @@ from .arguments import (
     require_instance,
     require_real,
 )
-from .arrays import all_finite, pseudo_random_like, reduce_last
+from .arrays import all_finite, pseudo_random_like, reduce_last, spread_share
 from .batching import (
     batch_any,
     batch_mask,
@@ -58,6 +58,7 @@ __all__ = [
     "equations",
     "fence",
     "frechet",
+    "spread_share",
     "stop_gradient_unless",
     "full_precision",
     "has_io_callback",

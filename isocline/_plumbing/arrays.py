@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _MOST_WRITTEN_OUT = 4
+_GOLDEN = 0.6180339887498949
 
 
 def reduce_last(operation: Callable, array: Array) -> Array:
@@ -33,3 +35,9 @@ def pseudo_random_like(like: Array, seed: Array | int = 0) -> Array:
     bits = places * places * jnp.uint32(2654435761) >> jnp.uint32(8)
     spread = bits.astype(like.dtype) / 2**24 - 0.5
     return spread + jnp.where(spread < 0, -0.5, 0.5).astype(like.dtype)
+
+
+def spread_share(index: Array, dtype: np.dtype) -> Array:
+    """A share from 0 to 1. Those of successive indices are spread evenly, and fit no period."""
+    multiple = index.astype(dtype) * _GOLDEN
+    return multiple - jnp.floor(multiple)

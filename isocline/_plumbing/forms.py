@@ -1,21 +1,25 @@
 """A user's function and its derivatives, as the compiled route computes them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from ..native import flow
+from ..native import Unsupported, flow
 from ..native.arrays import Value, parts_of
 from ..native.builder import Builder
 from ..native.flow import outlined_values
 from ..native.jacobians import Differential, Jacobian, JacobianEntries
+from ..native.jaxprs import traced
 from ..native.program import Function
+from ..native.translation import translate
 from .derivatives import Indices, Leaves, TapelessSweeps, pulled, pushed
 from .kernels import kernel
-from .programs import Program
+from .programs import Program, if_possible
 
 MOST_INLINED = 30  # operations; on the compiled route a longer function is called
 
@@ -53,6 +57,29 @@ class Form:
 
     def call(self, operands: Leaves) -> Leaves:
         return kernel(self.compute, self.program.result_types, *operands, on_xla=self.program)
+
+    def with_tangent(self, operands: Leaves, direction: Array) -> Leaves:
+        """Its result, and the derivative in its last operand. Only the route taken traces it."""
+        last, avals = len(operands) - 1, list(map(jax.typeof, [*operands, direction]))
+
+        def by_jax(*xs: Array) -> Leaves:
+            def at(y: Array) -> Array:
+                return self.program(*xs[:last], y)[0]
+
+            both = if_possible(lambda y: jnp.stack(jax.jvp(at, (y,), xs[-1:])), xs[last])
+            return [at(xs[last]), jnp.nan * xs[-1]] if both is None else list(both)
+
+        def compute(b: Builder, *values: Value) -> Sequence[Value]:
+            # The scalar graph is far quicker to differentiate, unless it writes out large arrays.
+            is_scalar = 2 * self.program.workload().scalars > self.program.operations
+            if is_scalar or self.jacobian is not None:
+                with contextlib.suppress(Unsupported):
+                    forward = self.differential((last,), None).forward
+                    tangent = flow.call(b, forward, [self._shape], parts_of(values))
+                    return [*self.compute(b, *values[:-1]), *tangent]
+            return translate(b, traced(by_jax, avals), values)
+
+        return kernel(compute, self.program.result_types * 2, *operands, direction, on_xla=by_jax)
 
 
 class GraphSweeps(TapelessSweeps):

@@ -82,6 +82,9 @@ class Program:
     def operations(self) -> int:
         return sum(name not in _FREE_OPERATIONS for name in _names(self.jaxpr))
 
+    def workload(self) -> "Workload":
+        return workload(self.jaxpr)
+
     @functools.cached_property
     def looks_up_indices(self) -> bool:
         return any(name.startswith(_INDEXING) for name in _names(self.jaxpr))

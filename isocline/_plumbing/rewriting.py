@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params, no_effects
 
-from ..native.jaxprs import alone, evaluate, is_program, opened, replaced
+from ..native.jaxprs import alone, equations, evaluate, is_program, opened, replaced
 
 # These hold a program of their own, yet are one operation.
 _INDIVISIBLE = ("scatter", "reduce", "select_and", "pallas")
@@ -29,8 +29,8 @@ def holds_programs(equation: JaxprEqn) -> bool:
 def with_equations(program: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     """With each of its own equations changed."""
     own = opened(program)[0].eqns
-    equations = list(map(change, own))
-    return program if _are_same(equations, own) else replaced(program, equations)
+    changed = list(map(change, own))
+    return program if _are_same(changed, own) else replaced(program, changed)
 
 
 def with_programs(equation: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
@@ -61,6 +61,22 @@ def rewritten(program: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
         return with_programs(equation, inside) if holds_programs(equation) else change(equation)
 
     return inside(program)
+
+
+def without_logging(jaxpr: Jaxpr) -> Jaxpr | None:
+    """Without the operations that give no result. None if another one has an effect."""
+    if any(own.effects and own.outvars and not holds_programs(own) for own in equations(jaxpr)):
+        return None
+
+    def inside(program: Any) -> Any:
+        kept = [
+            with_programs(own, inside).replace(effects=no_effects) if own.effects else own
+            for own in opened(program)[0].eqns
+            if own.outvars
+        ]
+        return replaced(program, kept, effects=no_effects)
+
+    return inside(jaxpr)
 
 
 def _are_same(these: Any, those: Any) -> bool:

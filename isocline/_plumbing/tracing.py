@@ -16,8 +16,8 @@ from ..native.jacobians import Jacobian, JacobianEntries
 from .derivatives import Leaves, differentiable
 from .forms import MOST_INLINED, Form, GraphSweeps, evaluated
 from .precision import with_quick_products
-from .programs import CALLBACKS, Program, Workload, couples_members, has_product, workload
-from .rewriting import affine_divisors, hoist_constants
+from .programs import CALLBACKS, Program, Workload, couples_members, has_product
+from .rewriting import affine_divisors, hoist_constants, without_logging
 from .sharding import vary, varying_axes
 
 _BRANCHING = {
@@ -100,7 +100,7 @@ class Traced(eqx.Module):
         return any(own.primitive.name in _BRANCHING for own in jaxprs.equations(self.jaxpr))
 
     def workload(self) -> Workload:
-        return workload(self.jaxpr)
+        return self._form.program.workload()
 
     def has_product(self, least: int) -> bool:
         """Whether it convolves, or multiplies by a matrix of `least` entries or more."""
@@ -161,6 +161,20 @@ class Traced(eqx.Module):
         if effect := self._form.program.side_effect():
             raise effect
 
+    def silenced(self, *examples: Array) -> "Traced | None":
+        """Without what it prints or logs. None if it has other effects."""
+        if not self.jaxpr.effects:
+            return self
+        if (jaxpr := without_logging(self.jaxpr)) is None:
+            return None
+
+        def function(*arguments: Array) -> Any:
+            flat = jaxprs.evaluate(jaxpr, self.constants[: len(jaxpr.constvars)], *arguments)
+            return jax.tree.unflatten(self.structure, flat)
+
+        with observing(None):
+            return Traced(function, *vary(examples, self._axes))
+
     def compiled(self, with_derivatives: bool = False) -> "Traced":
         """The same function for the compiled route, where all its calls share one copy.
 
@@ -180,6 +194,11 @@ class Traced(eqx.Module):
     def evaluate_as(self, entries: JacobianEntries, *arguments: Array) -> Array:
         """Those entries of its Jacobian, on the compiled route."""
         return evaluated(entries, self._form.operands(self.constants, arguments))
+
+    def with_tangent(self, t: Array, y: Array, direction: Array) -> list[Array]:
+        """Its value, and its derivative in `y`. That is NaN if it has no forward mode."""
+        *point, direction = vary((t, y, direction), self._axes)
+        return self._form.with_tangent(self._form.operands(self.constants, (*point,)), direction)
 
     def divisors(self, most: int) -> Callable[..., list[Array]] | None:
         """Its `affine_divisors`, as a function of the same arrays."""

@@ -24,9 +24,9 @@ def is_program(value: Any) -> bool:
     return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
 
 
-def replaced(program: Any, equations: list[JaxprEqn]) -> Any:
+def replaced(program: Any, equations: list[JaxprEqn], **others: Any) -> Any:
     """With these in place of its own."""
-    jaxpr = opened(program)[0].replace(eqns=equations)
+    jaxpr = opened(program)[0].replace(eqns=equations, **others)
     return jaxpr if isinstance(program, Jaxpr) else program.replace(jaxpr=jaxpr)
 
 

@@ -1,6 +1,7 @@
 """With no `atol`, `solve` is as accurate in any units."""
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -74,14 +75,58 @@ def test_a_tiny_dose_into_an_empty_body():
     close(solution.ys[1], expm(3 * rates)[:, 0] * 1e-15, 1e-4)
 
 
-@sliced("order", ["first", "second"], thorough=["first"])
-def test_a_deviation_that_is_only_rounding_does_not_stall(order):
-    def field(t, y, stiffness):
-        force = 9.81 - stiffness * (9.81 / stiffness + y[0]) - 7e-16  # which is never quite zero
-        return force[None] if order == "first" else jnp.stack([y[1], force - y[1]])
+@sliced("mode", ["value", "gradient"], quick=["value"])
+def test_a_long_field_that_a_tiny_input_raises_from_zero(mode):
+    rates, unit = np.linspace(1, 3, 80), 1e-15
 
-    y0 = np.zeros(1 if order == "first" else 2)
-    solution = jax.vmap(lambda k: iso.solve(field, y0, [0, 30], k))(np.linspace(1, 50, 20))
+    def field(t, y, p):
+        return jnp.stack([p * jnp.sin(t) - k * x for k, x in zip(rates, y)])
+
+    def end(p):
+        return iso.solve(field, np.zeros(80), [0, 20.0], p, solver=iso.Tsit5()).ys[1]
+
+    found = end(np.array(unit)) / unit if mode == "value" else jax.jacrev(end)(unit)
+    close(found, (rates * np.sin(20) - np.cos(20) + np.exp(-20 * rates)) / (1 + rates**2), 0, 1e-5)
+
+
+@sliced("effect", ["log", "value"], quick=["log"])
+def test_a_tiny_state_from_zero_with_a_callback_that_sees_only_the_solve(effect):
+    calls = []
+
+    def seen(t):
+        calls.append(t)
+        return t
+
+    def field(t, y, unit):
+        if effect == "log":
+            jax.jit(lambda t: jax.debug.callback(seen, t))(t)
+        else:
+            t = jax.experimental.io_callback(seen, jax.ShapeDtypeStruct((), t.dtype), t)
+        return unit * jnp.cos(t)
+
+    solution = iso.solve(field, 0.0, [0, 20.0], np.array(1e-15), solver=iso.Tsit5())
+    jax.effects_barrier()
+    close(solution.ys[1], 1e-15 * np.sin(20), 1e-4)
+    assert len(calls) == solution.stats["num_field_evaluations"]
+
+
+@sliced("kind", ["first", "second", "arrays", "logged", "reverse only"], thorough=["first"])
+def test_a_deviation_that_is_only_rounding_does_not_stall(kind):
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
+
+    def field(t, y, stiffness):
+        if kind == "logged":
+            jax.debug.callback(lambda: None)
+        x = same(y) if kind == "reverse only" else y
+        force = 9.81 - stiffness * (9.81 / stiffness + x) - 7e-16  # which is never quite zero
+        return jnp.stack([y[1], force[0] - y[1]]) if kind == "second" else force
+
+    y0 = np.zeros({"second": 2, "arrays": 3}.get(kind, 1))
+    solver = iso.Tsit5() if kind == "arrays" else iso.Auto()  # then it is never written out
+    solution = jax.vmap(lambda k: iso.solve(field, y0, [0, 30], k, solver=solver))(
+        np.linspace(1, 50, 20)
+    )
     assert np.max(solution.stats["num_steps"]) < 1000
     close(solution.ys, 0, 0, 1e-12)
 

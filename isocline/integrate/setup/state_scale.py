@@ -12,7 +12,7 @@ from ..._plumbing import varying_axes
 from ...nonlinear.scaled_atol import ScaledAtol
 from ...system.dtypes import spread_over_state
 from ...system.layout import Layout
-from ...system.size_probes import can_be_probed, forced_size, resolution
+from ...system.size_probes import forced_size, resolution
 from ...system.system import System
 from ..common.time import Interval
 from ..controllers.pid import PIDController, ScaledPIDController
@@ -45,8 +45,6 @@ def scaled_to_state(
     own = _own_sizes(system.layout, magnitude)
     # No component that starts far below the others is lost in the tolerance from the outset.
     is_trace = (own > _LEAST_SIZE) & (rtol * own < share * jnp.minimum(start, 1))
-    if not can_be_probed(system):  # then its rounding is unknown, and could stall a finer tolerance
-        start, is_trace = jnp.where(start > 0, start, 1), False
     most = jnp.where(is_trace, rtol * own, share)
     least = jnp.minimum(share * jnp.where(start > 0, start, _LEAST_SIZE), most)
     least = resolution(frozen, t0, jnp.abs(span), y0, least, share)
