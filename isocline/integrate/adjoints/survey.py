@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import pseudo_random_like, repeat, row, vary_like
+from ..._plumbing import pseudo_random_like, repeat, row, spread_share, vary_like
 from ..._plumbing.derivatives import Leaves
 from ...system.layout import Layout
 from ..common.time import Time
@@ -22,7 +22,6 @@ from .checkpoints import Tape
 
 # The field is sampled at this many steps, and if it depends on time, at this many other times.
 _STATES, _TIMES = 5, 12
-_GOLDEN = 0.6180339887498949  # its multiples spread the times evenly, and fit no period
 # Samples lie this share of its size off the solution, where a balanced reaction has an effect too.
 _DISPLACEMENT = 2.0**-7
 
@@ -117,8 +116,7 @@ class Scales:
         return row(self.survey.samples.checkpoints.y, i % _STATES)
 
     def _displaced(self, i: Array) -> tuple[Array, Array]:
-        share, y = i.astype(self.span.dtype) * _GOLDEN, self._state(i)
-        t = self.start.value + (share - jnp.floor(share)) * self.span
+        t, y = self.start.value + spread_share(i, self.span.dtype) * self.span, self._state(i)
         t = jnp.where(i < _STATES, row(self.survey.samples.checkpoints.t, i % _STATES), t)
         return vary_like((t, self._beside(y, i)), y)
 
