@@ -66,6 +66,12 @@ class Iterate(NamedTuple):
     is_going: Array
     outcome: Convergence
 
+    @classmethod
+    def first(cls, guess: Array, wanted: Array) -> "Iterate":
+        zero, zeros = jnp.zeros((), guess.dtype), jnp.zeros_like(guess)
+        outcome = Convergence.untried(guess.dtype)._replace(converged=jnp.array(False))
+        return cls(guess, zeros, zeros, zero, zeros == 0, wanted, outcome)
+
 
 class Bounds(NamedTuple):
     """What one iteration is measured against, for each component."""
@@ -148,38 +154,37 @@ class Newton(eqx.Module):
         roundoff: Roundoff = Roundoff(),
     ) -> tuple[Array, Convergence]:
         """The slopes of the stages from `y`, if `wanted`."""
-        tol = self.newton_tol
 
         def iterate(last: Iterate) -> Iterate:
-            step, count = correct(last.slopes), last.outcome.iterations + 1
-            bounds = self.excused(roundoff).widened(self._bounds(y, step), tol, last, step)
-            size = rms(jnp.maximum(jnp.abs(step.move) - 2 * bounds.rounding, 0) / bounds.scale)
-            # (IV.8.10): at the rate Θ, the error that is left is Θ / (1 − Θ) times this change.
-            rate = jnp.where((count > 1) & (size > 0), size / last.size, 0)
-            is_near = (count > 1) & ((rate * size < tol * (1 - rate)) | (size < tol / 10))
-            is_near &= size < 1  # after one wild correction any rate looks good
-            is_near |= (rms(step.residual / bounds.residual_tol) < tol) & (size < tol)
+            return self._after(last, correct(last.slopes), y, roundoff)
 
-            has_failed = ~jnp.isfinite(size) & jnp.all(jnp.isfinite(step.residual))
-            failure = jnp.where(has_failed, step.failure, causes.NONE)
-            linear_iterations = last.outcome.linear_iterations + step.linear_iterations
-            new = last._replace(
-                slopes=last.slopes + step.change,
-                change=step.change,
-                residual=step.residual,
-                size=size,
-                is_going=count < self.most_iterations,
-                outcome=Convergence(is_near, count, rate, failure, linear_iterations),
-            )
-            new = self._judged(last, new, step, bounds)
-            return new._replace(is_going=new.is_going & ~new.outcome.converged)
-
-        zero, zeros = jnp.zeros((), y.dtype), jnp.zeros_like(guess)
-        outcome = Convergence.untried(y.dtype)._replace(converged=jnp.array(False))
-        start = Iterate(guess, zeros, zeros, zero, zeros == 0, wanted, outcome)
         with standard_promotion():  # several stages share one `y`
-            end = while_loop(lambda iterate: iterate.is_going, iterate, start, y)
+            end = while_loop(lambda own: own.is_going, iterate, Iterate.first(guess, wanted), y)
         return end.slopes, end.outcome
+
+    def _after(self, last: Iterate, step: Correction, y: Array, roundoff: Roundoff) -> Iterate:
+        tol, count = self.newton_tol, last.outcome.iterations + 1
+        bounds = self.excused(roundoff).widened(self._bounds(y, step), tol, last, step)
+        size = rms(jnp.maximum(jnp.abs(step.move) - 2 * bounds.rounding, 0) / bounds.scale)
+        # (IV.8.10): at the rate Θ, the error that is left is Θ / (1 − Θ) times this change.
+        rate = jnp.where((count > 1) & (size > 0), size / last.size, 0)
+        is_near = (count > 1) & ((rate * size < tol * (1 - rate)) | (size < tol / 10))
+        is_near &= size < 1  # after one wild correction any rate looks good
+        is_near |= (rms(step.residual / bounds.residual_tol) < tol) & (size < tol)
+
+        has_failed = ~jnp.isfinite(size) & jnp.all(jnp.isfinite(step.residual))
+        failure = jnp.where(has_failed, step.failure, causes.NONE)
+        linear_iterations = last.outcome.linear_iterations + step.linear_iterations
+        new = last._replace(
+            slopes=last.slopes + step.change,
+            change=step.change,
+            residual=step.residual,
+            size=size,
+            is_going=count < self.most_iterations,
+            outcome=Convergence(is_near, count, rate, failure, linear_iterations),
+        )
+        new = self._judged(last, new, step, bounds)
+        return new._replace(is_going=new.is_going & ~new.outcome.converged)
 
     def _bounds(self, y: Array, step: Correction) -> Bounds:
         # Not the stage after the move alone: a wild one would loosen its own tolerance.
@@ -221,11 +226,8 @@ def _require_residual_decrease(
     A Jacobian that is stiffer than the field makes corrections small but useless, and hides errors
     from the estimates too. The first correction says little, since other modes dominate it.
     """
-    is_large, share = jnp.abs(step.residual) > bounds.residual_tol, step.residual / last.residual
-    least, most = _STALLED_SHARES
-    is_stalled = (new.outcome.iterations == 2) | ((share > least) & (share < most))
     is_near = new.outcome.converged
-    is_suspect = ~is_near | (last.is_suspect & is_large & is_stalled)
+    is_suspect = ~is_near | still_suspect(last, step.residual, bounds.residual_tol)
     converged = ~jnp.any(is_suspect)
 
     # Where rounding would drop the correction, the stages are nudged along the residual instead.
@@ -235,6 +237,13 @@ def _require_residual_decrease(
     change = step.change + jnp.where(jnp.any(is_nudged), nudge, 0)
     outcome = new.outcome._replace(converged=converged)
     return new._replace(slopes=last.slopes + change, is_suspect=is_suspect, outcome=outcome)
+
+
+def still_suspect(last: Iterate, residual: Array, tolerance: Array) -> Array:
+    """The components in which the `residual` that `last` leaves has yet to respond."""
+    share, (least, most) = residual / last.residual, _STALLED_SHARES
+    is_stalled = (last.outcome.iterations < 2) | ((share > least) & (share < most))
+    return last.is_suspect & (jnp.abs(residual) > tolerance) & is_stalled
 
 
 class DampedNewton(Newton):

@@ -15,7 +15,7 @@ from ...system.jacobian import linearise
 from ...system.system import System
 from ..base import AbstractAdaptiveSolver
 from ..stepper import NewtonOptions, StepResult, StepSpan
-from .jacobian_reuse import Factorise, JacobianCache, SolvedStages
+from .jacobian_reuse import Factorise, JacobianCache, Reuse, SolvedStages
 
 _NEAR_CEILING = 4
 
@@ -68,6 +68,7 @@ def solve_step(
     y: Array,
     field_value: Callable[[], tuple[Array, int]],
     cache: JacobianCache,
+    reuse: Reuse,
     solve: Callable[[JacobianCache, Array], SolvedStages],
     factorise: Factorise,
     h: Array,
@@ -84,6 +85,6 @@ def solve_step(
         return jacobian, evaluations + quotients, quotients
 
     if system.keeps_jacobian:
-        return cache.solve_with_reuse(system, solve, linearised, factorise, h, blank)
+        return cache.solve_with_reuse(reuse, solve, linearised, factorise, h, blank)
     # `DampedNewton` forms its own matrices, and these are then compiled away.
     return cache.solve_without_reuse(solve, linearised()[0], factorise, h)

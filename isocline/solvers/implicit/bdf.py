@@ -31,7 +31,7 @@ from ..stepper import NextOrder, StepResult, StepSpan, Traits, unless_outside
 from ..warm_start import History
 from .base import AbstractImplicitSolver, most_iterations_field, root_finder_field, solve_step
 from .divided_differences import DividedDifferences, running_product
-from .jacobian_reuse import JacobianCache, SolvedStages
+from .jacobian_reuse import JacobianCache, Reuse, SolvedStages
 from .stage_equation import StageEquation, stats_of
 
 _ORDERS = np.arange(1, 6, dtype=np.int32)
@@ -135,7 +135,7 @@ class BDF(AbstractImplicitSolver):
             past.shortened(),
             following,
             jnp.where(following == state.order, n_equal_steps, 0),
-            cache.after_step(system, solved.newton, stages=1),
+            cache.after_step(system, _reuse(system), solved.newton, stages=1),
         )
         return StepResult(
             increment,
@@ -295,6 +295,14 @@ def _factorise(system: System, jacobian: Matrix, h_gamma: Array) -> LinearSolver
     return linear_solver_of(system.iteration_matrix(h_gamma, jacobian))
 
 
+def _has_corrector(system: System) -> bool:
+    return system.keeps_jacobian and not system.has_mass
+
+
+def _reuse(system: System) -> Reuse:
+    return Reuse.of_corrector(system) if _has_corrector(system) else Reuse.of(system)
+
+
 def _solve(
     equation: StageEquation, span: StepSpan, y: Array, guess: Array, state: _State
 ) -> tuple[SolvedStages, JacobianCache]:
@@ -302,6 +310,8 @@ def _solve(
     assert newton is not None
 
     def solve(cache: JacobianCache, wanted: Array) -> SolvedStages:
+        if _has_corrector(system):
+            return equation.correct(cache, guess, y, wanted)
         roundoff = system.mass.roundoff(cache.h, cache.jacobian, cache.factors, y)
         slope, outcome = equation.solve(newton, cache.factors, guess, y, wanted, roundoff)
         return SolvedStages(slope, outcome, stats_of(newton, outcome))
@@ -310,6 +320,5 @@ def _solve(
         return system.field(span.start, y), 1
 
     factorise, blank = functools.partial(_factorise, system), vary_like(jnp.zeros_like(y), y)
-    return solve_step(
-        system, span, y, field_value, state.cache, solve, factorise, equation.h_gamma, blank
-    )
+    h, reuse = equation.h_gamma, _reuse(system)
+    return solve_step(system, span, y, field_value, state.cache, reuse, solve, factorise, h, blank)

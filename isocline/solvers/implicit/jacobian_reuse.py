@@ -3,6 +3,7 @@
 Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.8.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ...errors import causes
 from ...linalg.systems.stepping import Matrix
 from ...nonlinear.newton import Convergence
 from ...system.jacobian import blank_jacobian
-from ...system.system import System
+from ...system.system import EntryForm, System
 from ..stepper import Stats
 
 # Iterations beyond the second, at a rate above this, are put down to an old Jacobian. It is renewed
@@ -28,6 +29,13 @@ _LEAST_GROWTH = 1.2
 # Where a factorisation costs many iterations, it also serves steps that differ by this share.
 # Not so in a DAE, whose algebraic equations would converge at that rate.
 _CHEAP_JACOBIAN, _SLACK = 32, 0.35
+# For a `Corrector`, which needs only one iteration while the rate is below about 0.03.
+_CORRECTOR_RATE, _CORRECTOR_STEP_RATIO = 0.02, 5 / 3
+_SPARSE_RENEWAL_COST = 3  # the Jacobian's entries and the trial solve, in iterations
+# Where the factors are due anyway, this share of the waste pays for a Jacobian.
+_JACOBIAN_SHARE = 0.2
+# A rate that is not measured again creeps towards 1, by this power in each step.
+_AGEING = 0.9
 _AFTER_FAILURE = 0.5
 # A failure of GMRES is dear, so the step only creeps back, by this factor in each.
 _RECOVERY = 1.03
@@ -50,6 +58,32 @@ class SolvedStages(NamedTuple):
         return jnp.where(self.newton.converged, causes.NONE, cause)
 
 
+class Reuse(NamedTuple):
+    """The figures of the policy, for one iteration and one system."""
+
+    quick_iterations: int
+    quick_rate: float
+    cost: int  # of a new Jacobian and its factors, in iterations
+    jacobian_cost: int  # of the first alone
+    step_ratios: tuple[float, float]  # the steps that factors serve, over their own
+    blames_misfit: bool = False  # whether iterations with such factors count as waste too
+
+    @classmethod
+    def of(cls, system: System) -> "Reuse":
+        cost = int(_RENEWAL_COST[0] + _RENEWAL_COST[1] * system.jacobian_cost)
+        slack = _SLACK if system.jacobian_cost > _CHEAP_JACOBIAN and not system.has_mass else 0
+        return cls(_QUICK_ITERATIONS, _QUICK_RATE, cost, cost, (1 - slack, 1 + slack))
+
+    @classmethod
+    def of_corrector(cls, system: System) -> "Reuse":
+        cost, form, is_sparse = cls.of(system).cost, system.jacobian_form, False
+        ratio = _CORRECTOR_STEP_RATIO if system.jacobian_cost > _CHEAP_JACOBIAN else 1
+        if ratio > 1 and isinstance(form, EntryForm) and (plan := form.pattern.elimination):
+            cost, is_sparse = _SPARSE_RENEWAL_COST + plan.operations // len(plan.places), True
+        alone = math.ceil(_JACOBIAN_SHARE * cost)
+        return cls(1, _CORRECTOR_RATE, cost, alone, (1 / ratio, ratio), is_sparse)
+
+
 class JacobianCache(NamedTuple):
     jacobian: Any  # None between steps, like the factors, if the system keeps none
     factors: Any
@@ -59,6 +93,7 @@ class JacobianCache(NamedTuple):
     wasted: Array  # evaluations, since it was new
     ceiling: Array  # on `h`, since GMRES last failed
     fits: Array  # whether the factors are for the very step attempted
+    rate: Array  # of convergence, to expect with these factors
 
     @classmethod
     def nothing(cls, system: System, factorise: Factorise) -> "JacobianCache":
@@ -76,6 +111,7 @@ class JacobianCache(NamedTuple):
             jnp.int32(0),
             h + jnp.inf,
             jnp.array(True),
+            h + 1,
         )
 
     def solve_without_reuse(
@@ -97,7 +133,7 @@ class JacobianCache(NamedTuple):
 
     def solve_with_reuse(
         self,
-        system: System,
+        reuse: Reuse,
         solve: Callable[["JacobianCache", Array], SolvedStages],
         linearise: Linearise,
         factorise: Factorise,
@@ -108,11 +144,10 @@ class JacobianCache(NamedTuple):
 
         `blank` has the shape of its slopes.
         """
-        slack = _SLACK if system.jacobian_cost > _CHEAP_JACOBIAN and not system.has_mass else 0
 
         def try_once(carry: tuple, wanted: Array) -> tuple:
             before, cache, _ = carry
-            cache, preparation = cache._prepared(linearise, factorise, h, slack, blank)
+            cache, preparation = cache._prepared(linearise, factorise, h, reuse, blank)
             solved = solve(cache, wanted)
             stats = before.stats.plus(preparation).plus(solved.stats)
             cache = cache._replace(is_stale=~solved.newton.converged & ~cache.is_current)
@@ -123,10 +158,12 @@ class JacobianCache(NamedTuple):
         return masked_loop(lambda carry: carry[2], try_once, start, (blank, h))[:2]
 
     def _prepared(
-        self, linearise: Linearise, factorise: Factorise, h: Array, slack: float, model: Array
+        self, linearise: Linearise, factorise: Factorise, h: Array, reuse: Reuse, model: Array
     ) -> tuple["JacobianCache", Stats]:
-        renews = self.is_stale & (h != 0)
-        refactorises = renews | (~(jnp.abs(h - self.h) <= slack * jnp.abs(self.h)) & (h != 0))
+        least, most = reuse.step_ratios
+        serves = (h == self.h) | ((h / self.h > least) & (h / self.h < most))
+        refactorises = (self.is_stale | ~serves) & (h != 0)
+        renews = refactorises & (self.is_stale | (self.wasted >= reuse.jacobian_cost))
         jacobian, evaluations, quotients = cond_any(
             renews, linearise, (self.jacobian, jnp.int32(0), jnp.int32(0)), (model, h)
         )
@@ -142,17 +179,26 @@ class JacobianCache(NamedTuple):
             wasted,
             self.ceiling,
             fits,
+            jnp.where(refactorises, 1, self.rate),
         )
         renewals = renews.astype(jnp.int32), refactorises.astype(jnp.int32)
         return cache, Stats(evaluations, *renewals, repairs=jnp.minimum(quotients, 1))
 
-    def after_step(self, system: System, newton: Convergence, stages: int) -> "JacobianCache":
+    def after_step(
+        self, system: System, reuse: Reuse, newton: Convergence, stages: int
+    ) -> "JacobianCache":
         if not system.keeps_jacobian:
             return self.for_later(system)
-        extra = jnp.maximum(newton.iterations - _QUICK_ITERATIONS, 0)
-        wasted = self.wasted + jnp.where(self.fits & (newton.rate > _QUICK_RATE), stages * extra, 0)
-        cost = int(_RENEWAL_COST[0] + _RENEWAL_COST[1] * system.jacobian_cost)
-        return self._replace(is_current=jnp.array(False), is_stale=wasted >= cost, wasted=wasted)
+        extra = jnp.maximum(newton.iterations - reuse.quick_iterations, 0)
+        is_wasted = (self.fits | reuse.blames_misfit) & (newton.rate > reuse.quick_rate)
+        wasted = self.wasted + jnp.where(is_wasted, stages * extra, 0)
+        aged = jnp.maximum(self.rate, jnp.finfo(self.rate.dtype).eps) ** _AGEING
+        return self._replace(
+            is_current=jnp.array(False),
+            is_stale=wasted >= reuse.cost,
+            wasted=wasted,
+            rate=jnp.where(newton.iterations > 1, newton.rate, aged),
+        )
 
     def next_step_size(self, attempted: Array, proposed: Array, converged: Array) -> Array:
         stays = ~self.is_stale & (proposed >= attempted) & (proposed < _LEAST_GROWTH * attempted)

@@ -22,7 +22,7 @@ from ..stages import Stages, slopes_at
 from ..stepper import StepResult, StepSpan, unless_outside
 from ..tableaux.implicit import ImplicitTableau
 from .base import AbstractImplicitSolver, solve_step
-from .jacobian_reuse import JacobianCache, SolvedStages
+from .jacobian_reuse import JacobianCache, Reuse, SolvedStages
 
 
 class StepInputs(NamedTuple):
@@ -89,6 +89,7 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
             *frozen[:3],
             lambda: (known.field_value, 0),
             known.cache,
+            Reuse.of(system),
             functools.partial(self._solve_stages, frozen, known.predictor),
             functools.partial(self._factorise, frozen.system),
             frozen.h,
@@ -107,7 +108,7 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
                 k.vectors[-1],
                 end_value,
                 predictor,
-                cache.after_step(system, solved.newton, len(self.tableau.c) - 1),
+                cache.after_step(system, Reuse.of(system), solved.newton, len(self.tableau.c) - 1),
             ),
             state_if_rejected=state._replace(cache=cache.for_later(system)),
             stats=solved.stats.with_evaluations(1 + len(self.tableau.probes)),

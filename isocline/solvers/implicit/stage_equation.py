@@ -3,13 +3,16 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from ...linalg.systems.stepping import LinearSolver, Matrix, factorise, linear_solver_of
-from ...nonlinear.newton import Convergence, Correction, Newton, Roundoff
+from ...nonlinear.corrector import Corrector
+from ...nonlinear.newton import Convergence, Correction, Iterate, Newton, Roundoff
 from ...system.jacobian import linearise
 from ...system.system import System
 from ..stepper import Stats
+from .jacobian_reuse import JacobianCache, SolvedStages
 
 
 class StageEquation(NamedTuple):
@@ -52,6 +55,28 @@ class StageEquation(NamedTuple):
 
         first = newton.guess(lambda: guess, lambda: (y - self.known) / self.h_gamma)
         return newton.solve(correct, first, y, wanted, roundoff)
+
+    def correct(self, cache: JacobianCache, guess: Array, y: Array, wanted: Array) -> SolvedStages:
+        """`solve`, from the prediction of a multistep method."""
+
+        def correction(last: Iterate, residual: Array) -> Correction:
+            # Factors for another step are right for slow modes, and off by the ratio of the steps
+            # for fast ones. Every other correction suits each.
+            factor = jnp.where(last.outcome.iterations % 2 == 0, 1, cache.h / self.h_gamma)
+            move = factor * cache.factors.solve(residual)
+            change = slope_for(move)
+            stage = self.stage(last.slopes + change)
+            failure = cache.factors.failure
+            return Correction(residual, change, move, stage, self.known, slope_for, failure)
+
+        def slope_for(move: Array) -> Array:
+            return move / self.h_gamma
+
+        assert self.system.newton is not None
+        slope, outcome, evaluations = Corrector.like(self.system.newton, cache.rate).corrected(
+            lambda k: self.h_gamma * self._residual(k)[0], correction, guess, y, wanted
+        )
+        return SolvedStages(slope, outcome, Stats(evaluations))
 
     def tangent(self, k: Array, change: "StageEquation") -> Array:
         """How the solution `k` moves with the equation."""
