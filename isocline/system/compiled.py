@@ -22,7 +22,9 @@ MOST_STATES = 4096
 # Beyond this many states LAPACK's blocks factorise a dense matrix faster.
 _LARGEST_DENSE = 128
 # From this many operations in a factorisation, those blocks are faster by this factor for each.
-_ALWAYS_FASTER, _BLOCK_SPEED = 2**20, 8
+_ALWAYS_FASTER, _BLOCK_SPEED = 2**20, 2
+# The factors that a DAE keeps have room for a dense matrix, which each checkpoint copies.
+_BLOCK_SPEED_IF_KEPT = 8
 # Up to this many operations, JAX can differentiate a field in all directions at once, in code that
 # is quick to compile. That is better if the entries would take this many times the field's.
 _MOST_DIFFERENTIATED, _MOST_GROWTH = 600, 20
@@ -75,7 +77,7 @@ def _with_entries(system: System) -> System:
         found = scipy.sparse.csr_array(found + of_mass)
         fillers = _without(scipy.sparse.eye_array(n, dtype=bool), found)
     pattern = Pattern(found, fillers)
-    if n > _LARGEST_DENSE and _fills_too_much(pattern, given):
+    if n > _LARGEST_DENSE and _fills_too_much(system, pattern, given):
         raise Unsupported("the factors of its matrix are too full for a sparse LU to be faster")
     rows, columns = pattern.rows, pattern.columns
     if not system.is_autonomous:
@@ -88,12 +90,13 @@ def _with_entries(system: System) -> System:
     )
 
 
-def _fills_too_much(pattern: Pattern, given: SparseForm | None) -> bool:
+def _fills_too_much(system: System, pattern: Pattern, given: SparseForm | None) -> bool:
     """For its sparse LU to beat XLA, which factorises a wide band in dense blocks."""
     if pattern.elimination is None or given is None:
         return pattern.elimination is None
     band, operations = given.structure.band, pattern.elimination.operations
-    return operations > max(_ALWAYS_FASTER, pattern.size * band.lower * band.upper / _BLOCK_SPEED)
+    speed = _BLOCK_SPEED_IF_KEPT if system.has_mass and system.keeps_jacobian else _BLOCK_SPEED
+    return operations > max(_ALWAYS_FASTER, pattern.size * band.lower * band.upper / speed)
 
 
 def _pattern(rows: np.ndarray, columns: np.ndarray, n: int) -> scipy.sparse.csr_array:

@@ -52,6 +52,12 @@ class Entries(Operator):
     def linear_solver(self) -> LinearSolver:
         return self.factorised().linear_solver
 
+    def unchecked_solver(self) -> LinearSolver:
+        """With the fixed pivots, however small."""
+        if (plan := self.pattern.elimination) is None:
+            return self.linear_solver()
+        return _Static(static_lu.eliminate(plan, lax.stop_gradient(self.values)), self.pattern)
+
     def factorised(self) -> Factorisation:
         return _Factorisation(self, *lax.stop_gradient(self)._divisor_and_pivots())
 

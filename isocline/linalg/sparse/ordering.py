@@ -17,6 +17,9 @@ from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 # Past this share of a dense elimination's operations, its whole rows of vectors are faster.
 _DENSE_SHARE, _ALWAYS_SPARSE = 1 / 4, 32
 _MOST_OPERATIONS = 2**25
+# Of equal pivots up to this cost, that which waits on the shortest chain of others goes first. A
+# narrow band is then eliminated from both ends, and the processor overlaps the halves of a solve.
+_MOST_CHAINED = 32
 
 
 class Sweep(NamedTuple):
@@ -115,8 +118,11 @@ def _markowitz(
             beside[i].add(j)
             below[j].add(i)
 
-    def cost(k: int) -> int:
-        return len(beside[k]) * len(below[k])
+    depths = [0] * n
+
+    def cost(k: int) -> tuple[int, int]:
+        own = len(beside[k]) * len(below[k])
+        return own, depths[k] if own <= _MOST_CHAINED else 0
 
     waiting = sorted((cost(k), k) for k in range(n))
     order: dict[int, None] = {}
@@ -125,7 +131,7 @@ def _markowitz(
         own, k = heapq.heappop(waiting)
         if k in order or own != cost(k):
             continue
-        order[k], operations = None, operations + own
+        order[k], operations = None, operations + own[0]
         if operations > most:
             return None
         for i in below[k]:
@@ -135,6 +141,7 @@ def _markowitz(
             below[j] |= below[k]
             below[j] -= {j, k}
         for other in below[k] | beside[k]:
+            depths[other] = max(depths[other], depths[k] + 1)
             heapq.heappush(waiting, (cost(other), other))
         pairs += [(k, k), *((i, k) for i in below[k]), *((k, j) for j in beside[k])]
     return np.array(list(order)), np.array(pairs).T, operations

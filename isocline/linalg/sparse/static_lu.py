@@ -21,6 +21,7 @@ from ...native.numbers import Numbers, number_at
 from ...native.program import Buffer, Node
 from ...native.translation import real_dtype
 from .ordering import Elimination, Pattern
+from .supernodes import EarlierRows
 
 # In multiplications. Unrolled code is about twice as fast, but LLVM takes 0.1 ms for each.
 _MOST_UNROLLED = 600
@@ -99,23 +100,12 @@ def _eliminate(b: Builder, plan: Elimination, values: Value) -> Value:
     )
     lu, dense, result = (Numbers.like(values, size, unrolls) for size in (count, n, count))
     each = functools.partial(b.repeat, unrolls=unrolls)
+    earlier = EarlierRows(b, plan, functools.partial(_table, b), lu, dense, unrolls)
 
     def row(i: Index) -> None:
         first, diagonal, last = starts(i), diagonals(i), starts(i + 1)
-
-        def subtract_earlier(entry: Index) -> None:
-            k = places(entry)
-            own, pivot = dense[k], diagonals(k)
-
-            def subtract(other: Index) -> None:
-                j = places(other)
-                dense[j] = numbers.minus(b, dense[j], numbers.times(b, own, lu[other]))
-
-            lu[entry] = numbers.times(b, own, lu[pivot])
-            each(pivot + 1, starts(k + 1), subtract)
-
         each(first, last, lambda k: dense.__setitem__(places(k), lu[k]))
-        each(first, diagonal, subtract_earlier)
+        earlier.subtract(first, diagonal)
         inverse = lu[diagonal] = numbers.reciprocal(b, dense[i])
         each(
             diagonal + 1,

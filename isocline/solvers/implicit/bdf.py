@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 from ..._plumbing import cond_any, implicit_in, integer_field, row, select, vary_like
 from ...errors import causes
 from ...linalg.sparse.gmres import GMRES
-from ...linalg.systems.stepping import LinearSolver, Matrix, linear_solver_of
+from ...linalg.systems.stepping import LinearSolver, Matrix
 from ...nonlinear.root_finders import VeryChord
 from ...system.projection import Projection
 from ...system.system import System
@@ -31,7 +31,7 @@ from ..stepper import NextOrder, StepResult, StepSpan, Traits, unless_outside
 from ..warm_start import History
 from .base import AbstractImplicitSolver, most_iterations_field, root_finder_field, solve_step
 from .divided_differences import DividedDifferences, running_product
-from .jacobian_reuse import JacobianCache, Reuse, SolvedStages
+from .jacobian_reuse import JacobianCache, Reuse, SolvedStages, factors_to_keep
 from .stage_equation import StageEquation, stats_of
 
 _ORDERS = np.arange(1, 6, dtype=np.int32)
@@ -292,7 +292,7 @@ class _Differences(History):
 
 
 def _factorise(system: System, jacobian: Matrix, h_gamma: Array) -> LinearSolver:
-    return linear_solver_of(system.iteration_matrix(h_gamma, jacobian))
+    return factors_to_keep(system, system.iteration_matrix(h_gamma, jacobian))
 
 
 def _has_corrector(system: System) -> bool:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from ..._plumbing import repeat, row, scan, set_row
 from ...linalg.sparse.gmres import GMRES
-from ...linalg.systems.stepping import LinearSolver, Matrix, linear_solver_of
+from ...linalg.systems.stepping import LinearSolver, Matrix
 from ...nonlinear.newton import Convergence
 from ...nonlinear.root_finders import VeryChord
 from ...system.system import System
@@ -24,7 +24,7 @@ from ..stages import combined, entry
 from ..stepper import Stats
 from ..tableaux.implicit import ImplicitTableau, esdirk_tableau
 from .base import most_iterations_field, root_finder_field
-from .jacobian_reuse import JacobianCache, SolvedStages
+from .jacobian_reuse import JacobianCache, SolvedStages, factors_to_keep
 from .runge_kutta import AbstractImplicitRungeKutta, StepInputs
 from .stage_equation import StageEquation, stats_of
 
@@ -39,7 +39,7 @@ class _DiagonallyImplicit(AbstractImplicitRungeKutta):
 
     def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[LinearSolver, ...]:
         return tuple(
-            linear_solver_of(system.iteration_matrix(h * gamma, jacobian))
+            factors_to_keep(system, system.iteration_matrix(h * gamma, jacobian))
             for gamma in self._diagonals
         )
 

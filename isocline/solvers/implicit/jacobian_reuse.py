@@ -13,7 +13,8 @@ from jax import Array
 
 from ..._plumbing import cond_any, masked_loop, select
 from ...errors import causes
-from ...linalg.systems.stepping import Matrix
+from ...linalg.sparse.entries import Entries
+from ...linalg.systems.stepping import LinearSolver, Matrix, linear_solver_of
 from ...nonlinear.newton import Convergence
 from ...system.jacobian import blank_jacobian
 from ...system.system import EntryForm, System
@@ -31,7 +32,7 @@ _LEAST_GROWTH = 1.2
 _CHEAP_JACOBIAN, _SLACK = 32, 0.35
 # For a `Corrector`, which needs only one iteration while the rate is below about 0.03.
 _CORRECTOR_RATE, _CORRECTOR_STEP_RATIO = 0.02, 5 / 3
-_SPARSE_RENEWAL_COST = 3  # the Jacobian's entries and the trial solve, in iterations
+_SPARSE_RENEWAL_COST = 3  # the Jacobian's entries, and passes over the factors, in iterations
 # Where the factors are due anyway, this share of the waste pays for a Jacobian.
 _JACOBIAN_SHARE = 0.2
 # A rate that is not measured again creeps towards 1, by this power in each step.
@@ -56,6 +57,16 @@ class SolvedStages(NamedTuple):
         cause = jnp.where(is_finite, causes.NEWTON_FAILED, causes.NONFINITE_STEP)
         cause = jnp.where(self.newton.failure == causes.NONE, cause, self.newton.failure)
         return jnp.where(self.newton.converged, causes.NONE, cause)
+
+
+def factors_to_keep(system: System, matrix: Matrix) -> LinearSolver:
+    """In an ODE, the iteration itself is the check of a sparse matrix's fixed pivots.
+
+    If it fails the step shrinks, and they tend to 1. So no room is kept for a dense factorisation.
+    """
+    if isinstance(matrix, Entries) and system.keeps_jacobian and not system.has_mass:
+        return matrix.unchecked_solver()
+    return linear_solver_of(matrix)
 
 
 class Reuse(NamedTuple):

@@ -48,7 +48,7 @@ from ..stepper import Stats, Traits
 from ..tableaux.implicit import ImplicitTableau, lagrange_basis
 from ..tableaux.load import dense_weights_of
 from .base import most_iterations_field, root_finder_field
-from .jacobian_reuse import JacobianCache, SolvedStages
+from .jacobian_reuse import JacobianCache, SolvedStages, factors_to_keep
 from .runge_kutta import AbstractImplicitRungeKutta, ImplicitState, StepInputs
 
 # Near the peak of the interpolant's error, and the peak over the value there.
@@ -91,7 +91,8 @@ class Radau5(AbstractImplicitRungeKutta):
         return radau_tableau()
 
     def _factorise(self, system: System, jacobian: Matrix, h: Array) -> tuple[LinearSolver, ...]:
-        return _factorised(system.mass.matrix, jacobian, h)
+        matrices = _matrices(system.mass.matrix, jacobian, h)
+        return tuple(factors_to_keep(system, matrix) for matrix in matrices)
 
     def _solve_stages(
         self, inputs: StepInputs, predictor: tuple, cache: JacobianCache, wanted: Array
@@ -189,11 +190,11 @@ def _transformation() -> tuple[np.ndarray, np.ndarray, complex]:
     return basis, np.linalg.inv(basis), complex(values[pair])
 
 
-def _factorised(mass: Matrix | None, jacobian: Matrix, h: Array) -> tuple[LinearSolver, ...]:
+def _matrices(mass: Matrix | None, jacobian: Matrix, h: Array) -> list[Matrix]:
     """P − hγJ and P − hλJ."""
     value = _transformation()[2]
     weights = h * radau_tableau().gamma, lax.complex(h * value.real, h * value.imag)
-    return tuple(linear_solver_of(iteration_matrix(mass, weight, jacobian)) for weight in weights)
+    return [iteration_matrix(mass, weight, jacobian) for weight in weights]
 
 
 class _Decoupled(LinearSolver):
@@ -243,7 +244,8 @@ class _Coupled(Operator):
         return jnp.concatenate([self.mass.matvec(k) - matvec(j, move) for k, j, move in rows])
 
     def linear_solver(self) -> LinearSolver:
-        decoupled = _Decoupled(*_factorised(self.mass.matrix, self.jacobians[1], self.h))
+        matrices = _matrices(self.mass.matrix, self.jacobians[1], self.h)
+        decoupled = _Decoupled(*map(linear_solver_of, matrices))
         rows = None if self.mass.is_algebraic is None else jnp.tile(self.mass.is_algebraic, 3)
         cause = decoupled.real.failure
         cause = jnp.where(cause == causes.NONFINITE_STEP, causes.NEWTON_FAILED, cause)
