@@ -35,6 +35,7 @@ from .implicit import (
     transpose_of,
 )
 from .lanes import in_lanes
+from .layouts import by_columns
 from .loops import cond_any, if_needed, masked_loop, repeat, scan, while_loop
 from .precision import full_precision, is_product, matmul
 from .primitives import FUSES_LOOPS, is_outside_transformations, is_tracer
@@ -53,6 +54,7 @@ __all__ = [
     "as_flag",
     "as_integer",
     "as_time_array",
+    "by_columns",
     "call_compiled",
     "differentiated_as",
     "equations",

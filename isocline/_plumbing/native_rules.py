@@ -21,7 +21,7 @@ from ..native.translation import (
     translate,
 )
 
-rule("batch_any", "batch_min")(same)
+rule("batch_any", "batch_min", "by_columns")(same)
 rule("matvec")(product)
 
 

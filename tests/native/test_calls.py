@@ -58,6 +58,7 @@ CALLS = {
         largest_over_directions(x, x),
         plumbing.batch_min(i),
     ],
+    "by columns": lambda x, i: plumbing.by_columns(x),
     "fence": lambda x, i: plumbing.fence(x * x),
     "implicit": lambda x, i: plumbing.straight_through(x, 2 * x),
     "taint": lambda x, i: _taint(x),

@@ -89,6 +89,7 @@ def place(y):
 
 # Its name: a function through it, the same in plain JAX, and the operands.
 CASES = {
+    "by_columns": (lambda a, y: plumbing.by_columns(a * a) @ y, lambda a, y: a * a @ y, SQUARE, Y),
     "fence": (lambda x, y: plumbing.fence(smooth(x, y)), smooth, X, Y),
     "frechet": (
         functools.partial(plumbing.frechet, cube),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import linear_solve, pseudo_random_like, vary_like
+from ..._plumbing import by_columns, linear_solve, pseudo_random_like, vary_like
 from ...errors import causes
 from ..core.matrices import identity, product, unit_of
 from ..core.scalars import by_parts, cast, over
@@ -179,6 +179,7 @@ def factorise(matrix: Matrix) -> Factorisation:
         inverse, pivots = gauss_jordan(values)
         return Factorisation(matrix, _Inverse(inverse), pivots)
     lu = eliminate(values, "auto")
+    lu = lu._replace(triangles=by_columns(lu.triangles))
     return Factorisation(matrix, _Triangles(lu), lu.pivots)
 
 
