@@ -24,6 +24,8 @@ _DIRECT = ("Isocline BDF", "Isocline Rodas5P")
 TARGETS = (
     Target(("brusselator_1d",), _DIRECT, ("SciPy BDF",), 2),
     Target(("brusselator_2d",), _DIRECT, ("SciPy BDF",), 1),
+    Target(("brusselator_1d",), _DIRECT, ("pydiffsol BDF",), 1),
+    Target(("brusselator_2d",), _DIRECT, ("pydiffsol BDF",), 1),
 )
 
 

@@ -1,8 +1,8 @@
 """Newton's iteration from a prediction that is already about as near as the tolerance.
 
 One correction is enough if the rate of convergence of earlier steps says so: Hindmarsh et al.
-(2005), SUNDIALS, ACM TOMS 31, 363-396, section 2.1. That rate cannot know of a component that has
-just stopped being stiff, so a large residual must still be seen to fall. That takes no solve.
+(2005), SUNDIALS, ACM TOMS 31, 363-396. That rate cannot know of a component that has just
+stopped being stiff, so a large residual must still be seen to fall. That takes no solve.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from .newton import (
 
 _NEWTON_TOL = 0.1
 # What one correction leaves, the next prediction magnifies. At order 5 that grows from step to step
-# once the rate is above 1/28, or below −1/63.
+# from about this rate on, and shortens the steps.
 _STABLE_RATE = 0.03
 
 

@@ -1,7 +1,8 @@
 """Newton's iteration for the stages of all implicit methods.
 
-Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.8. There is one loop, and
-two variants: `SimplifiedNewton` for adaptive steps and `DampedNewton` for fixed ones.
+Hairer & Wanner, Solving Ordinary Differential Equations II, section IV.8. There are two variants:
+`SimplifiedNewton` for adaptive steps and `DampedNewton` for fixed ones. `corrector.py` adapts the
+first to a multistep method.
 """
 
 import abc

@@ -1,5 +1,7 @@
 """The general sparse LU of the compiled route, against NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from benchmarks.problems.reactions import reaction_network
 from isocline._plumbing.kernels import closure_of
 from isocline._plumbing.routes import routed
 from isocline.integrate.route import RouteChoice
+from isocline.linalg.sparse import supernodes
 from isocline.linalg.sparse.entries import Entries
 from isocline.linalg.sparse.ordering import Pattern
 
@@ -123,3 +126,34 @@ def test_the_order_leaves_hubs_for_last():
 
     pattern = Pattern(scipy.sparse.csr_array(reaction_network(300).sparsity))
     assert len(pattern.elimination.places) < 2 * len(pattern.rows)
+
+
+def grid(*shape):
+    lines = [scipy.sparse.diags_array([1.0, 1, 1], offsets=[-1, 0, 1], shape=(m, m)) for m in shape]
+    return scipy.sparse.csr_array(functools.reduce(scipy.sparse.kronsum, lines)).astype(bool)
+
+
+@sliced(
+    "shape, is_symmetric, dtype",
+    [
+        (shape, is_symmetric, dtype)
+        for shape in [(12, 12), (7, 7, 7)]
+        for is_symmetric in (True, False)
+        for dtype in DTYPES
+    ],
+    thorough=[((7, 7, 7), False, "float64"), ((7, 7, 7), True, "complex64")],
+)
+def test_rows_that_end_alike_are_subtracted_together(shape, is_symmetric, dtype):
+    rng, is_entry = np.random.default_rng(0), grid(*shape).toarray()
+    is_entry &= is_symmetric | (rng.uniform(size=is_entry.shape) < 0.8)
+    pattern = Pattern(scipy.sparse.csr_array(is_entry))
+    plan = pattern.elimination
+    assert (plan.operations >= supernodes._LEAST_OPERATIONS * len(plan.places)) == (len(shape) == 3)
+    matrix = is_entry * random(rng, is_entry.shape, dtype)
+    matrix[np.diag_indices(len(matrix))] = 1 + np.abs(matrix).sum(axis=1)
+    assert solver_for(pattern)(matrix, rng)
+
+
+def test_a_band_is_eliminated_from_both_ends_with_no_fill():
+    plan = Pattern(grid(100)).elimination
+    assert plan.rows[:4].tolist() == [0, 99, 1, 98] and len(plan.places) == 298

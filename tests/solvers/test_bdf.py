@@ -1,5 +1,8 @@
 """What only a multistep method has: a past, and an order that changes."""
 
+import itertools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -95,3 +98,35 @@ def test_the_order_rises_from_steps_that_dtmin_forces():
     options = dict(solver=iso.BDF(), stepsize_controller=iso.PIDController(1e-8, 1e-8, dtmin=1e-3))
     solution = solve(linear, 1 + 0j, 0.0, 10.0, args=1j, **options)
     close(solution.ys[0], np.exp(10j), 1e-5)
+
+
+@pytest.mark.thorough
+def test_xla_does_not_copy_the_factors_that_are_kept():
+    def end(y0):
+        return solve(lambda t, y, _: -(y**3), y0, solver=iso.BDF(), native=False).ys
+
+    program = jax.jit(end).lower(np.ones(40)).compile().as_text()
+    in_loops = program[: program.index("\nENTRY")]
+    assert not re.findall(r"%(?:wrapped_)?copy\S* = f64\[40,40\]\S* \w+\(%get-tuple", in_loops)
+
+
+def test_most_steps_take_one_evaluation():
+    """A chain of conversions that is mildly stiff."""
+    rates = np.linspace(1, 30, 12)
+    matrix = np.diag(rates[:-1], -1) - np.diag(rates)
+    options = dict(args=matrix, solver=iso.BDF(), tol=1e-8)
+    solution = solve(lambda t, y, a: a @ y, np.ones(12), 0.0, 5.0, **options)
+    close(solution.ys[0], expm(5 * matrix).sum(axis=1), atol=1e-7)
+    assert solution.stats["num_field_evaluations"] < 1.4 * solution.stats["num_steps"]
+
+
+def test_a_valve_that_closes_between_two_measurements_of_the_rate():
+    """y follows a wave until it is let go. The old Jacobian would go on holding it there."""
+
+    def field(t, y, args):
+        rate, closing = args
+        return rate * jax.nn.sigmoid((closing - t) * 1e7) * (jnp.sin(t) - y)
+
+    for rate, closing in itertools.product([1e5, 1e9], np.linspace(2, 3, 8)):
+        options = dict(args=np.array([rate, closing]), solver=iso.BDF(), tol=1e-6)
+        close(solve(field, 0.0, 0.0, 6.0, **options).ys[0], np.sin(closing), atol=1e-4)
