@@ -5,6 +5,7 @@ With ψ_i the time since the i-th point before the last, the j-th *difference* i
 & Petzold, Numerical Solution of Initial-Value Problems in Differential-Algebraic Equations, 5.2.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -38,9 +39,8 @@ class DividedDifferences(NamedTuple):
 
     def extended(self, h: Array, increment: Array) -> "DividedDifferences":
         """With one more point, and one more difference."""
-        count = len(self.psi)
-        earlier = combined(np.tri(count + 1, count, -1), self.terms_after(h))
-        return DividedDifferences(increment[None] - earlier, self.psi_after(h))
+        rows = itertools.accumulate(self.terms_after(h), jnp.subtract, initial=increment)
+        return DividedDifferences(jnp.stack(list(rows)), self.psi_after(h))
 
     def shortened(self) -> "DividedDifferences":
         return DividedDifferences(self.differences[:-1], self.psi[:-1])
