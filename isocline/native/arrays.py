@@ -23,6 +23,7 @@ MOST_SELECTED = 4  # a computed index picks among this many scalars without goin
 MOST_DIFFERENTIATED = 64  # and among this many that are being differentiated
 _MOST_FOLDED = 2**21
 _VECTOR_BYTES = 32
+DEAR = 20  # the cost of `exp`. Such a formula waits on its own results, so it takes twice the lanes
 
 
 class Array(abc.ABC):
@@ -269,7 +270,7 @@ def _filled(array: Array, lanes: int | None = None) -> Buffer:
     else:
         # One long loop serves short rows better, and a uniform array does not mind its shape.
         shape = (array.size,) if isinstance(array, Uniform) else shape
-        lanes = lanes or vector_lanes(array.dtype)
+        lanes = lanes or vector_lanes(array.dtype) * (2 if array.cost >= DEAR else 1)
         for_each(b, shape, lambda at: b.store(buffer, flat(at, shape), array.at(at)), lanes)
     buffer.is_filled = True
     return buffer

@@ -76,6 +76,7 @@ OPERATIONS = {
     "add": _arithmetic(np.add, "add"),
     "sub": _arithmetic(np.subtract, "sub"),
     "mul": _arithmetic(np.multiply, "mul"),
+    "fma": Operation(lambda x, y, z: x * y + z, "@llvm.fma"),
     "div": Operation(_quotient, "fdiv", "sdiv", "udiv"),
     "rem": Operation(np.fmod, "frem", "srem", "urem"),
     "neg": Operation(np.negative, "fneg contract"),

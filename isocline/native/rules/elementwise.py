@@ -1,7 +1,7 @@
 """Operations on each entry, with XLA's answers for NaN, overflow and division by zero."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,16 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from .. import flow
-from ..arrays import Array, Complex, Uniform, Value, is_small, mapped, values_of
+from ..arrays import DEAR, Array, Complex, Uniform, Value, is_small, mapped, values_of
 from ..builder import Builder
+from ..elementary import INLINE
 from ..operations import COMPARISONS, LIBRARY_FUNCTIONS
 from ..program import BOOL, Node, Unsupported
 from ..translation import DIFFERENTIATED_BY_JAX, by_parts, linear_rule, result_type, rule
 from .complex_numbers import as_complex, on_complex, power
 
-_COSTS = {"div": 4, "sqrt": 4, "rsqrt": 8, "rem": 20, "logistic": 20, "sinpi": 28, "cospi": 28}
-_COSTS |= dict.fromkeys(LIBRARY_FUNCTIONS, 20)
+_COSTS = {"div": 4, "sqrt": 4, "rsqrt": 8, "rem": 20, "sinpi": 28, "cospi": 28}
+_COSTS |= dict.fromkeys([*LIBRARY_FUNCTIONS, "logistic"], DEAR)
 # From this size, choosing one of two whole arrays is a branch, which may spare the copy.
 _LEAST_BRANCHED = 64
 
@@ -155,8 +156,17 @@ def _elementwise(b: Builder, equation: JaxprEqn, *operands: Any) -> Value:
     formula = _FORMULAS[name]
     if equation.params.get("out_dtype") is not None:
         operands = tuple(converted(x, dtype) for x in operands)
+    if name in INLINE and _fills_vectors(b, operands, shape):
+        formula, operands = INLINE[name], tuple(converted(x, dtype) for x in operands)
     cost = 2 * len(operands) if name == "polynomial" else _COSTS.get(name, 1)
     return mapped(lambda *xs: formula(b, *xs, *settings), operands, shape, dtype, cost)
+
+
+def _fills_vectors(b: Builder, operands: Sequence[Array], shape: tuple[int, ...]) -> bool:
+    """Then its last few entries take the same formula, so that equal entries stay equal."""
+    if b.writes_out or is_small(b, shape) or all(values_of(x) is not None for x in operands):
+        return False
+    return not all(x.size == 1 or isinstance(x, Uniform) for x in operands)
 
 
 def converted(x: Array, dtype: np.dtype) -> Array:
