@@ -171,7 +171,7 @@ def test_a_long_range_is_computed():
 
 def systems(a, right):
     n = len(a)
-    cases = {"lu": [lax.linalg.lu(own) for own in (a, a[1:], a[:, 1:])]}
+    cases = {"lu": [lax.linalg.lu(own) for own in (a, a[1:], a[:, 1:], a[: n // 3 + 1])]}
     cases["solve"] = jnp.linalg.solve(a, right), jnp.linalg.solve(a, right[:, 0])
     dominant = a + 8 * n * jnp.eye(n, dtype=a.dtype)
     for flags in itertools.product([False, True], repeat=3):
@@ -184,7 +184,7 @@ def systems(a, right):
 
 @sliced(
     "n, dtype",
-    list(itertools.product([1, 2, 5, 9, 19], ["float32", "float64", "complex128"])),
+    list(itertools.product([1, 2, 5, 8, 9, 19, 24], ["float32", "float64", "complex128"])),
     thorough=[(1, "float64"), (2, "complex128"), (19, "float32")],
 )
 def test_linear_systems(n, dtype):

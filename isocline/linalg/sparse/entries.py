@@ -46,6 +46,8 @@ class Entries(Operator):
 
     def dense(self) -> Array:
         pattern = self.pattern
+        if len(pattern.rows) == pattern.size**2:
+            return self.values.reshape(pattern.size, pattern.size)
         zeros = jnp.zeros((pattern.size, pattern.size), self.values.dtype)
         return _add_at(zeros, (pattern.rows, pattern.columns), self.values)
 
@@ -141,9 +143,12 @@ class _Pivoted(LinearSolver):
         pattern = matrix.pattern
         sums = matrix.row_sums()
         units, ranks = jnp.where(sums > 0, sums, 1), np.argsort(_columns(pattern))
-        zeros = jnp.zeros((pattern.size, pattern.size), matrix.values.dtype)
-        scaled = matrix.values / _take(units, pattern.rows)
-        dense = _add_at(zeros, (pattern.rows, ranks[pattern.columns]), scaled)
+        if pattern.elimination is None:
+            dense = matrix.dense() / units[:, None].astype(matrix.values.dtype)
+        else:
+            zeros = jnp.zeros((pattern.size, pattern.size), matrix.values.dtype)
+            scaled = matrix.values / _take(units, pattern.rows)
+            dense = _add_at(zeros, (pattern.rows, ranks[pattern.columns]), scaled)
         triangles, _, rows = lax.linalg.lu(dense)
         return cls(triangles, rows, units, pattern)
 

@@ -63,6 +63,8 @@ def multiply(pattern: Pattern, values: Array, vector: Array) -> Array:
         terms = values * left[pattern.rows]
         return jax.ops.segment_sum(terms, pattern.columns, pattern.size)
 
+    if len(pattern.rows) == pattern.size**2 > _MOST_UNROLLED:
+        return (values.reshape(pattern.size, pattern.size) * vector).sum(axis=1)
     return _call(_multiply, (pattern,), pattern.size, values, vector, transposed=transposed)
 
 
