@@ -23,7 +23,7 @@ MOST_SELECTED = 4  # a computed index picks among this many scalars without goin
 MOST_DIFFERENTIATED = 64  # and among this many that are being differentiated
 _MOST_FOLDED = 2**21
 _VECTOR_BYTES = 32
-DEAR = 20  # the cost of `exp`. Such a formula waits on its own results, so it takes twice the lanes
+DEAR = 20  # the cost of `exp`
 
 
 class Array(abc.ABC):
@@ -172,7 +172,7 @@ class Mutable:
             for position in positions(array.shape):
                 put(position)
         else:
-            for_each(self.b, array.shape, put, vector_lanes(self.dtype))
+            for_each(self.b, array.shape, put, vector_lanes(self.dtype, array.cost))
 
     def done(self, shape: Shape) -> Array:
         if self._buffer is None:
@@ -194,8 +194,9 @@ def positions(shape: Shape) -> Iterator[tuple[int, ...]]:
     return itertools.product(*map(range, shape))
 
 
-def vector_lanes(dtype: np.dtype) -> int:
-    return _VECTOR_BYTES // max(dtype.itemsize, 4)
+def vector_lanes(dtype: np.dtype, cost: int = 0) -> int:
+    """A dear formula mostly waits for its own results, so it takes twice as many."""
+    return _VECTOR_BYTES // max(dtype.itemsize, 4) * (2 if cost >= DEAR else 1)
 
 
 def is_small(b: Builder, shape: Shape) -> bool:
@@ -270,7 +271,7 @@ def _filled(array: Array, lanes: int | None = None) -> Buffer:
     else:
         # One long loop serves short rows better, and a uniform array does not mind its shape.
         shape = (array.size,) if isinstance(array, Uniform) else shape
-        lanes = lanes or vector_lanes(array.dtype) * (2 if array.cost >= DEAR else 1)
+        lanes = lanes or vector_lanes(array.dtype, array.cost)
         for_each(b, shape, lambda at: b.store(buffer, flat(at, shape), array.at(at)), lanes)
     buffer.is_filled = True
     return buffer

@@ -18,6 +18,7 @@ from .program import (
     nodes_read,
     statements,
 )
+from .schedule import is_reloadable, scheduled
 
 # LLVM's time grows faster than the length of a block, and its stack with it. So a function is cut
 # into pieces of this many statements, which pass their values through the scratch space.
@@ -45,7 +46,7 @@ class Module:
 
     def define(self, function: Function) -> Symbol:
         if function not in self._symbols:
-            body = _in_order_of_use(without_dead_code(function))
+            body = scheduled(without_dead_code(function))
             calls = [own for own in statements(body) if isinstance(own, Call)]
             deeper = max((self.define(own.function).scratch_bytes for own in calls), default=0)
             name = f"@f{len(self._symbols)}"
@@ -65,33 +66,6 @@ class Module:
                 )
             self._names[buffer] = self._constants[data]
         return self._names[buffer]
-
-
-def _is_reloadable(node: Node) -> bool:
-    return node.op == "load" and not node.args and node.value[0].role in ("input", "constant")
-
-
-def _in_order_of_use(block: Block) -> Block:
-    """A block of arithmetic alone, with each node just before its first use, so that few wait."""
-    if not all(
-        (own.op != "load" or _is_reloadable(own))
-        if isinstance(own, Node)
-        else not isinstance(own, Control | Call)
-        for own in block
-    ):
-        return block
-    ordered: Block = []
-    placed = set()
-    for statement in block:
-        stack: list[Statement] = [] if isinstance(statement, Node) else [statement]
-        while stack:
-            missing = [x for x in nodes_read(stack[-1]) if x.op != "constant" and x not in placed]
-            if missing:
-                stack.append(missing[0])
-            else:
-                placed.add(stack[-1])
-                ordered.append(stack.pop())
-    return ordered
 
 
 def _defined(statement: Statement) -> list[Node]:
@@ -129,7 +103,7 @@ class _Writer:
         earlier: set[Node] = set()
         for piece in self.pieces if len(self.pieces) > 1 else ():
             for node in (x for own in statements(piece) for x in nodes_read(own)):
-                if node in earlier and node not in self.slots and not _is_reloadable(node):
+                if node in earlier and node not in self.slots and not is_reloadable(node):
                     self.slots[node] = self.nbytes
                     self.nbytes += 8 * node.lanes
             earlier.update(node for own in piece for node in _defined(own))

@@ -205,8 +205,17 @@ class Builder:
     def in_lane(self, index: Affine, lane: int) -> Index:
         own: Index = index.offset + lane * index.step
         for node, coefficient in index.terms:
-            own += self.index(self.lane(node, lane)) * coefficient
+            own += self.index(self._index_in_lane(node, lane)) * coefficient
         return own
+
+    def _index_in_lane(self, x: Node, lane: int) -> Node:
+        """An entry of a table is read by itself, which is quicker than taking a vector apart."""
+        if x.lanes > 1 and x.op == "convert":
+            return self.convert(self._index_in_lane(x.args[0], lane), x.dtype)
+        if x.lanes > 1 and x.op == "load" and x.value[0].role == "constant":
+            table, offset = x.value
+            return self.load(table, sum(map(self.index, x.args), offset + lane))
+        return self.lane(x, lane)
 
     def allocate(self, dtype: np.dtype, size: int) -> Buffer:
         buffer = Buffer(dtype, size, is_filled=False)

@@ -29,11 +29,13 @@ def _fma(b: Builder, x: Node, y: Operand, z: Operand) -> Node:
     return b.node("fma", x.dtype, tuple(b.splat(own, lanes) for own in nodes), None, lanes)
 
 
-def _horner(b: Builder, x: Node, coefficients: Sequence[float]) -> Node:
-    total = b.constant(coefficients[-1], x.dtype)
-    for own in coefficients[-2::-1]:
-        total = _fma(b, total, x, own)
-    return total
+def _polynomial(b: Builder, x: Node, coefficients: Sequence[float]) -> Node:
+    """By Estrin's scheme, in which few operations wait for one another."""
+    terms = [b.constant(own, x.dtype) for own in coefficients]
+    while len(terms) > 1:
+        pairs = [_fma(b, high, x, low) for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = pairs + terms[2 * len(pairs) :], b.mul(x, x)
+    return terms[0]
 
 
 def _in_two(number: Fraction, dtype: np.dtype) -> tuple[float, float]:
@@ -73,7 +75,7 @@ class _Exponential(NamedTuple):
         half = b.op("lshr", _bits(b, shifted), 1)
         halves = half, b.sub(_bits(b, shifted), half)
         scales = (b.bitcast(b.op("shl", own, info.nmant), dtype) for own in halves)
-        return cls(_fma(b, b.mul(r, r), _horner(b, r, series), r), *scales)
+        return cls(_fma(b, b.mul(r, r), _polynomial(b, r, series), r), *scales)
 
     def times(self, b: Builder, factor: float = 1) -> Node:
         first = b.mul(self.first, factor)
@@ -145,7 +147,7 @@ def _log_near_one(b: Builder, m: Node) -> Node:
     f = b.sub(m, 1)
     s = b.op("div", f, b.add(m, 1))
     z, series = b.mul(s, s), [2 / n for n in range(3, _ARTANH_DEGREE[m.dtype.itemsize] + 1, 2)]
-    return _fma(b, s, _fma(b, z, _horner(b, z, series), b.op("neg", f)), f)
+    return _fma(b, s, _fma(b, z, _polynomial(b, z, series), b.op("neg", f)), f)
 
 
 def _within_domain(b: Builder, x: Node, logarithm: Node) -> Node:
@@ -191,9 +193,9 @@ def _long_log(b: Builder, x: Node) -> tuple[Node, Node]:
 
     low = b.add(_fma(b, e, ln2, b.op("neg", high)), head)
     low = b.add(low, _fma(b, cube, third, b.sub(b.add(s, s), head)))
-    low = _fma(b, s_low, _horner(b, z, [2, 2, 2]), _fma(b, e, ln2_low, low))
+    low = _fma(b, s_low, _polynomial(b, z, [2, 2, 2]), _fma(b, e, ln2_low, low))
     series = [third_low, *(2 / n for n in range(5, _ARTANH_DEGREE[dtype.itemsize] + 5, 2))]
-    low = _fma(b, cube, _horner(b, z, series), _fma(b, cube_low, third, low))
+    low = _fma(b, cube, _polynomial(b, z, series), _fma(b, cube_low, third, low))
     total = b.add(high, low)
     return _within_domain(b, x, total), b.sub(low, b.sub(total, high))
 

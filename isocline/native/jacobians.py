@@ -9,6 +9,7 @@ import numpy as np
 from .arrays import Array, Scalars, Stored, Value, copy_into, regrouped
 from .builder import MOST_NODES, Builder
 from .derivatives import Gradient, cotangents, gradients, variable
+from .elimination import jacobian_rows
 from .program import Buffer, Function, Node, Unsupported
 from .rules.control import are_complex, part_types
 
@@ -60,9 +61,9 @@ class _Graph:
 
     @functools.cached_property
     def _gradients(self) -> list[Gradient]:
-        *_, t, y = self._active.values()
-        ones = {x: {i: self._b.constant(1, x.dtype)} for i, x in enumerate(y.entries + t.entries)}
-        return gradients(self._b, self._results, self._without_derivatives() | ones)
+        *others, t, y = self._active.values()
+        fixed = [node for x in others for node in x.entries]
+        return jacobian_rows(self._b, self._results, y.entries + t.entries, fixed)
 
     def _entries(self, rows: np.ndarray, columns: np.ndarray) -> list[Node]:
         zero = self._b.constant(0, self._dtype)

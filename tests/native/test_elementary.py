@@ -117,3 +117,16 @@ def test_only_a_few_scalars_call_the_library(size, calls_library):
         actual = compiled(lambda x: jnp.exp(x) + jnp.log(x) * x**1.5 + jnp.tanh(x + size), x)
     np.testing.assert_allclose(actual, np.exp(x) + np.log(x) * x**1.5 + np.tanh(x + size), 1e-14)
     assert bool(re.search(r"@(exp|log|pow|tanh)\(", compile_text.call_args[0][0])) == calls_library
+
+
+@pytest.mark.parametrize("count, calls_library", [(7, True), (8, False)])
+def test_enough_scalar_calls_are_made_together(count, calls_library):
+    def each(xs, xp):
+        inner = [xp.exp(x) for x in xs]
+        return [xp.log(x + y) ** x + xp.exp(-y) * xp.sin(y) for x, y in zip(xs, inner)]
+
+    xs = list(np.linspace(0.5, 2, count))
+    with mock.patch.object(engine, "_compiled", wraps=engine._compiled) as compile_text:
+        actual = compiled(lambda xs: each(xs, jnp), xs)
+    np.testing.assert_allclose(actual, each(xs, np), 1e-14)
+    assert bool(re.search(r"@(exp|log|pow)\(", compile_text.call_args[0][0])) == calls_library

@@ -8,6 +8,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ..arrays import (
+    DEAR,
     MOST_DIFFERENTIATED,
     MOST_SELECTED,
     Array,
@@ -183,6 +184,7 @@ def _scatter(b: Builder, equation: JaxprEqn, x: Value, indices: Array, updates: 
     clips = params["mode"] == lax.GatherScatterMode.CLIP
 
     def scattered(x: Array, updates: Array) -> Array:
+        updates = computed(updates) if updates.cost >= DEAR else updates  # in vectors
         updates, is_few = _apart(updates, x), is_small(b, updates.shape)
         is_fixed = values_of(indices) is not None
         whole = Mutable.copy_of(x, is_few and is_small(b, x.shape) and (is_fixed or _may_select(x)))

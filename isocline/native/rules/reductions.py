@@ -77,7 +77,7 @@ def reduction(
         return Formula(b, written_out, shape, dtype, count * (cost + 1))
 
     def looped(at: Position) -> Node:
-        lanes = min(vector_lanes(dtype), summed[-1]) if runs_along_sum else 1
+        lanes = min(vector_lanes(dtype, cost), summed[-1]) if runs_along_sum else 1
         whole = summed[-1] - summed[-1] % lanes
 
         def inside(outer: Position, total: Node) -> Nodes:
@@ -100,7 +100,8 @@ def reduction(
 
         return inside((), b.splat(identity, lanes_of(at)))[0]
 
-    return _each_in_turn(b, looped, shape, dtype, 1 if runs_along_sum else vector_lanes(dtype))
+    lanes = 1 if runs_along_sum else vector_lanes(dtype, cost)
+    return _each_in_turn(b, looped, shape, dtype, lanes)
 
 
 def _each_in_turn(
