@@ -16,6 +16,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from ..native import Unsupported, jaxprs
 from ..native.arrays import Value
 from ..native.builder import Builder
+from ..native.elementary import INLINE
 from ..native.operations import LIBRARY_FUNCTIONS
 from ..native.translation import known, side_effect, translate
 from .precision import is_product
@@ -178,6 +179,7 @@ def has_product(jaxpr: Jaxpr, least: int) -> bool:
 class Workload(NamedTuple):
     scalars: int  # arithmetic operations on single numbers
     special: int  # values of `exp` and its like, on arrays
+    called: int  # those of them that the compiled route gets from a library, one at a time
     products: int  # multiplications, in products of matrices
 
 
@@ -187,13 +189,14 @@ def workload(jaxpr: Jaxpr) -> Workload:
     def size_of(variable: Any) -> int:
         return math.prod(jaxprs.type_of(variable.aval)[0])
 
-    scalars = special = products = 0
+    scalars = special = called = products = 0
     for equation in jaxprs.equations(jaxpr):
         name, size = equation.primitive.name, sum(map(size_of, equation.outvars))
         if is_product(equation):
             products += math.isqrt(size * math.prod(map(size_of, equation.invars)))
         elif name in _SPECIAL and size > 1:
             special += size
+            called += size * (name not in INLINE)
         elif name in _ARITHMETIC and size == 1:
             scalars += 1
-    return Workload(scalars, special, products)
+    return Workload(scalars, special, called, products)

@@ -11,20 +11,28 @@ import numpy as np
 from jax import Array
 
 from .._plumbing import Traced, as_flag
+from .._plumbing.programs import Workload
 from .._plumbing.routes import Reporter
 from ..native import Unsupported
 from ..native.rules.matrices import is_sparse
 from ..portability.places import in_words
+from ..system.system import System
 from .adjoints import AbstractAdjoint
 from .adjoints.discrete import DiscreteAdjoint
 from .output.step_log import AttemptLog
 from .setup.integrator import Integrator
 
-# XLA has vector code for `exp` and its like, tiles large products, and shares large arrays between
+# XLA has vector code for `sin` and its like, tiles large products, and shares large arrays between
 # cores. It wins from about these many in one evaluation of a field with no scalar arithmetic.
-_MOST_SPECIAL_VALUES, _MOST_MULTIPLICATIONS, _MOST_EXPLICIT_STATES = 48, 2**12, 256
-# A sparse Jacobian and its factors make up for this many more special values for each state.
+_MOST_CALLED, _MOST_MULTIPLICATIONS, _MOST_EXPLICIT_STATES = 48, 2**12, 256
+# Both routes have vector code for `exp` and its like, so only the cores count. But a Jacobian is
+# written out in scalars, and takes a millisecond to compile for each such value.
+_MOST_SPECIAL, _MOST_SPECIAL_IF_STIFF = 2**16, 2**10
+# A sparse Jacobian and its factors make up for this many more values of either kind for each state.
 _SPECIAL_VALUES_PER_STATE = 32
+# XLA keeps arrays whole in a derivative, and joins those of a batch. For an explicit solver it then
+# wins from this many special values, if they and the multiplications are that many for each state.
+_MOST_SPECIAL_IF_TRANSFORMED, _MOST_WORK_PER_STATE = 48, 8
 # Operations in the field, with which XLA's time and memory to compile a derivative grow steeply.
 # Also states, where XLA would take a dense Jacobian.
 _MOST_DIFFERENTIATED_ON_XLA = 24
@@ -121,6 +129,8 @@ class RouteChoice(Reporter):
             return False
         if any(isinstance(recorder, AttemptLog) for recorder in integrator.problem.recorders):
             return False
+        if not self.insists and _is_mostly_arrays(integrator):
+            return False
         system = integrator.problem.system
         is_dense = integrator.problem.solver.traits.uses_jacobian and system.jacobian_form is None
         size = max(system.field.operations, is_dense * system.layout.size)
@@ -128,21 +138,47 @@ class RouteChoice(Reporter):
         return takes_batches or size > _MOST_DIFFERENTIATED_ON_XLA
 
     def against_batches(self, integrator: Integrator, lockstep: int | str) -> str | None:
-        if self.insists or (lockstep == "auto" and integrator.problem.controller.is_adaptive):
+        if self.insists:
             return None
-        return "the members of its batch step together"
+        if lockstep != "auto" or not integrator.problem.controller.is_adaptive:
+            return "the members of its batch step together"
+        if _is_mostly_arrays(integrator):
+            return "XLA is faster at a batch of fields with this much work on arrays"
+        return None
+
+
+def _workload(system: System) -> Workload:
+    own = system.field.workload()
+    sparse = sum(x.size for x in system.field.known_constants() if x.ndim == 2 and is_sparse(x))
+    leaves = max(len(system.layout.shapes) - 1, 0)  # XLA takes each apart by itself
+    return own._replace(scalars=own.scalars + leaves, products=own.products - sparse)
+
+
+def _is_mostly_arrays(integrator: Integrator) -> bool:
+    """Whether XLA is faster at its derivatives and its batches, as for a small neural network."""
+    if integrator.problem.solver.traits.uses_jacobian:
+        return False
+    system = integrator.problem.system
+    try:
+        work = _workload(system)
+    except Unsupported:  # then XLA takes it anyway
+        return False
+    is_dense = work.special + work.products > _MOST_WORK_PER_STATE * system.layout.size
+    return is_dense and work.special > _MOST_SPECIAL_IF_TRANSFORMED + work.scalars
 
 
 def _require_light(integrator: Integrator) -> None:
     """Raises `Unsupported` if the field's work on whole arrays outweighs that on scalars."""
     system, is_stiff = integrator.problem.system, integrator.problem.solver.traits.uses_jacobian
-    n, (scalars, special, products) = system.layout.size, system.field.workload()
-    scalars += max(len(system.layout.shapes) - 1, 0)  # XLA takes each leaf apart by itself
-    products -= sum(x.size for x in system.field.known_constants() if x.ndim == 2 and is_sparse(x))
+    n, (scalars, special, called, products) = system.layout.size, _workload(system)
     if not is_stiff and n > _MOST_EXPLICIT_STATES + 4 * scalars:
         raise Unsupported("XLA takes explicit steps as fast on a state this large")
-    if special > _MOST_SPECIAL_VALUES + is_stiff * _SPECIAL_VALUES_PER_STATE * n + scalars:
-        raise Unsupported("XLA is faster at `exp` and its like on arrays as large as the field's")
+    spare = is_stiff * _SPECIAL_VALUES_PER_STATE * n + scalars
+    if called > _MOST_CALLED + spare:
+        raise Unsupported("XLA is faster at `sin` and its like on arrays as large as the field's")
+    if special > (_MOST_SPECIAL_IF_STIFF if is_stiff else _MOST_SPECIAL) + spare:
+        how = "compiles sooner with" if is_stiff else "is faster at"
+        raise Unsupported(f"XLA {how} `exp` and its like on arrays as large as the field's")
     if products > _MOST_MULTIPLICATIONS + 32 * scalars:
         whose = "the field's or the mass matrix" if system.has_mass else "the field's"
         raise Unsupported(f"XLA is faster at products of matrices as large as {whose}")

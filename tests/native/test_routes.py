@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import isocline as iso
 
-from ..support import close, linear, sharded
+from ..support import close, linear, sharded, sliced
 
 COMPILED = "It ran on the compiled route."
 TS = np.array([0.0, 0.5, 1.0])
@@ -109,10 +109,59 @@ def test_xla_takes_large_products_unless_the_user_insists(size, is_compiled):
 
 
 @pytest.mark.parametrize("size, is_compiled", [(48, True), (49, False)])
-def test_xla_takes_special_functions_of_large_arrays(size, is_compiled):
-    solution = iso.solve(lambda t, y, _: jnp.exp(-y), np.zeros(size), [0, 1], solver=iso.Tsit5())
+def test_xla_takes_library_functions_of_large_arrays(size, is_compiled):
+    solution = iso.solve(lambda t, y, _: jnp.cos(y), np.zeros(size), [0, 1], solver=iso.Tsit5())
     assert (COMPILED in solution.explain()) == is_compiled
-    close(solution.ys[-1], np.log(2), 1e-5)
+    close(solution.ys[-1], np.arctan(np.sinh(1)), 1e-5)
+
+
+def averaged(rate, count, solver):
+    """y' = rate · exp(−y), by way of `count` exponentials and one scalar operation."""
+    shares = np.full(count, 1 / count)
+    field = lambda t, y, rate: rate * jnp.sum(shares * jnp.exp(-y * np.ones(count)))  # noqa: E731
+    return iso.solve(field, 0.0, [0, 1], rate, solver=solver, rtol=1e-8)
+
+
+@sliced(
+    "solver, most, beyond",
+    [(*own, beyond) for own in [("Tsit5", 2**16 + 1), ("BDF", 2**10 + 33)] for beyond in (0, 1)],
+    quick=[("Tsit5", 2**16 + 1, 0)],
+)
+def test_xla_takes_exponentials_only_of_very_large_arrays(solver, most, beyond):
+    def end(rate):
+        solution = averaged(rate, most + beyond, getattr(iso, solver)())
+        return solution.ys[-1], solution
+
+    value, solution = end(1.0)
+    assert (COMPILED in solution.explain()) != beyond
+    close(value, np.log(2), 1e-5)
+    if solver == "BDF" or beyond:
+        close(jax.grad(end, has_aux=True)(1.0)[0], 0.5, 1e-5)
+
+
+@sliced("count, is_compiled", [(49, True), (50, False)])
+def test_xla_takes_batches_and_derivatives_of_explicit_solves_sooner(count, is_compiled):
+    def end(rate):
+        solution = averaged(rate, count, iso.Tsit5())
+        return solution.ys[-1], solution
+
+    values, batch = jax.vmap(end)(jnp.array([1.0, 2.0]))
+    gradient, solution = jax.grad(end, has_aux=True)(1.0)
+    assert [COMPILED in own.explain() for own in (batch, solution)] == [is_compiled] * 2
+    close([*values, gradient], [np.log(2), np.log(3), 0.5], 1e-5)
+
+
+@sliced("each, is_compiled", [(8, True), (9, False)])
+def test_a_few_exponentials_for_each_state_keep_a_batch_compiled(each, is_compiled):
+    def field(t, y, rate):
+        return rate * jnp.exp(-y[:, None] * np.ones(each)).mean(axis=1)
+
+    def solved(rate):
+        return iso.solve(field, np.zeros(20), [0, 1], rate, solver=iso.Tsit5())
+
+    batch = jax.vmap(solved)(jnp.array([1.0, 2.0]))
+    assert (COMPILED in batch.explain()) == is_compiled
+    close(batch.ys[:, -1, 0], np.log([2, 3]), 1e-5)
 
 
 @pytest.mark.thorough
