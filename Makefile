@@ -36,7 +36,7 @@ test-optimised: $(VENV)/test $(VENV)/libtpu
 	ISOCLINE_NATIVE=0 ISOCLINE_TEST_OPTIMISED=1 \
 		$(PYTEST) -m "not exhaustive" @tests/rounding_sensitive.txt $(ARGS)
 
-test-all: $(VENV)/test $(VENV)/libtpu
+test-all: $(VENV)/test $(VENV)/examples $(VENV)/libtpu
 	$(PYTEST) $(ARGS)
 
 release-check:
@@ -66,7 +66,7 @@ $(VENV)/core: pyproject.toml
 	$(INSTALL) -e . "jax$(PIN)"
 	@touch $@
 
-$(VENV)/test $(VENV)/lint $(VENV)/docs $(VENV)/bench: $(VENV)/core
+$(VENV)/test $(VENV)/examples $(VENV)/lint $(VENV)/docs $(VENV)/bench: $(VENV)/core
 	$(INSTALL) -e ".[$(@F)]" "jax$(PIN)"
 	@touch $@
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from . import (
+    combustion,
     compile_time,
     ensembles,
     events,
@@ -36,6 +37,7 @@ SUITES = {
     "mid-sized": mid_sized,
     "published": published,
     "networks": networks,
+    "combustion": combustion,
     "everyday": everyday,
     "large": large,
     "scaling": scaling,

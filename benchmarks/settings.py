@@ -12,13 +12,14 @@ SMALL = tuple(name for name, problem in PROBLEMS.items() if problem.y0.size <= 2
 # Only the gradient suite has these two.
 NEURAL_ODE, LARGE_STATE = "neural_ode", "large_state"
 NETWORK, EVERYDAY, SCALING, LINEAR_ALGEBRA = "network", "everyday", "scaling", "matrices"
-PUBLISHED, REACTIONS = "published", "reactions"
+PUBLISHED, REACTIONS, METHANE = "published", "reactions", "methane"
 LARGE = ("brusselator_1d", "brusselator_2d")
 PROBLEM_NAMES = (
     *SMALL,
     NETWORK,
     PUBLISHED,
     REACTIONS,
+    METHANE,
     EVERYDAY,
     *LARGE,
     SCALING,

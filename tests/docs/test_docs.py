@@ -156,6 +156,15 @@ def test_a_chain_outlives_its_failed_solves_and_finds_the_truth():
     assert len(rows) == 3 and max(abs(float(row.split()[-1])) for row in rows) < 3
 
 
+@pytest.mark.exhaustive
+def test_methane_ignites_as_in_cantera():
+    pytest.importorskip("cantera")  # `make test-all` installs it
+    output = run(ROOT / "examples" / "methane_ignition.py")
+    ours, theirs = map(float, re.search(r"Delay: (\S+) ms, by Cantera: (\S+) ms", output).groups())
+    assert abs(ours / theirs - 1) < 1e-5
+    assert float(re.search(r"over 325 reactions: (\S+)", output)[1]) < 2e-4
+
+
 @pytest.mark.thorough
 def test_the_pendulum_is_stabilised():
     output = run(ROOT / "examples" / "stabilise.py")
