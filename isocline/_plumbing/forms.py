@@ -39,10 +39,11 @@ class Form:
 
     @functools.cached_property
     def _written_out(self) -> Function | None:
-        """Entry by entry, if that is at hand and spares it looking indices up."""
-        if self.jacobian is None or not self.program.looks_up_indices:
+        """Entry by entry, if that is at hand and spares it indices, or powers that fold away."""
+        if self.jacobian is None:
             return None
-        return self.jacobian.original()
+        is_shorter = self.jacobian.operations < self.program.workload().powers
+        return self.jacobian.original() if is_shorter or self.program.looks_up_indices else None
 
     def compute(self, b: Builder, *operands: Value) -> Sequence[Value]:
         if self._written_out is not None:

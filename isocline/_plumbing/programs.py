@@ -83,6 +83,9 @@ class Program:
     def operations(self) -> int:
         return sum(name not in _FREE_OPERATIONS for name in _names(self.jaxpr))
 
+    def workload(self) -> "Workload":
+        return workload(self.jaxpr)
+
     @functools.cached_property
     def looks_up_indices(self) -> bool:
         return any(name.startswith(_INDEXING) for name in _names(self.jaxpr))
@@ -180,6 +183,7 @@ class Workload(NamedTuple):
     scalars: int  # arithmetic operations on single numbers
     special: int  # values of `exp` and its like, on arrays
     called: int  # those of them that the compiled route gets from a library, one at a time
+    powers: int  # and those that are powers
     products: int  # multiplications, in products of matrices
 
 
@@ -189,7 +193,7 @@ def workload(jaxpr: Jaxpr) -> Workload:
     def size_of(variable: Any) -> int:
         return math.prod(jaxprs.type_of(variable.aval)[0])
 
-    scalars = special = called = products = 0
+    scalars = special = called = powers = products = 0
     for equation in jaxprs.equations(jaxpr):
         name, size = equation.primitive.name, sum(map(size_of, equation.outvars))
         if is_product(equation):
@@ -197,6 +201,7 @@ def workload(jaxpr: Jaxpr) -> Workload:
         elif name in _SPECIAL and size > 1:
             special += size
             called += size * (name not in INLINE)
+            powers += size * (name == "pow")
         elif name in _ARITHMETIC and size == 1:
             scalars += 1
-    return Workload(scalars, special, called, products)
+    return Workload(scalars, special, called, powers, products)

@@ -147,11 +147,15 @@ class RouteChoice(Reporter):
         return None
 
 
-def _workload(system: System) -> Workload:
+def _workload(system: System, uses_jacobian: bool) -> Workload:
     own = system.field.workload()
     sparse = sum(x.size for x in system.field.known_constants() if x.ndim == 2 and is_sparse(x))
     leaves = max(len(system.layout.shapes) - 1, 0)  # XLA takes each apart by itself
-    return own._replace(scalars=own.scalars + leaves, products=own.products - sparse)
+    # With a Jacobian the field is written out, and then a power to a known zero costs nothing.
+    special = own.special - uses_jacobian * min(sparse, own.powers)
+    return own._replace(
+        scalars=own.scalars + leaves, special=special, products=own.products - sparse
+    )
 
 
 def _is_mostly_arrays(integrator: Integrator) -> bool:
@@ -160,7 +164,7 @@ def _is_mostly_arrays(integrator: Integrator) -> bool:
         return False
     system = integrator.problem.system
     try:
-        work = _workload(system)
+        work = _workload(system, uses_jacobian=False)
     except Unsupported:  # then XLA takes it anyway
         return False
     is_dense = work.special + work.products > _MOST_WORK_PER_STATE * system.layout.size
@@ -170,7 +174,7 @@ def _is_mostly_arrays(integrator: Integrator) -> bool:
 def _require_light(integrator: Integrator) -> None:
     """Raises `Unsupported` if the field's work on whole arrays outweighs that on scalars."""
     system, is_stiff = integrator.problem.system, integrator.problem.solver.traits.uses_jacobian
-    n, (scalars, special, called, products) = system.layout.size, _workload(system)
+    n, (scalars, special, called, _, products) = system.layout.size, _workload(system, is_stiff)
     if not is_stiff and n > _MOST_EXPLICIT_STATES + 4 * scalars:
         raise Unsupported("XLA takes explicit steps as fast on a state this large")
     spare = is_stiff * _SPECIAL_VALUES_PER_STATE * n + scalars

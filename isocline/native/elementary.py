@@ -15,7 +15,7 @@ import numpy as np
 from .builder import Builder, Operand
 from .program import Node
 
-_LN2 = sum(Fraction(2, k * 3**k) for k in range(1, 80, 2))  # 2 artanh(1/3)
+_LN2 = sum((Fraction(2, k * 3**k) for k in range(1, 80, 2)), Fraction())  # 2 artanh(1/3)
 # By the bytes of a float: the last power that counts in exp(r) for |r| < ln(2)/2, and in
 # artanh(s) for |s| < 3 − 2√2. The logarithm inside a power needs two more terms.
 _EXP_DEGREE, _ARTANH_DEGREE = {4: 7, 8: 13}, {4: 9, 8: 21}

@@ -5,7 +5,9 @@ gas, forward mode carries its whole gradient through all that follows. Here that
 Griewank & Walther, Evaluating Derivatives, 2nd edition, chapters 9 and 10.
 """
 
+import functools
 import heapq
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from .builder import Builder
 from .derivatives import _STEPS, Gradient, _in_order, _partial, _sources, gradients
 from .program import Node
 
-# Forward mode, which is quicker to write, serves up to this many entries for each node.
+# Forward mode, which is quicker to write, serves up to this many operations for each node.
 _WIDEST_FORWARD = 4
 
 
@@ -46,12 +48,13 @@ def jacobian_rows(
 ) -> list[Gradient]:
     """The gradient of each result in the variables `columns`. The other variables are `fixed`."""
     nodes = list(_in_order(results, {*columns, *fixed}))
-    reached = {x: 1 << i for i, x in enumerate(columns)}
+    reached = {x: 1 << i for i, x in enumerate(columns)}  # sets of columns, as bits
+    forward_work = 0
     for node in nodes:
-        reached[node] = 0
-        for source in _sources(node):
-            reached[node] |= reached.get(source, 0)
-    if sum(reached[node].bit_count() for node in nodes) > _WIDEST_FORWARD * len(nodes):
+        inner = [reached.get(source, 0) for source in _sources(node)]
+        reached[node] = functools.reduce(operator.or_, inner)
+        forward_work += (inner[0] & inner[1] if node.op == "add" else reached[node]).bit_count()
+    if forward_work > _WIDEST_FORWARD * len(nodes):
         return _by_elimination(b, results, columns, [node for node in nodes if reached[node]])
     ones = {x: {i: b.constant(1, x.dtype)} for i, x in enumerate(columns)}
     return gradients(b, results, {x: {} for x in fixed} | ones)

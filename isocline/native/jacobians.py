@@ -89,6 +89,7 @@ class Jacobian(_Graph):
         growth: int | None = None,
     ):
         super().__init__(compute, variables)
+        self.operations = self._b.count  # of the function itself
         if growth is not None:
             self._b.most_nodes = min(self._b.most_nodes, growth * self._b.count)
         self.rows = np.repeat(np.arange(len(self._results)), list(map(len, self._gradients)))

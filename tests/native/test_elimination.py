@@ -102,3 +102,23 @@ def test_a_full_matrix_needs_no_difference_quotients():
     close(solution.ys[-1], exact.y[:, -1], 1e-6)
     assert "compiled route" in solution.explain() and solution.stats["num_steps"] < 100
     assert solution.stats["num_repaired_jacobians"] == 0
+
+
+@sliced("n", [(20,), (60,)], thorough=[(20,)])
+def test_rates_written_as_powers_of_all_species_stay_compiled(n):
+    """Each species decays to the next by five reactions, and most species are absent at first."""
+    orders = np.repeat(np.eye(n), 5, axis=0)
+    net = (np.roll(orders, 1, axis=1) - orders).T
+
+    def end(rate):
+        def field(t, c, _):
+            return net @ (rate * jnp.prod(c**orders, axis=1))
+
+        solution = iso.solve(field, np.eye(n)[0], [0, 1], solver=iso.BDF(), rtol=1e-8)
+        return solution.ys[-1, 1], solution
+
+    value, solution = end(0.4)
+    assert "compiled route" in solution.explain() and not solution.stats["num_repaired_jacobians"]
+    close(value, 2 * np.exp(-2))
+    if n > 20:
+        close(jax.grad(end, has_aux=True)(0.4)[0], -5 * np.exp(-2), 1e-5)

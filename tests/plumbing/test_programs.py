@@ -42,7 +42,9 @@ def test_whether_a_field_reads_the_time(field, reads):
 
 def test_the_work_of_a_field():
     traced = Traced(jax.jit(lambda t, y: jnp.ones((5, 4)) @ jnp.exp(y) * (t * t + 1)), T, Y)
-    assert traced.workload()._asdict() == dict(scalars=2, special=4, called=0, products=20)
+    assert traced.workload()._asdict() == dict(
+        scalars=2, special=4, called=0, powers=0, products=20
+    )
     assert traced.has_product(20) and not traced.has_product(21)
 
 
