@@ -62,6 +62,9 @@ def multiply(pattern: Pattern, values: Array, vector: Array, transposed: bool = 
     def of_values(vector: Array, other: Array) -> Array:
         return _outer(pattern, *((vector, other) if transposed else (other, vector)))
 
+    if len(pattern.rows) == pattern.size**2 > _MOST_UNROLLED:
+        matrix = values.reshape(pattern.size, pattern.size)
+        return ((matrix.T if transposed else matrix) * vector).sum(axis=1)
     transposes = {0: of_values, 1: functools.partial(multiply, pattern, transposed=not transposed)}
     write = _multiply_transposed if transposed else _multiply
     return _call(write, (pattern,), pattern.size, values, vector, transposes=transposes)
