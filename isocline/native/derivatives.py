@@ -43,7 +43,7 @@ _PARTIALS: dict[str, Callable[..., Node]] = {
     "cos": lambda b, z, i, x: b.op("neg", b.op("sin", x)),
     "tanh": lambda b, z, i, x: b.mul(b.add(z, 1), b.add(b.op("neg", z), 1)),
 }
-_STEPS = ("floor", "ceil", "rint")
+STEPS = ("floor", "ceil", "rint")
 
 
 def variable(b: Builder, node: Node) -> Node:
@@ -54,17 +54,17 @@ def variable(b: Builder, node: Node) -> Node:
     return own
 
 
-def _sources(node: Node) -> Sequence[Node]:
+def sources_of(node: Node) -> Sequence[Node]:
     return [node.value] if node.op == "same" else node.args
 
 
-def _in_order(results: Sequence[Node], variables: Collection[Node]) -> Iterator[Node]:
+def in_order(results: Sequence[Node], variables: Collection[Node]) -> Iterator[Node]:
     """The nodes that lead from the variables to the results, each after its sources."""
     seen, stack = set(variables), [node for node in results if node.is_active]
     while stack:
         node = stack[-1]
         if node not in seen:
-            if missing := [x for x in _sources(node) if x.is_active and x not in seen]:
+            if missing := [x for x in sources_of(node) if x.is_active and x not in seen]:
                 stack += missing
                 continue
             seen.add(node)
@@ -75,8 +75,8 @@ def _in_order(results: Sequence[Node], variables: Collection[Node]) -> Iterator[
 def gradients(b: Builder, results: Sequence[Node], seeds: dict[Node, Gradient]) -> list[Gradient]:
     """Of each result, from those of all variables. A missing entry is zero whatever the values."""
     found = dict(seeds)
-    for node in _in_order(results, seeds):
-        found[node] = _chained(b, node, [found.get(x, {}) for x in _sources(node)])
+    for node in in_order(results, seeds):
+        found[node] = _chained(b, node, [found.get(x, {}) for x in sources_of(node)])
     return [found.get(node, {}) for node in results]
 
 
@@ -94,10 +94,10 @@ def cotangents(
 
     for result, seed in zip(results, seeds):
         add(result, seed)
-    for node in reversed(list(_in_order(results, variables))):
-        if node not in found or node.op in _STEPS:
+    for node in reversed(list(in_order(results, variables))):
+        if node not in found or node.op in STEPS:
             continue
-        own, sources = found[node], _sources(node)
+        own, sources = found[node], sources_of(node)
         if node.op == "select" or node in in_branches:
             in_branches.update(sources)
         if node.op in ("same", "convert"):
@@ -107,7 +107,7 @@ def cotangents(
             add(sources[2], b.select(sources[0], 0, own))
         else:
             for i in [i for i, source in enumerate(sources) if source.is_active]:
-                factor = _partial(b, node, i)
+                factor = partial_of(b, node, i)
                 if factor.op != "constant" and node in in_branches:
                     add(sources[i], b.select(b.op("eq", own, 0), 0, b.mul(own, factor)))
                 elif factor.op != "constant" or factor.value:
@@ -115,7 +115,7 @@ def cotangents(
     return found
 
 
-def _partial(b: Builder, node: Node, i: int) -> Node:
+def partial_of(b: Builder, node: Node, i: int) -> Node:
     if node.op not in _PARTIALS:
         raise Unsupported(f"it cannot differentiate `{node.op}` here")
     return _PARTIALS[node.op](b, node, i, *node.args)
@@ -127,9 +127,9 @@ def _chained(b: Builder, node: Node, inner: list[Gradient]) -> Gradient:
     if node.op == "select":
         (_, x, y), zero = inner, b.constant(0, node.dtype)
         return {k: b.select(node.args[0], x.get(k, zero), y.get(k, zero)) for k in x | y}
-    if node.op in _STEPS:
+    if node.op in STEPS:
         return {}
-    terms = [_scaled(b, own, _partial(b, node, i)) for i, own in enumerate(inner) if own]
+    terms = [_scaled(b, own, partial_of(b, node, i)) for i, own in enumerate(inner) if own]
     if len(terms) < 2:
         return terms[0] if terms else {}
     fewer, more = sorted(terms, key=len)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .builder import Builder
-from .derivatives import _STEPS, Gradient, _in_order, _partial, _sources, gradients
+from .derivatives import STEPS, Gradient, gradients, in_order, partial_of, sources_of
 from .program import Node
 
 # Forward mode, which is quicker to write, serves up to this many operations for each node.
@@ -47,11 +47,11 @@ def jacobian_rows(
     b: Builder, results: Sequence[Node], columns: Sequence[Node], fixed: Sequence[Node]
 ) -> list[Gradient]:
     """The gradient of each result in the variables `columns`. The other variables are `fixed`."""
-    nodes = list(_in_order(results, {*columns, *fixed}))
+    nodes = list(in_order(results, {*columns, *fixed}))
     reached = {x: 1 << i for i, x in enumerate(columns)}  # sets of columns, as bits
     forward_work = 0
     for node in nodes:
-        inner = [reached.get(source, 0) for source in _sources(node)]
+        inner = [reached.get(source, 0) for source in sources_of(node)]
         reached[node] = functools.reduce(operator.or_, inner)
         forward_work += (inner[0] & inner[1] if node.op == "add" else reached[node]).bit_count()
     if forward_work > _WIDEST_FORWARD * len(nodes):
@@ -62,14 +62,14 @@ def jacobian_rows(
 
 def _local_edges(b: Builder, node: Node, numbers: dict[Node, int]) -> dict[int, _Edge]:
     edges: dict[int, _Edge] = {}
-    for i, source in enumerate(() if node.op in _STEPS else _sources(node)):
+    for i, source in enumerate(() if node.op in STEPS else sources_of(node)):
         if source not in numbers:
             continue
         edge = _Edge(b.constant(1, node.dtype))
         if node.op == "select":
             edge = edge._replace(taken=b.op("xor", node.args[0], i == 2))
         elif node.op not in ("same", "convert"):
-            edge = _Edge(_partial(b, node, i))
+            edge = _Edge(partial_of(b, node, i))
         if edge.slope.op != "constant" or edge.slope.value:
             edges[numbers[source]] = edge.plus(b, edges.get(numbers[source]))
     return edges
