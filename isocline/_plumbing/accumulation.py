@@ -111,9 +111,11 @@ def _sparsely(shapes: Collection, equation: JaxprEqn, operands: list) -> list | 
 
 def _updates(equation: JaxprEqn, operands: list) -> list[_Update] | None:
     """Those that make up its one result, if that is sparse."""
-    name, params, aval = equation.primitive.name, equation.params, equation.outvars[0].aval
+    name, params = equation.primitive.name, equation.params
+    aval: Any = equation.outvars[0].aval
     own = [x.updates if isinstance(x, _Sparse) else None for x in operands]
-    if name in ("add", "add_any", "pvary") and None not in own:
+    is_broadcast = any(getattr(x.aval, "shape", ()) != aval.shape for x in equation.invars)
+    if name in ("add", "add_any", "pvary") and None not in own and not is_broadcast:
         return sum(own, [])  # pyright: ignore[reportCallIssue, reportArgumentType]
     if name == "select_n" and not jnp.ndim(operands[0]) and None not in own[1:]:
         return [

@@ -185,14 +185,15 @@ class Traced(eqx.Module):
 
         So do those of its derivatives, if it is a function of `(t, y)` and `with_derivatives`.
         """
-        own = object.__new__(_WithDerivatives if with_derivatives else _Compiled)
-        vars(own).update(vars(self))
-        return own
+        return self._as(_WithDerivatives if with_derivatives else _Compiled, self._form)
 
     def without_tables(self) -> "Traced":
         """The same function, which the compiled route can differentiate in what it looks up."""
-        own = object.__new__(type(self))
-        vars(own).update(vars(self), _form=self._form.without_tables)
+        return self._as(type(self), self._form.without_tables)
+
+    def _as(self, kind: type["Traced"], form: Form) -> "Traced":
+        own = object.__new__(kind)
+        vars(own).update(vars(self), _form=form)
         return own
 
     def jacobian(self, growth: int | None = None) -> Jacobian:

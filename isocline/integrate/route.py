@@ -124,7 +124,7 @@ class RouteChoice(Reporter):
     def compiles_derivatives(
         self, integrator: Integrator, adjoint: AbstractAdjoint, lockstep: int | str
     ) -> bool:
-        # A compiled sweep solves again, which is waste on XLA, and may not repeat the saved steps.
+        # A compiled sweep is given no checkpoints, and so may not repeat the steps that were saved.
         if jax.default_backend() != "cpu" or not isinstance(adjoint, DiscreteAdjoint):
             return False
         if any(isinstance(recorder, AttemptLog) for recorder in integrator.problem.recorders):

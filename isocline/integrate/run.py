@@ -157,7 +157,7 @@ def _routed(
     if obstacle := found.get("obstacle") or program.side_effect():
         route = choice.route_for(obstacle)
         return rebuild(program(*closed, *x)), route
-    call = program, [*closed, *x], choice, found["against_batches"]
+    call = program, x, choice, found["against_batches"]
     if found["compiles_derivatives"]:
         count = len(jax.tree.leaves(rebuild(program.result_types).floats))
         results, number = routed_with_derivatives(*call, solve, count)

@@ -144,7 +144,9 @@ def test_higher_derivatives_are_compiled(method, modes):
     x = np.array([0.3, 1.5, 2.0])
     program = jax.jit(solved).lower(x)
     assert "stablehlo.while" not in program.as_text()
-    close(program.compile()(x), exact(x), 1e-5, 1e-6)
+    compiled = program.compile()
+    close(compiled(x), exact(x), 1e-5, 1e-6)
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20 * len(modes)
 
 
 @sliced("steps", [(2**14 - 100,), (2**14 + 100,)], thorough=[(2**14 + 100,)])

@@ -16,7 +16,9 @@ from ..output.buffers import read, write
 
 # By default checkpoints take this much memory, within the two counts, and never more than the most.
 _USUAL_BYTES, _USUAL_COUNTS = 2**18, (64, 1024)
-_COMPILED = 2**14  # on that route a slot costs no time until it is used
+# Slots that start unwritten cost no time until they are used, unless they are so large that the C
+# library maps them afresh in each call, as it does from 32 MB on.
+_UNWRITTEN_BYTES, _UNWRITTEN_COUNTS = 3 * 2**23, (64, 2**14)
 _MOST_BYTES, _FEWEST = 2**27, 8
 _MOST_FOR_REPLAY = 64
 _MOST_REPETITIONS = 24
@@ -49,20 +51,24 @@ class Room(NamedTuple):
 
     on_tape: int
     for_replay: int
-    is_compiled: bool
+    is_unwritten: bool  # as only the compiled route can leave them
 
     @classmethod
     def of(
-        cls, budget: int | None, example: Checkpoint, max_steps: int, is_compiled: bool
+        cls, budget: int | None, example: Checkpoint, max_steps: int, is_unwritten: bool
     ) -> "Room":
         if budget is None:
             size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(example))
-            usual = int(np.clip(_USUAL_BYTES // size, *_USUAL_COUNTS))
-            budget = max(min(_COMPILED if is_compiled else usual, _MOST_BYTES // size), _FEWEST)
+            nbytes, counts = (
+                (_UNWRITTEN_BYTES, _UNWRITTEN_COUNTS)
+                if is_unwritten
+                else (_USUAL_BYTES, _USUAL_COUNTS)
+            )
+            budget = max(min(int(np.clip(nbytes // size, *counts)), _MOST_BYTES // size), _FEWEST)
         if max_steps <= budget:
-            return cls(max_steps | 1, 0, is_compiled)
+            return cls(max_steps | 1, 0, is_unwritten)
         for_replay = min(max(budget // 2, 1), _MOST_FOR_REPLAY)
-        return cls(max(budget - for_replay - 1, 0) | 1, for_replay, is_compiled)
+        return cls(max(budget - for_replay - 1, 0) | 1, for_replay, is_unwritten)
 
     def tape(self, example: Checkpoint) -> "Tape":
         return Tape(self._slots(example, self.on_tape), jnp.int32(1))
@@ -74,7 +80,7 @@ class Room(NamedTuple):
         """So many, and a spare."""
         leaves, structure = jax.tree.flatten(example)
         types = [jax.ShapeDtypeStruct((count + 1, *x.shape), x.dtype) for x in leaves]
-        if self.is_compiled:
+        if self.is_unwritten:
             return structure.unflatten(unwritten(types, example.number))
         return structure.unflatten([jnp.zeros(own.shape, own.dtype) for own in types])
 

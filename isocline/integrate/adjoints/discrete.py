@@ -50,6 +50,7 @@ class _Record(NamedTuple):
     run: _Run | None = None
     solved: Solved | None = None
     refined: RefinedSteps | None = None
+    is_differentiated: bool | None = None  # for a higher derivative; None is no leaf
 
     def following(self, integrator: Integrator) -> Integrator:
         """The integrator of its `run`."""
@@ -82,7 +83,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Record]:
         initial = integrator.initial_state()
         if not self._controls(integrator):
-            run, recordings = self._run(integrator, initial, None)
+            run, recordings = self._run(integrator, initial, None, integrator.is_compiled)
             end = run.last
             outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
             return outputs, end, _Record(recordings, run)
@@ -105,6 +106,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     def record_again(
         self, integrator: Integrator, end: LoopState, tape: _Record
     ) -> tuple[LoopState, _Record]:
+        tape = tape._replace(is_differentiated=True)
         if tape.run is not None:
             following = tape.following(integrator)
             run, recordings = self._run(following, integrator.initial_state(), tape.run.step_log)
@@ -118,12 +120,16 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         return end._replace(step_state=end.step_state._replace(t=t, y=y)), tape
 
     def _run(
-        self, integrator: Integrator, initial: InitialState, step_log: StepLog | None
+        self,
+        integrator: Integrator,
+        initial: InitialState,
+        step_log: StepLog | None,
+        is_unwritten: bool = False,
     ) -> tuple[_Run, list[Recording]]:
         problem, (loop_state, recordings) = integrator.problem, integrator.begin(initial)
         is_logged = StepLog.among(problem, recordings) is not None
         first = Checkpoint.of(loop_state, loop_state.h_abs, is_logged)
-        tape = Room.of(self._budget, first, problem.max_steps, integrator.is_compiled).tape(first)
+        tape = Room.of(self._budget, first, problem.max_steps, is_unwritten).tape(first)
 
         def turn(before: LoopState, kept: tuple, running: Array) -> tuple[LoopState, tuple]:
             tape, recordings = kept
@@ -199,7 +205,9 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
 
     def _reverse_sweep(self, primal: Primal, entries_bar: list, is_refined: Array) -> ReverseSweep:
         integrator_of, parameters, end, record = primal
-        problem, is_compiled = primal.integrator.problem, primal.integrator.is_compiled
+        problem = primal.integrator.problem
+        # JAX would fill the tangents of unwritten slots.
+        is_unwritten = primal.integrator.is_compiled and not record.is_differentiated
         if record.run is not None:
             _, tape, step_log = record.run
             return ReverseSweep(
@@ -208,14 +216,14 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
                 tape=tape,
                 probe=None,
                 step_log=step_log,
-                room=Room.of(self._budget, tape.at(jnp.int32(0)), problem.max_steps, is_compiled),
+                room=Room.of(self._budget, tape.at(jnp.int32(0)), problem.max_steps, is_unwritten),
                 entry_cotangents=entries_bar,
             )
         assert record.solved is not None
         surveyed = record.solved.surveyed(integrator_of, parameters, end, is_refined)
         probe, start = surveyed.probe()
         first = Checkpoint.of(start, start.h_abs, False)
-        room = Room.of(self._budget, first, step_limit(problem), is_compiled)
+        room = Room.of(self._budget, first, step_limit(problem), is_unwritten)
         return ReverseSweep(
             problem_of=lambda own: surveyed.integrator_of(own).problem,
             parameters=parameters,
@@ -243,8 +251,8 @@ class RecursiveCheckpointAdjoint(DiscreteAdjoint):
     follows the steps taken and its memory does not depend on `max_steps`.
 
     Args:
-        checkpoints: How many to keep. By default up to 16,384 on the compiled route and 1,024
-            on XLA, or as many as fit in 128 MB, but at least 8.
+        checkpoints: How many to keep. By default up to 16,384 on the compiled route and 1,024 on
+            XLA. They take at most 128 MB, unless 8 already take more.
         error_control: Whether adaptive steps are shortened where the derivative needs it. If not,
             the steps that the state alone asks for are differentiated. That is cheaper, and can be
             far off where the state hardly moves or the field has a kink.
