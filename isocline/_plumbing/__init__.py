@@ -24,7 +24,7 @@ from .batching import (
     stop_gradient_unless,
 )
 from .cache import call_compiled
-from .fences import fence
+from .fences import fence, fence_if_long
 from .implicit import (
     differentiated_as,
     implicit,
@@ -35,7 +35,7 @@ from .implicit import (
     transpose_of,
 )
 from .lanes import in_lanes
-from .loops import cond_any, if_needed, masked_loop, repeat, scan, while_loop
+from .loops import cond_any, if_needed, masked_loop, repeat, scan, shortcut, while_loop
 from .precision import full_precision, is_product, matmul
 from .primitives import FUSES_LOOPS, is_outside_transformations, is_tracer
 from .programs import has_io_callback, if_possible
@@ -57,7 +57,9 @@ __all__ = [
     "differentiated_as",
     "equations",
     "fence",
+    "fence_if_long",
     "frechet",
+    "shortcut",
     "spread_share",
     "stop_gradient_unless",
     "full_precision",

@@ -62,6 +62,15 @@ def cond_any(flag: Array, compute: Callable[[], Tree], otherwise: Tree, model: A
     return lax.cond(batch_any(flag), for_those_that_need_it, lambda: otherwise)
 
 
+def shortcut(is_needed: Array, compute: Callable[[], Tree], usual: Tree, model: Any) -> Tree:
+    """`compute()`, which gives the `usual` unless it `is_needed`. Only a CPU gains by a branch."""
+    traced = jax.jit(compute)
+    return lax.platform_dependent(
+        cpu=lambda: cond_any(is_needed, traced, usual, model),
+        default=lambda: vary_like(traced(), model),
+    )
+
+
 def if_needed(flag: Array, compute: Callable[[], Tree], model: Any) -> Tree:
     """`cond_any`, with zeros otherwise."""
     traced = jax.jit(compute)

@@ -126,6 +126,11 @@ class Traced(eqx.Module):
     def calls_host(self) -> bool:
         return any(own.primitive.name in CALLBACKS for own in jaxprs.equations(self.jaxpr))
 
+    def takes_any_state(self) -> bool:
+        """Whether a call on non-finite values is sure to end, and to be seen by no one."""
+        has_loop = any(own.primitive.name == "while" for own in jaxprs.equations(self.jaxpr))
+        return not (has_loop or self.jaxpr.effects or self.calls_host())
+
     def has_custom_rule(self) -> bool:
         return any(
             own.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap"))

@@ -24,14 +24,14 @@ class ScaledAtol(NamedTuple):
         return jnp.maximum(reduce_last(lax.max, jnp.ravel(magnitude)), self.start)
 
     def at(self, magnitude: Array) -> Array:
-        """For components of this size. A state that has yet to leave zero has no scale."""
+        """For components of this size."""
+        return cond_any(self.moves, lambda: self.moved(magnitude), self.least, (self, magnitude))
 
-        def moved() -> Array:
-            size = self.size(magnitude)
-            atol = jnp.maximum(self.share * jnp.where(size > 0, size, 1), self.least)
-            return jnp.minimum(atol, self.most)
-
-        return cond_any(self.moves, moved, self.least, (self, magnitude))
+    def moved(self, magnitude: Array) -> Array:
+        """The same with no branch. A state that has yet to leave zero has no scale."""
+        size = self.size(magnitude)
+        atol = jnp.maximum(self.share * jnp.where(size > 0, size, 1), self.least)
+        return jnp.minimum(atol, self.most)
 
     def at_shortest_step(self, y0: Array) -> Array:
         """For a step from these magnitudes that can get no shorter.

@@ -15,9 +15,17 @@ from ..system.projection import Projection
 from ..system.system import System
 from .base import AbstractAdaptiveSolver, AbstractSolver
 from .explicit import AbstractExplicitRungeKutta, Tsit5
-from .leaps import over_pole, over_zero
+from .leaps import Crossings, over_pole, over_zero
 from .rosenbrock import AbstractRosenbrock, Rodas5P
-from .stepper import NewtonOptions, NextOrder, Stats, StepResult, StepSpan, Traits
+from .stepper import (
+    NewtonOptions,
+    NextOrder,
+    Stats,
+    StepResult,
+    StepSpan,
+    Traits,
+    dense_output_if_read,
+)
 from .stiffness_detection import DominantEigenpair, StiffnessState, ratio
 from .warm_start import History
 
@@ -63,7 +71,7 @@ class Auto(AbstractAdaptiveSolver):
 
     explicit: AbstractExplicitRungeKutta = Tsit5()
     stiff: AbstractRosenbrock = Rodas5P()
-    traits = Traits(takes_mass_matrix=True)
+    traits = Traits(takes_mass_matrix=True, interpolates_early=True)
 
     def __check_init__(self) -> None:
         explicit = self.explicit
@@ -134,11 +142,11 @@ class Auto(AbstractAdaptiveSolver):
             outcome = cond_any(chosen, step, outcome, y)
 
         t, end = lax.stop_gradient((span.at(1.0), y + outcome.increment))
-        crossed = over_zero(frozen, t, h, start, end, scale, state.has_crossed)
+        crossed = Crossings(outcome.error, state.has_crossed, count)
+        crossed = over_zero(frozen, t, h, start, end, scale, crossed)
         slopes = lax.stop_gradient((state.slope, outcome.end_slope))
-        leapt, probes = over_pole(frozen, t, h, start, end, scale, slopes)
-        leap = crossed.error + leapt
-        error = jnp.where(leap > jnp.abs(outcome.error), leap, outcome.error)
+        crossed = over_pole(frozen, t, h, start, end, scale, slopes, crossed)
+        error = crossed.error
 
         turn = lax.stop_gradient(ratio(outcome.end_slope - state.slope, state.slope, scale))
         after = lax.stop_gradient(
@@ -152,7 +160,7 @@ class Auto(AbstractAdaptiveSolver):
             outcome.dense_coeffs,
             _State(outcome.end_slope, after, crossed.has_crossed),
             state._replace(detection=after),
-            outcome.stats.with_evaluations(crossed.evaluations + probes),
+            outcome.stats.with_evaluations(crossed.evaluations),
             outcome.failure,
             None if orders[0] == orders[1] else NextOrder(error, order),
         )
@@ -199,7 +207,7 @@ class Auto(AbstractAdaptiveSolver):
         dominant: DominantEigenpair,
     ) -> _Outcome:
         assert result.error is not None
-        dense_coeffs, evaluations = method.dense_output(system, span, y, result)
+        dense_coeffs, evaluations = dense_output_if_read(method, system, span, y, result)
         dense_coeffs = jnp.pad(
             dense_coeffs, ((0, self.interpolant_degree - method.interpolant_degree), (0, 0))
         )

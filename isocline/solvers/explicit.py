@@ -9,7 +9,7 @@ import equinox as eqx
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._plumbing import select
+from .._plumbing import fence_if_long, select
 from ..system.system import System
 from .base import AbstractAdaptiveSolver, AbstractTableauSolver
 from .stages import Index, Stages, entry, extend
@@ -43,6 +43,8 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
         dt = span.h.astype(y.dtype)
         k = self._extend(Stages([state]), len(tableau.b), system, span, y)
         increment = dt * k.combine(tableau.b)
+        if len(tableau.b) > 2:  # or each of its readers would sum the stages again
+            increment = fence_if_long(increment)
         end = (span.end, y + increment)
         if not tableau.uses_end_slope:
             # Only a next step would need it, and the field may be singular at the very end.
@@ -52,8 +54,9 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
         error = None
         if tableau.e is not None:
             error = system.gauge.error(dt * k.combine(tableau.e), y, increment)
-        stats = Stats(evaluations=len(tableau.b))
-        return StepResult(increment, unless_outside(error, end_slope), k, end_slope, state, stats)
+            if not any(tableau.e[len(tableau.b) : len(tableau.b) + 1]):
+                error = unless_outside(error, end_slope)
+        return StepResult(increment, error, k, end_slope, state, Stats(evaluations=len(tableau.b)))
 
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult

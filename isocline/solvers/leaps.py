@@ -4,6 +4,7 @@ A saturated rate such as −y / (K + y) is flat on both sides of its pole, so th
 step agree, and no estimate sees that it fell to zero in between. Nothing here has a derivative.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,22 +22,28 @@ _TOLERANCES = 100  # the error of a step over a pole, which about halves the nex
 
 
 class Crossings(NamedTuple):
-    error: Array
+    """It passes through the checks, so that a step which leaps nothing does not wait for them."""
+
+    error: Array  # of the step, from any source
     has_crossed: Array  # the components that have ever, which are not examined again
     evaluations: Array
 
+    def plus(self, error: Array, evaluations: ArrayLike) -> "Crossings":
+        error = jnp.where(error > jnp.abs(self.error), error, self.error)
+        return Crossings(error, self.has_crossed, self.evaluations + evaluations)
+
 
 def over_zero(
-    system: System, t: Array, h: Array, y0: Array, y1: Array, scale: Array, has_crossed: Array
+    system: System, t: Array, h: Array, y0: Array, y1: Array, scale: Array, known: Crossings
 ) -> Crossings:
-    """For a step `h` that ends at `t`, with the tolerance `scale` at `y0`.
+    """What is `known`, and what a step `h` to `t` adds to it. `scale` is the tolerance at `y0`.
 
     A component can change sign only if the field at zero points across. If it does not, all that
     lies beyond is error, as in Shampine, Thompson, Kierzenka & Byrne (2005), Appl. Math. Comput.
     170, 556-569.
     """
     newton, places = system.newton, jnp.arange(y0.size, dtype=jnp.int32)
-    has_turned = ((y0 < 0) != (y1 < 0)) & ~has_crossed
+    has_turned = ((y0 < 0) != (y1 < 0)) & ~known.has_crossed
     if system.domain.mask is not None:  # the projection answers for those
         has_turned &= ~system.domain.mask
     most = max(_PROBED_ENTRIES // y0.size, 1)
@@ -61,34 +68,47 @@ def over_zero(
         start = is_new, jnp.zeros_like(is_new), jnp.int32(0)
         _, is_barred, evaluations = while_loop(is_going, probe, start, (y0, y1))
         error = jnp.where(is_barred, jnp.abs(y1) * (scale / at_end), 0)
-        return Crossings(error, has_crossed | is_new & ~jnp.any(is_barred), evaluations)
+        has_crossed = known.has_crossed | is_new & ~jnp.any(is_barred)
+        return known.plus(error, evaluations)._replace(has_crossed=has_crossed)
 
-    nothing = Crossings(jnp.zeros_like(y0), has_crossed, jnp.int32(0))
-    return cond_any(jnp.any(has_turned), examined, nothing, (y0, y1))
+    return cond_any(jnp.any(has_turned), examined, known, (y0, y1))
 
 
 def over_pole(
-    system: System, t: Array, h: Array, y0: Array, y1: Array, scale: Array, slopes: tuple
-) -> tuple[ArrayLike, ArrayLike]:
-    """The error of that step, which has these `slopes` at its ends, and the evaluations spent.
+    system: System,
+    t: Array,
+    h: Array,
+    y0: Array,
+    y1: Array,
+    scale: Array,
+    slopes: tuple,
+    known: Crossings,
+) -> Crossings:
+    """Likewise, for that step with these `slopes` at its ends.
 
     If a divisor such as K + 1 − y has changed sign, the field is evaluated where it is zero. That
     tells a pole from a quotient such as sin(y) / y, which a solution may pass.
     """
     if (divisors := system.field.divisors(_MOST_OPERATIONS)) is None:
-        return 0, 0
-    before, after = (
-        jnp.concatenate([jnp.ravel(x).astype(y.dtype) for x in divisors(t, y)]) for y in (y0, y1)
-    )
-    has_changed = jnp.where(before > 0, after <= 0, (before < 0) & (after >= 0))
+        return known
 
-    def examined() -> tuple[Array, Array]:
-        share = jnp.min(jnp.where(has_changed, before / (before - after), 1), initial=1)
+    def has_changed(before: Array, after: Array) -> Array:
+        return jnp.where(before > 0, after <= 0, (before < 0) & (after >= 0))
+
+    def examined() -> Crossings:
+        before, after = (
+            jnp.concatenate([jnp.ravel(x).astype(y.dtype) for x in divisors(t, y)])
+            for y in (y0, y1)
+        )
+        shares = jnp.where(has_changed(before, after), before / (before - after), 1)
+        share = jnp.min(shares, initial=1)
         point = y0 + share * (y1 - y0)
         short = _SHORT_ULPS * float(jnp.finfo(y0.dtype).eps) * jnp.abs(point) * jnp.sign(y1 - y0)
         spike = jnp.abs(system.field(t, point - short))
         usual = jnp.abs(slopes[0]) + jnp.abs(slopes[1]) + scale / jnp.abs(h).astype(y0.dtype)
         is_pole = jnp.any(spike > _SPIKE * usual)
-        return jnp.where(is_pole, _TOLERANCES * scale, 0), jnp.int32(1)
+        return known.plus(jnp.where(is_pole, _TOLERANCES * scale, 0), 1)
 
-    return cond_any(jnp.any(has_changed), examined, (jnp.zeros_like(y0), jnp.int32(0)), (y0, y1))
+    # One by one, which spares each step the joining of them.
+    each = map(jnp.any, map(has_changed, divisors(t, y0), divisors(t, y1)))
+    return cond_any(functools.reduce(jnp.logical_or, each), examined, known, (y0, y1))

@@ -1,6 +1,7 @@
 """What the loop asks of a method, and what one step gives back."""
 
 import abc
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._plumbing import straight_through
+from .._plumbing import cond_any, straight_through
 from ..errors import causes
 from ..linalg.sparse.gmres import GMRES
 from ..nonlinear.newton import Roundoff
@@ -48,6 +49,7 @@ class StepSpan(NamedTuple):
     end: Array
     is_last: Array  # whether the solve ends with it
     limits: Array | None = None  # the least and greatest time on this side of the field's jumps
+    is_read: Any = True  # whether anything reads its dense output
 
     def at(self, c: Any) -> Array:
         """The time of a stage a share `c` of the way. It is never rounded past the end."""
@@ -94,6 +96,8 @@ class Traits(NamedTuple):
     takes_mass_matrix: bool = False
     # The least relative tolerance that rounding lets it meet, in units of the machine epsilon.
     finest_tolerance: float = 4
+    # Whether `attempt` works out the dense output, if the span `is_read`.
+    interpolates_early: bool = False
 
 
 class NewtonOptions(NamedTuple):
@@ -180,3 +184,19 @@ class Stepper(eqx.Module):
     def cause_at_step_limit(self, state: Any) -> ArrayLike:
         """What kept the steps short, if the stepper knows."""
         return causes.STEP_LIMIT
+
+
+def zero_dense_coeffs(solver: Stepper, y: Array) -> Array:
+    """Those of a straight line."""
+    return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)
+
+
+def dense_output_if_read(
+    solver: Stepper, system: System, span: StepSpan, y: Array, result: StepResult
+) -> tuple[Array, ArrayLike]:
+    """Its `dense_output`, or that of a straight line where nothing would read it."""
+    dense_output = functools.partial(solver.dense_output, system, span, y, result)
+    if span.is_read is True or solver.traits.interpolates_early:
+        return dense_output()
+    straight = zero_dense_coeffs(solver, y), jnp.int32(0)
+    return straight if span.is_read is False else cond_any(span.is_read, dense_output, straight, y)

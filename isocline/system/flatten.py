@@ -44,7 +44,9 @@ def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) ->
         ]
         if tuple(promoted) != layout.dtypes:
             raise _ComplexField(promoted)
-        return fence(layout.flatten(slope))
+        # XLA loops over the shape of a fused result, and a flat one would hide the rows of a grid.
+        shaped = jax.tree.map(lambda leaf: fence(leaf) if jnp.ndim(leaf) > 1 else leaf, slope)
+        return fence(layout.flatten(shaped))
 
     traced_field, jac = Traced(field, t0, y), term.jac
     if jac is None or layout.entries == 0:

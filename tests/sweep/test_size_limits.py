@@ -15,7 +15,7 @@ import scipy.sparse
 
 import isocline as iso
 from isocline import analysis, linalg
-from isocline._plumbing import precision, row, rows, set_row
+from isocline._plumbing import fences, precision, row, rows, set_row
 from isocline.analysis import lyapunov, spectra, time_scales
 from isocline.integrate.adjoints import checkpoints
 from isocline.integrate.adjoints import step_hints as trail
@@ -429,3 +429,14 @@ def test_a_state_of_many_leaves(n):
 
     in_start = weights @ scipy.linalg.expm(matrix)
     close(with_gradient(loss, y0), (in_start @ y0, in_start), 1e-5, 1e-7)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("n", [fences._MOST_UNFENCED // 2, fences._MOST_UNFENCED // 2 + 1])
+def test_a_grid_whose_sums_are_fenced_or_not(n):
+    rates = np.linspace(-2, 1, 2 * n).reshape(n, 2)
+
+    def total(k):
+        return solve(linear, jnp.ones_like(rates), args=k * rates).ys.sum()
+
+    close(with_gradient(total, 1.0), (np.exp(rates).sum(), (rates * np.exp(rates)).sum()))

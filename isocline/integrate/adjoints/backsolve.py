@@ -79,7 +79,7 @@ class BacksolveAdjoint(AbstractBackwardAdjoint):
     def _saved(
         self, integrator: Integrator, own: list[Recording], which: int, times: Time
     ) -> tuple[Array, Array]:
-        ys = own[which].entries[:-1]
+        ys = own[which].entries
         return ys, jax.vmap(integrator.system.field)(times.value, ys)
 
     def _at_end(

@@ -175,8 +175,7 @@ def outputs_from(
         entries = jax.vmap(recorder.fn)(recorder.times.value, ys)
         is_filled = jnp.arange(recorder.slots) < count
         entries = jax.vmap(select)(is_filled, entries, lax.stop_gradient(entries))
-        spared = jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf[-1:]]), entries)
-        recordings.append(Recording(count, spared))
+        recordings.append(Recording(count, entries))
     step_state = end.step_state._replace(t=last_time(integrator, end), y=last)
     outputs = integrator.finish(initial, step_state, end.accepted, recordings)
     return vary_like(floating(outputs), last)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from ..._plumbing import reduce_last, select
 from ...errors import causes
 from ...linalg.core.matrices import entry
+from .time import Interval
 
 
 class Fault(NamedTuple):
@@ -36,3 +37,13 @@ def first_fault(faults: Sequence[Fault], dtype: jnp.dtype) -> Fault:
     for fault in reversed(faults[:-1]):
         first = select(fault.cause != causes.NONE, fault, first)
     return first
+
+
+def faults_of_dt0(interval: Interval, dt0: Array | None) -> list[Fault]:
+    if dt0 is None:
+        return []
+    misdirected = (interval.direction * dt0 <= 0) & (interval.length > 0)
+    return [
+        fault_where(causes.NONFINITE_DT0, ~jnp.isfinite(dt0), dt0),
+        fault_where(causes.DT0_MISDIRECTED, misdirected, dt0),
+    ]

@@ -10,27 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ...nonlinear.newton import Roundoff
-from ...solvers.stepper import NextOrder, Stepper
+from ...solvers.stepper import Stepper
 from ...system.system import System
 from ..common.input_checks import Fault
 from ..common.time import Interval
-from .tolerance import Tolerance
+from .tolerance import ErrorEstimate, Tolerance
 
 _UNCONTROLLED_SHARE = 1e-3
-
-
-class ErrorEstimate(NamedTuple):
-    """An attempted step, as a controller sees it."""
-
-    h_abs: Array
-    y0: Array
-    y1: Array
-    error: Array | None
-    is_usable: Array  # false if anything in it was non-finite
-    next_order: NextOrder | None
-    roundoff: Roundoff
-    is_shortest: ArrayLike = False  # whether it is near the shortest step that the loop takes
 
 
 class StepDecision(NamedTuple):
@@ -38,6 +24,7 @@ class StepDecision(NamedTuple):
     h_abs: Array  # of the next attempt
     state: Any
     cause: ArrayLike  # why the solve must end here, or `causes.NONE`
+    is_usable: Array | None = None  # as in the estimate, if the controller found it on its way
 
 
 class BoundController(eqx.Module):

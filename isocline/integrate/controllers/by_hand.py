@@ -19,7 +19,7 @@ from ...system.dtypes import as_state, time_dtype, time_rounding
 from ...system.flatten import flatten_system
 from ...system.system import System
 from ...terms.base import ODETerm
-from ..common.input_checks import Fault, fault_where, first_fault
+from ..common.input_checks import fault_where, faults_of_dt0, first_fault
 from ..common.time import Interval, Time
 from .base import (
     AbstractAdaptiveStepSizeController,
@@ -150,7 +150,7 @@ def _adapt(
     tried = jnp.abs(t1 - t0)
     tried = jnp.where(jnp.abs(tried - state.h_abs) <= time_rounding(t1), state.h_abs, tried)
     estimate = ErrorEstimate(tried, y, flatten(y1), error, is_usable, None, Roundoff())
-    keep, h_abs, history, cause = lax.stop_gradient(
+    keep, h_abs, history, cause, _ = lax.stop_gradient(
         bound.adapt_step_size(lax.stop_gradient(estimate), state.history)
     )
     state = state._replace(h_abs=h_abs, history=history, steps=state.steps + keep.astype(jnp.int32))
@@ -159,7 +159,7 @@ def _adapt(
     is_spoilt = ~is_usable & ((end == start) | (not bound.is_adaptive))
     faults = [
         *bound.faults(interval),
-        *_faults_of_dt0(interval, state.dt0),
+        *faults_of_dt0(interval, state.dt0),
         fault_where(causes.NONFINITE_STEP, is_spoilt, t0),
         fault_where(cause, jnp.not_equal(cause, causes.NONE), t0),
         fault_where(causes.STEP_VANISHED, (end == start) & bound.is_adaptive, t0),
@@ -170,12 +170,6 @@ def _adapt(
 def _as_wide_as(x: Array, other: Array) -> Array:
     """A real state becomes complex in its first step, if the field is."""
     return x.astype(other.dtype)
-
-
-def _faults_of_dt0(interval: Interval, dt0: Array | None) -> list[Fault]:
-    if dt0 is None:
-        return []
-    return [fault_where(causes.DT0_MISDIRECTED, ~(interval.direction * dt0 > 0), dt0)]
 
 
 def _interval(t0: Array, t1: Array) -> Interval:

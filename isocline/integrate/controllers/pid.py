@@ -200,20 +200,20 @@ class _BoundPID(BoundController):
 
     def adapt_step_size(self, estimate: ErrorEstimate, state: _History) -> StepDecision:
         assert estimate.error is not None
-        step = estimate.y0, estimate.y1, estimate.roundoff, estimate.is_shortest
-        squared_ratio = self.tolerance.squared_ratio(estimate.error, *step)
-        accept = estimate.is_usable & (squared_ratio < 1)
+        ratios, is_usable, is_too_tight = self.tolerance.measure(estimate, self.finest)
+        squared_ratio = ratios[0]
+        accept = is_usable & (squared_ratio < 1)
         cause = causes.NONE
         if self.dtmin is not None:
             at_floor = estimate.h_abs <= self.dtmin
             if self.force_dtmin:
-                accept |= at_floor & estimate.is_usable
+                accept |= at_floor & is_usable
             cause = jnp.where(at_floor & ~accept, causes.DT_MIN, causes.NONE)
-        cause = jnp.where(jnp.any(self.too_tight(estimate.y0)), causes.TOO_TIGHT, cause)
+        cause = jnp.where(is_too_tight, causes.TOO_TIGHT, cause)
 
         order = self.order
         if estimate.next_order is not None:
-            expected = self.tolerance.squared_ratio(estimate.next_order.error, *step)
+            expected = ratios[1]
             squared_ratio = jnp.where(accept, expected, at_least(expected, squared_ratio))
             order = estimate.next_order.order if self.follows_solver else order
         room = self.log_safety - fast_log(squared_ratio) * (0.5 / order)
@@ -226,7 +226,7 @@ class _BoundPID(BoundController):
         growth = at_most(growth, 2 * room + jnp.where(accept, last_growth - state.room, jnp.inf))
 
         most = jnp.where(accept, self.factormax, _LEAST_RETREAT)
-        most = jnp.where(estimate.is_usable, most, self.factormin)
+        most = jnp.where(is_usable, most, self.factormin)
         shortest, longest = (
             self.bounded(estimate.h_abs, factor) for factor in (self.factormin, most)
         )
@@ -235,7 +235,7 @@ class _BoundPID(BoundController):
 
         most_room = self.log_safety - math.log(_LEAST_REMEMBERED_RATIO) / order
         history = _History(at_most(room, most_room), earlier_room, estimate.h_abs)
-        return StepDecision(accept, h_abs, select(accept, history, state), cause)
+        return StepDecision(accept, h_abs, select(accept, history, state), cause, is_usable)
 
     def too_tight(self, y: Array) -> Array:
         return self.tolerance.is_below(self.finest, y)

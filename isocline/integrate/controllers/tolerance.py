@@ -1,6 +1,7 @@
 """Tolerances, and the size of an error measured against them."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,10 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from ..._plumbing import Traced, cond_any
+from ..._plumbing import Traced, fence_if_long, shortcut
 from ...errors import causes
 from ...nonlinear.newton import Roundoff
 from ...nonlinear.scaled_atol import ScaledAtol
+from ...solvers.stepper import NextOrder
 from ...system.dtypes import spread_over_state
 from ...system.layout import Layout
 from ..common.input_checks import Fault, fault_where
@@ -30,6 +32,26 @@ def rms_norm(tree: PyTree) -> Array:
 
 def _mean_square(vector: Array, layout: Layout) -> Array:
     return jnp.sum(vector * vector) / max(layout.entries, 1)
+
+
+class ErrorEstimate(NamedTuple):
+    """An attempted step, as a controller sees it."""
+
+    h_abs: Array
+    y0: Array
+    y1: Array
+    error: Array | None
+    is_usable: Array  # false if anything in it was non-finite
+    next_order: NextOrder | None
+    roundoff: Roundoff
+    is_shortest: ArrayLike = False  # whether it is near the shortest step that the loop takes
+    witness: Array | None = None  # a vector that is finite just if it `is_usable`
+
+
+class Measure(NamedTuple):
+    squared_ratios: list[Array]  # of the error, and of any for the next order; below 1 is good
+    is_usable: Array
+    is_too_tight: Array
 
 
 class Tolerance(eqx.Module):
@@ -74,26 +96,44 @@ class Tolerance(eqx.Module):
         return self.scaled_atol.at(size) if self.scaled_atol else self.atol
 
     def _allowed(self, atol: Array, size: Array) -> Array:
-        return jnp.maximum(atol, jnp.finfo(size.dtype).tiny) + self.rtol * size
+        return at_least(atol, jnp.finfo(size.dtype).tiny) + self.rtol * size
 
-    def squared_ratio(
-        self, error: Array, y0: Array, y1: Array, roundoff: Roundoff, is_shortest: ArrayLike = False
-    ) -> Array:
-        """Below 1 if the error is acceptable. Overflow gives inf, which is as good as the truth."""
-        scaled = error / roundoff.added_to(self._of_error_test(y0, y1, is_shortest))
-        return _mean_square(scaled, self.layout) if self.norm is None else self.norm(scaled) ** 2
+    def measure(self, estimate: ErrorEstimate, finest: float) -> Measure:
+        """Each step waits for this, so all that is rarely needed stands behind one branch."""
+        y0, y1, scaled, witness = estimate.y0, estimate.y1, self.scaled_atol, estimate.witness
+        errors = [estimate.error, *(estimate.next_order or ())[:1]]
 
-    def _of_error_test(self, y0: Array, y1: Array, is_shortest: ArrayLike) -> Array:
-        if (atol := self.scaled_atol) is None:
-            return self.scale(y0, y1)
-        start, end = self.layout.magnitude(y0), self.layout.magnitude(y1)
-        size = at_least(start, end)
+        def ratios(atol: Callable[[Array], Array], witness: Array | None = None) -> list[Array]:
+            size = at_least(self.layout.magnitude(y0), self.layout.magnitude(y1))
+            # The error is known last, so the slow division does not wait for it.
+            weight = 1 / estimate.roundoff.added_to(self._allowed(atol(size), size))
+            return [self._squared_norm(error * weight, witness) for error in errors]
 
-        def current() -> Array:
-            return atol.at(size) + jnp.where(is_shortest, atol.at_shortest_step(start), 0)
+        def moved(size: Array) -> Array:
+            assert scaled is not None
+            excused = scaled.at_shortest_step(self.layout.magnitude(y0))
+            return scaled.moved(size) + jnp.where(estimate.is_shortest, excused, 0)
 
-        # Each step waits for this, so the usual case skips it.
-        return self._allowed(cond_any(atol.moves | is_shortest, current, atol.least, size), size)
+        def in_full() -> tuple[list[Array] | None, Array]:
+            return scaled and ratios(moved), jnp.any(self.is_below(finest, y0))
+
+        # Only a sum of squares is sure to pass on a NaN, and to make none of its own.
+        witness = witness if self.norm is None and type(estimate.roundoff) is Roundoff else None
+        usual = ratios(lambda _: scaled.least if scaled else self.atol, witness)
+        is_usable = estimate.is_usable if witness is None else ~jnp.isnan(usual[0])
+        is_rare = jnp.min(self.rtol) < finest * float(jnp.finfo(y0.dtype).eps)
+        if scaled is not None:
+            is_rare |= scaled.moves | estimate.is_shortest
+        found, is_too_tight = shortcut(is_rare, in_full, (scaled and usual, jnp.array(False)), y0)
+        return Measure(found or usual, is_usable, is_too_tight)
+
+    def _squared_norm(self, vector: Array, witness: Array | None) -> Array:
+        """Overflow gives inf, which is as good as the truth. A non-finite `witness` gives NaN."""
+        if self.norm is not None:
+            return self.norm(vector) ** 2
+        squares = vector * vector if witness is None else vector * vector + 0 * witness
+        # A CPU's library for long sums is slow at any arithmetic that is fused into them.
+        return jnp.sum(fence_if_long(squares)) * (1 / max(self.layout.entries, 1))
 
     def is_below(self, finest: float, y: Array) -> Array:
         """For each component, whether it asks for less than `finest` epsilons of `y`."""

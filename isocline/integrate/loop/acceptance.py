@@ -25,6 +25,8 @@ def error_test(
     decision = problem.controller.adapt_step_size(estimate, loop_state.controller_state)
     if not problem.controller.is_adaptive:
         return estimate, decision
+    if decision.is_usable is not None:  # which spares a pass over the state
+        estimate = estimate._replace(is_usable=decision.is_usable)
     h_abs = problem.solver.next_step_size(
         trial.result, decision.accept, estimate.h_abs, decision.h_abs
     )
@@ -35,13 +37,18 @@ def _estimate(problem: Problem, trial: TrialStep, proposed: Array) -> ErrorEstim
     (start, h, interpolant), result = trial.step.segment, trial.result
     # One sum is non-finite if any of these is. Every stage enters the first dense coefficient.
     parts = [*interpolant.dense_coeffs[:1], *[result.error] * problem.controller.is_adaptive]
-    is_usable = jnp.all(jnp.isfinite(sum(parts, interpolant.y1))) & (result.failure == causes.NONE)
+    witness, is_sound = sum(parts, interpolant.y1), result.failure == causes.NONE
+    is_usable = jnp.all(jnp.isfinite(witness)) & is_sound
+    if isinstance(is_sound, Array):
+        witness += jnp.where(is_sound, 0, jnp.nan).astype(witness.dtype)
     # Without its stretch, or a rejected step could be stretched back to the same size for ever.
     h_abs = jnp.where(jnp.abs(h) < proposed, jnp.abs(h), proposed)
     roundoff = result.roundoff.with_time_rounding(start.value, h, result.increment, result.error)
     y0, y1, *_ = interpolant
     return lax.stop_gradient(
-        ErrorEstimate(h_abs, y0, y1, result.error, is_usable, result.next_order, roundoff)
+        ErrorEstimate(
+            h_abs, y0, y1, result.error, is_usable, result.next_order, roundoff, witness=witness
+        )
     )
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import cond_any, select
+from ..._plumbing import select
 from ...solvers.interpolant import Interpolant
-from ...solvers.stepper import Stepper, StepResult, StepSpan, within
+from ...solvers.stepper import StepResult, StepSpan, dense_output_if_read, within
 from ...system.dtypes import time_rounding
 from ..common.time import Time
 from ..common.tstops import limits_before, stage_limits_before
@@ -34,20 +34,19 @@ def try_step(
     limits = limits_before(problem.tstops, current.tstop)
     first, last = within(limits, current.t.value), within(limits, end.value)
     of_stages = stage_limits_before(problem.tstops, current.tstop)
-    span = StepSpan(first, current.t.offset, h, last, is_last, of_stages)
+    is_read = problem.events.locates_roots
+    if not is_read and (needs := needs_dense_output(end)):
+        is_read = running & functools.reduce(jnp.logical_or, needs)
+    span = StepSpan(first, current.t.offset, h, last, is_last, of_stages, is_read)
 
     unprojected = solver.attempt(system, span, current.y, current.solver_state)
-    moved = _move(current, unprojected, end)
+    moved = move(problem, current, unprojected, end)
     result, candidate = project(problem, span, current.y, unprojected, moved)
 
-    dense_output = functools.partial(solver.dense_output, system, span, current.y, result)
+    dense = dense_output_if_read(solver, system, span, current.y, result)
     ends = (candidate.y, result.increment)
-    dense = (zero_dense_coeffs(solver, current.y), jnp.int32(0))
     if problem.events.locates_roots:  # projecting the interpolant too would move them
-        ends, dense = (moved.y, unprojected.increment), dense_output()
-    elif needs := needs_dense_output(end):
-        is_needed = running & functools.reduce(jnp.logical_or, needs)
-        dense = cond_any(is_needed, dense_output, dense, current.y)
+        ends = moved.y, unprojected.increment
 
     step = Step(Segment(current.t, h, Interpolant(current.y, *ends, dense[0])), end)
     return TrialStep(step, candidate, result, hits_tstop, is_last).with_evaluations(dense[1])
@@ -74,19 +73,23 @@ def next_step(problem: Problem, loop_state: LoopState, running: Array) -> tuple[
     return h, select(hits_tstop, tstop, t.plus(h)), hits_tstop
 
 
-def _move(current: StepState, result: StepResult, end: Time) -> StepState:
+def move(problem: Problem, current: StepState, result: StepResult, end: Time) -> StepState:
     """Adds the increment with compensation, so that those below the spacing of `y` add up."""
-    addend = result.increment + current.compensation
-    y = current.y + addend
-    compensation = lax.stop_gradient(addend - (y - current.y))
+    if _errs_beyond_rounding(problem):
+        y, compensation = current.y + result.increment, current.compensation
+    else:
+        addend = result.increment + current.compensation
+        y = current.y + addend
+        compensation = lax.stop_gradient(addend - (y - current.y))
     return current._replace(
         t=end, y=y, compensation=compensation, solver_state=result.state_if_accepted
     )
 
 
-def zero_dense_coeffs(solver: Stepper, y: Array) -> Array:
-    """Those of a straight line."""
-    return jnp.zeros((solver.interpolant_degree - 1, y.size), y.dtype)
+def _errs_beyond_rounding(problem: Problem) -> bool:
+    """N fixed steps of order 1 err by about 1 / N, and rounding by at most N epsilons."""
+    is_double = problem.system.layout.dtype.itemsize == 8
+    return is_double and not problem.controller.is_adaptive and problem.solver.order(None) == 1
 
 
 def one_sided_time(problem: Problem, step_state: StepState) -> Array:

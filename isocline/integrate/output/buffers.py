@@ -1,6 +1,6 @@
 """Pytrees of arrays with a leading axis of slots, which a loop fills.
 
-Each has a spare last slot. A write that must not happen goes there, which is cheaper than a branch
+Most have a spare last slot. A write that must not happen goes there, which is cheaper than a branch
 and, under `vmap`, than a select over the whole buffer.
 """
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from ..._plumbing import row, set_row
+from ..._plumbing import row, select, set_row
 
 
 def unused(like: PyTree, slots: int) -> PyTree:
@@ -34,3 +34,9 @@ def write(buffers: PyTree, slot: Array, values: PyTree, due: Array) -> PyTree:
         return set_row(buffer, jnp.where(due, slot, len(buffer) - 1), value)
 
     return jax.tree.map(write_one, buffers, values)
+
+
+def overwrite(buffers: PyTree, slot: Array, values: PyTree, due: Array) -> PyTree:
+    """`write`, for buffers with no spare slot."""
+    values = select(due, values, read(buffers, slot))
+    return jax.tree.map(lambda buffer, value: set_row(buffer, slot, value), buffers, values)

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from ..._plumbing import Traced, masked_loop, select, straight_through
 from ...solvers.interpolant import Interpolant
 from ..common.time import Interval, Time
-from .buffers import unused, write
+from .buffers import overwrite, unused, write
 
 
 class Segment(NamedTuple):
@@ -94,9 +94,11 @@ class Recorder(eqx.Module):
 
     interpolates: ClassVar[bool] = True  # whether an entry looks inside its step
     has_derivatives: ClassVar[bool] = True
+    has_spare_slot: ClassVar[bool] = True
 
     def empty(self, example: Step) -> Recording:
-        return Recording(jnp.int32(0), unused(self.entry(jnp.int32(0), example), self.slots + 1))
+        count = self.slots + self.has_spare_slot
+        return Recording(jnp.int32(0), unused(self.entry(jnp.int32(0), example), count))
 
     def is_due(self, slot: Array, horizon: SaveHorizon) -> Array:
         return (slot < self.slots) & self.reaches(slot, horizon)
@@ -110,7 +112,8 @@ class Recorder(eqx.Module):
         def fill_one(recording: Recording, due: Array) -> Recording:
             count, entries = recording
             entry = self.entry(count, select(due, step, _standing_still(step)))
-            return Recording(count + due.astype(count.dtype), write(entries, count, entry, due))
+            entries = (write if self.has_spare_slot else overwrite)(entries, count, entry, due)
+            return Recording(count + due.astype(count.dtype), entries)
 
         return masked_loop(is_due, fill_one, recording, step)
 
@@ -140,6 +143,7 @@ class SummaryRecorder(Recorder):
 class AtTimes(Recorder):
     """`fn` at given times."""
 
+    has_spare_slot = False  # so that its buffer is the output, and is not copied
     times: Time
     fn: Traced
     interval: Interval

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
-from ..._plumbing import Traced, cond_any, select
+from ..._plumbing import Traced, cond_any, select, shortcut
 from ...errors import causes
 from ...system.layout import Layout
 from ...system.system import System
@@ -111,7 +111,7 @@ class Saving(eqx.Module):
         return rows if self.layout is None else (rows[0], jax.vmap(self.layout.unflatten)(rows[1]))
 
     def _at_times(self, ts: Time, recording: Recording, tangent: Segment) -> tuple[Any, Array]:
-        interval, values = self.interval, _without_spare(recording.entries)
+        interval, values = self.interval, recording.entries
         # A time at the very start is due even if no step was ever accepted.
         clamped = interval.clamp(ts)
         at_start = (interval.distance(interval.start, clamped) == 0) & interval.contains(ts)
@@ -123,7 +123,7 @@ class Saving(eqx.Module):
 
         rows = (at_start, clamped, values)
         if self.saves_y:
-            values = jax.vmap(on_tangent)(*rows)
+            values = shortcut(at_start[0], lambda: jax.vmap(on_tangent)(*rows), values, tangent)
         else:
             # One at a time: `fn` may be there because the states would not fit in memory.
             one_by_one = functools.partial(lax.map, lambda row: on_tangent(*row), rows)

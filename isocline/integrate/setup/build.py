@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from ..._plumbing import vary, varying_axes
 from ...errors import causes
 from ...solvers.stepper import within
-from ..common.input_checks import Fault, fault_where, first_fault
+from ..common.input_checks import Fault, fault_where, faults_of_dt0, first_fault
 from ..common.time import Interval
 from ..common.tstops import limits_before, make_tstops, nan_fault
 from ..events.conditions import trace_conditions
@@ -66,7 +66,7 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
         ),
         *faults,
         *map(nan_fault, (*given.steps, *given.jumps, *known_times)),
-        *_faults_of_dt0(interval, dt0),
+        *faults_of_dt0(interval, dt0),
         *controller.faults(interval),
         *(fault for saving in savings for fault in saving.faults()),
     ]
@@ -101,14 +101,4 @@ def _faults_of_ends(interval: Interval, can_end_early: bool) -> list[Fault]:
     return [
         fault_where(causes.NONFINITE_T0, ~jnp.isfinite(t0), t0),
         fault_where(causes.NONFINITE_T1, jnp.isnan(t1) if can_end_early else ~jnp.isfinite(t1), t1),
-    ]
-
-
-def _faults_of_dt0(interval: Interval, dt0: Array | None) -> list[Fault]:
-    if dt0 is None:
-        return []
-    misdirected = (interval.direction * dt0 <= 0) & (interval.length > 0)
-    return [
-        fault_where(causes.NONFINITE_DT0, ~jnp.isfinite(dt0), dt0),
-        fault_where(causes.DT0_MISDIRECTED, misdirected, dt0),
     ]

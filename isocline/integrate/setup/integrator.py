@@ -16,16 +16,17 @@ from ..._plumbing import all_finite, select, vary_like
 from ..._plumbing.schedules import Schedule
 from ...errors import causes
 from ...solvers.interpolant import Interpolant
-from ...solvers.stepper import Stats
+from ...solvers.stepper import Stats, zero_dense_coeffs
 from ...solvers.warm_start import SolverState, has_form_of, resumed
 from ...system.consistent_init import slope_at
 from ...system.system import System
 from ..common.input_checks import Fault
 from ..common.time import Interval
+from ..loop.coasting import can_coast, coast_until_done
 from ..loop.loop import advance, until_done
 from ..loop.problem import Problem
 from ..loop.state import RUNNING, InitialState, LoopState, StepState
-from ..loop.step import one_sided_time, zero_dense_coeffs
+from ..loop.step import one_sided_time
 from ..output.dense import DenseInterpolation, dense_interpolation
 from ..output.recorders import Recording, Segment, Step
 from ..output.saving import Saving, beside_start
@@ -107,6 +108,8 @@ class Integrator(eqx.Module):
         return loop_state, [recorder.empty(start) for recorder in self.problem.recorders]
 
     def run(self, initial: InitialState) -> tuple[LoopState, list[Recording]]:
+        if self.options.meter is None and can_coast(self.problem):
+            return coast_until_done(self.problem, *self.begin(initial), self.is_compiled)
         turn = functools.partial(advance, self.problem)
         return until_done(self.problem, turn, *self.begin(initial), self.options.meter)
 
