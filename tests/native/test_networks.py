@@ -193,3 +193,25 @@ def test_beyond_the_stated_size_a_stiff_solve_falls_back(n):
     solution = iso.solve(lambda t, y, _: -rates * y, np.ones(n), [0, 1], **options)
     assert (COMPILED if n == 4096 else "more than 4,096 states") in solution.explain()
     close(solution.ys[-1], np.exp(-rates), 1e-3, 1e-7)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("has_mass", [False, True])
+def test_a_cube_takes_the_sparse_lu_unless_dense_factors_would_be_kept(has_mass):
+    def heat(t, y, rate):
+        padded = jnp.pad(y, 1)
+        around = sum(jnp.roll(padded, shift, axis) for shift in (-1, 1) for axis in range(3))
+        return rate * (around[1:-1, 1:-1, 1:-1] - 6 * y)
+
+    wave = np.sin(np.pi * np.arange(1, 11) / 11)
+    y0, decay = np.einsum("i,j,k", wave, wave, wave), 6 * (1 - np.cos(np.pi / 11))
+    pattern, mass = iso.find_sparsity(heat, 0, y0, 1.0), np.ones(1000) if has_mass else None
+
+    def end(rate):
+        options = dict(solver=iso.BDF(), jac_sparsity=pattern, mass_matrix=mass, rtol=1e-7)
+        solution = iso.solve(heat, y0, [0, 1], rate, **options)
+        return jnp.sum(solution.ys[-1]) / y0.sum(), solution
+
+    (value, solution), slope = jax.value_and_grad(end, has_aux=True)(2.0)
+    assert (COMPILED in solution.explain()) != has_mass
+    close((value, slope), (np.exp(-2 * decay), -decay * np.exp(-2 * decay)), 1e-4)
