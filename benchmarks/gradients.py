@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import isocline
+
 from . import plots, timing
 from .problems import PROBLEMS, REFERENCES
 from .report import MemoryTarget, Results, Target, duration_cell, log, table
@@ -66,12 +68,17 @@ def measure(settings: Settings) -> Results:
         for solver in _STIFF_SOLVERS if case.stiff else _NON_STIFF_SOLVERS:
             if solver.library not in settings.libraries:
                 continue
-            log(f"compiling {case.name} with {solver.label}")
-            result, call = _prepare(case, solver)
-            results.setdefault(case.name, {})[solver.label] = result
-            if call is not None:
-                timed_results.append(result)
-                calls.append(call)
+            variants: dict[str, dict] = {solver.label: {}}
+            if solver.library == "isocline" and case.tolerances and case.differentiate:
+                adjoint = isocline.RecursiveCheckpointAdjoint(error_control=False)
+                variants[f"{solver.label}, no error control"] = {"adjoint": adjoint}
+            for label, options in variants.items():
+                log(f"compiling {case.name} with {label}")
+                result, call = _prepare(case, solver, **options)
+                results.setdefault(case.name, {})[label] = result
+                if call is not None:
+                    timed_results.append(result)
+                    calls.append(call)
     log(f"timing {len(calls)} calls in {settings.rounds} rounds")
     for result, seconds in zip(timed_results, timing.best_times(calls, settings.rounds)):
         result["seconds"] = seconds
@@ -198,12 +205,14 @@ def _mean_square(y: jax.Array) -> jax.Array:
     return jnp.mean(y**2)
 
 
-def _prepare(case: Case, solver: Solver) -> tuple[dict[str, Any], Callable[[], Any] | None]:
+def _prepare(
+    case: Case, solver: Solver, **options: Any
+) -> tuple[dict[str, Any], Callable[[], Any] | None]:
     """All of a result but its time, and the call to time if there is one."""
     # With x64 left on, a library could keep times and step sizes in float64, or promote the state.
     with _x64(case.y0.dtype == np.float64):
         inputs = jax.device_put((case.args, case.y0))
-        compiled = jax.jit(_program(case, solver)).lower(*inputs).compile()
+        compiled = jax.jit(_program(case, solver, options)).lower(*inputs).compile()
     result = {"seconds": None, "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
     if not case.timed:
         return result, None
@@ -219,7 +228,7 @@ def _prepare(case: Case, solver: Solver) -> tuple[dict[str, Any], Callable[[], A
     return result, lambda: jax.block_until_ready(compiled(*inputs)[0])
 
 
-def _program(case: Case, solver: Solver) -> Callable:
+def _program(case: Case, solver: Solver, options: dict) -> Callable:
     """A new function `(args, y0) -> (gradient or loss, (succeeded, steps, rejected steps))`."""
     library = importlib.import_module(solver.library)
 
@@ -237,6 +246,7 @@ def _program(case: Case, solver: Solver) -> Callable:
             else library.ConstantStepSize(),
             max_steps=MAX_STEPS,
             throw=False,
+            **options,
         )
         succeeded = solution.result == library.RESULTS.successful
         steps, rejected = solution.stats["num_steps"], solution.stats["num_rejected_steps"]
