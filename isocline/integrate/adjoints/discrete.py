@@ -75,10 +75,9 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         """Solves. A summary spares `record` solving again, on whichever route that runs."""
         if not self._controls(integrator):
             return *integrator.execute(), None
-        initial = integrator.initial_state()
-        end, recordings, _ = summary = Summary.of(integrator, initial)
-        outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
-        return outputs, end, summary.for_either_route()
+        outputs, end, record = self.record(integrator)
+        assert record.run is None and record.solved is not None  # dense output stays on XLA
+        return outputs, end, Summary(end, record.recordings, record.solved).for_either_route()
 
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Record]:
         initial = integrator.initial_state()

@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from ..._plumbing import Traced, cond_any, is_tracer, pseudo_random_like, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
+from ..._plumbing.kernels import distinct_leaves
 from ..._plumbing.programs import if_possible
 from ..._plumbing.tangents import largest_over_directions, tangent_of
 from ...errors import causes
@@ -183,13 +184,9 @@ class Surveyed:
         """As a function of the initial state and of all that its functions close over."""
         functions = Traced.all_in((integrator.system, integrator.problem.events))
         given = [integrator.y0, *(x for own in functions for x in own.constants if is_tracer(x))]
-        inputs = {id(x): x for x in given if eqx.is_inexact_array(x)}
-
-        def integrator_of(parameters: Leaves) -> Integrator:
-            replaced = dict(zip(inputs, parameters))
-            return jax.tree.map(lambda x: replaced.get(id(x), x), integrator)
-
-        return integrator_of, list(inputs.values())
+        inputs = {id(x) for x in given if eqx.is_inexact_array(x)}
+        parameters, integrator_of = distinct_leaves(integrator, lambda x: id(x) in inputs)
+        return integrator_of, parameters
 
     def _field(self, constants: Leaves, t: Array, y: Array) -> Array:
         return self._of_constants(constants).system.field(t, y)
