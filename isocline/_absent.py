@@ -3,15 +3,9 @@
 import sys
 
 _ADVICE = {
-    "Isocline solves ordinary differential equations only. For stochastic ones, use Diffrax.": """
-        ALIGN AbstractBrownianIncrement AbstractBrownianPath AbstractFosterLangevinSRK
-        AbstractItoSolver AbstractSRK AbstractSpaceTimeLevyArea AbstractSpaceTimeTimeLevyArea
-        AbstractStratonovichSolver BrownianIncrement EulerHeun GeneralShARK ItoMilstein QUICSORT SEA
-        SPaRK SRA1 ShARK ShOULD SlowRK SpaceTimeLevyArea SpaceTimeTimeLevyArea
-        StochasticButcherTableau StratonovichMilstein UnderdampedLangevinDiffusionTerm
-        UnderdampedLangevinDriftTerm UnsafeBrownianPath VirtualBrownianTree""",
-    "For a smooth control, multiply by `control.derivative(t)` in an `ODETerm`. For noise, use "
-    "Diffrax.": "ControlTerm WeaklyDiagonalControlTerm",
+    "The stochastic methods cannot be subclassed. `GeneralShARK` takes any Stratonovich noise, and "
+    "`QUICSORT` the Langevin terms.": "AbstractFosterLangevinSRK AbstractSRK StochasticButcherTableau",
+    "Use `DiagonalControlTerm`, which takes the same arguments.": "WeaklyDiagonalControlTerm",
     "Use `runge_kutta(ButcherTableau(...))`.": """
         AbstractDIRK AbstractERK AbstractRungeKutta AbstractSDIRK CalculateJacobian""",
     "For a split field, use `KenCarp3`, `KenCarp4`, `KenCarp5` or `Sil3`.": "MultiButcherTableau",
@@ -22,9 +16,6 @@ _ADVICE = {
         ThirdOrderHermitePolynomialInterpolation""",
     "Use `event=Event(cond_fn)`.": "AbstractDiscreteTerminatingEvent DiscreteTerminatingEvent",
     "Use `event=Event(steady_state_event())`.": "SteadyStateEvent",
-    "Use `Midpoint`, or for a Hamiltonian system `SemiImplicitEuler`.": "LeapfrogMidpoint",
-    "Use `Heun`. The default adjoint is exact, in bounded memory.": "ReversibleHeun",
-    "The docstring of each method names its source.": "citation citation_rules",
 }
 ABSENT = {name: advice for advice, names in _ADVICE.items() for name in names.split()}
 

@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, Literal
 
 from ..native import jaxprs
 from ..native.jacobians import Jacobian, JacobianEntries
+from . import dependence
 from .derivatives import Leaves
 from .forms import MOST_INLINED, Form, Remainder, evaluated
 from .hoisting import hoisted
@@ -102,6 +103,14 @@ class Traced(eqx.Module):
     def has_branches(self) -> bool:
         """Whether it compares or chooses, and so may have a jump or a kink."""
         return any(own.primitive.name in _BRANCHING for own in jaxprs.equations(self.jaxpr))
+
+    def is_smooth(self) -> bool:
+        """Whether it is sure to have no jump or kink, and a derivative that JAX can find."""
+        return dependence.is_smooth(self.jaxpr) and self.has_forward_mode()
+
+    def is_entrywise(self, count: int) -> bool:
+        """Whether entry i of its result is sure to read only that of its last `count` vectors."""
+        return dependence.is_entrywise(self.jaxpr, count)
 
     def workload(self) -> Workload:
         return self._form.program.workload()

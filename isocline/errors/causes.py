@@ -317,3 +317,43 @@ SINGULAR_CONSTRAINT = _cause(
     "whose slope is infinite there or whose solution ends. End the solve before that, or give "
     "those variables a small entry in `mass_matrix`, so that they can move fast but not at once.",
 )
+
+OUTSIDE_TREE = _cause(
+    RESULTS.invalid_times,
+    "That was in the step from t = {time}.",
+    "The solve left the times of its `VirtualBrownianTree`. Build the tree with a `t0 < t1` that "
+    "cover the whole solve, and a positive `tol`.",
+)
+COARSE_TREE = _cause(
+    RESULTS.invalid_input,
+    "A step is {rough_value} long.",
+    "The steps are shorter than the `tol` of the `VirtualBrownianTree`, within which its noise is "
+    "too smooth. Make `tol` no longer than the shortest step. A tree resolves at most 2**30 parts "
+    "of its interval.",
+)
+TREE_RESOLUTION = _cause(
+    RESULTS.dt_min_reached,
+    _SHORT_STEP,
+    "The tolerances need a step shorter than the `tol` of the `VirtualBrownianTree`. Lower that, "
+    "loosen `rtol` and `atol`, or accept the error with a `dtmin` of at least `tol`.",
+)
+CONTROL_JUMPS = _cause(
+    RESULTS.invalid_input,
+    "It does so at t = {value}.",
+    "The control of a `ControlTerm` jumps, so its derivative does not give its change. Let the "
+    "jump take some time, as `rectilinear_interpolation` does, or use an explicit solver with "
+    "fixed steps.",
+)
+NONFINITE_DIFFUSION = _cause(
+    RESULTS.nonfinite,
+    "It gave {value} for y{component}, in the step from t = {time}.",
+    "The vector field of a control term returned a non-finite value (NaN or infinity). Noise can "
+    "carry the state out of the domain of a root or logarithm: pass `nonnegative=True`, or guard "
+    "the field with `jnp.maximum`.",
+)
+NONFINITE_CONTROL = _cause(
+    RESULTS.nonfinite_input,
+    "That was in the step from t = {time}.",
+    "The control of a `ControlTerm` is non-finite (NaN or infinity). Fill in its missing values, "
+    "those at the start and the end too.",
+)

@@ -111,6 +111,12 @@ def _investigate(problem: Problem, end: LoopState, h: Array, y0: Array) -> Fault
         culprit = culprit._replace(cause=jnp.where(is_guess, causes.NONFINITE_GUESS, culprit.cause))
     found = select((end.status == causes.NONFINITE_STEP) & (culprit.cause != 0), culprit, found)
 
+    if (controls := problem.system.controls) is not None:
+        value = controls.product(t, y, 1 + controls.at_rest(y))
+        spoilt = fault_where(causes.NONFINITE_DIFFUSION, ~jnp.isfinite(value), value)
+        is_to_blame = (end.status == causes.NONFINITE_STEP) & (spoilt.cause != causes.NONE)
+        found = select(is_to_blame & all_finite(slope), spoilt, found)
+
     if isinstance(problem.system.implicit.jacobian_form, SparseForm):
         found = select(end.status == causes.WRONG_PATTERN, _misfit(problem, end, h, slope), found)
 
@@ -126,6 +132,9 @@ def _investigate(problem: Problem, end: LoopState, h: Array, y0: Array) -> Fault
     found = select(
         end.status == causes.TOO_TIGHT, Fault(end.status, tightest, entry(y, tightest)), found
     )
+
+    if controls is not None:  # what follows reads the steps as those of a smooth solution
+        return found
 
     h_abs = jnp.abs(h)
     elapsed = problem.interval.distance(problem.interval.start, end.step_state.t)

@@ -46,12 +46,12 @@ def diffeqsolve(
     controller_state: Any = None,
     made_jump: ArrayLike | None = None,
 ) -> Solution:
-    """Solves an ordinary differential equation from `t0` to `t1`.
+    """Solves an ordinary, stochastic or controlled differential equation from `t0` to `t1`.
 
     Args:
-        terms: The equation, as an `ODETerm` or a `MultiTerm`.
+        terms: The equation, as an `ODETerm`, a `ControlTerm` or a `MultiTerm`.
         solver: The method: `Tsit5()` for most problems, `Rodas5P()` for stiff ones, `Auto()` if
-            unsure.
+            unsure. With noise it decides between the senses of Itô and Stratonovich.
         t0: The start.
         t1: The end, which may lie before the start.
         dt0: The first step, negative if time runs backwards. With a `PIDController`, None has it

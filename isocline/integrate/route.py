@@ -155,8 +155,9 @@ class RouteChoice(Reporter):
 
 
 def _workload(system: System, uses_jacobian: bool) -> Workload:
-    own = system.field.workload()
-    sparse = sum(x.size for x in system.field.known_constants() if x.ndim == 2 and is_sparse(x))
+    own = Workload(*map(sum, zip(*(function.workload() for function in system.functions))))
+    known = [x for function in system.functions for x in function.known_constants()]
+    sparse = sum(x.size for x in known if x.ndim == 2 and is_sparse(x))
     leaves = max(len(system.layout.shapes) - 1, 0)  # XLA takes each apart by itself
     # With a Jacobian the field is written out, and then a power to a known zero costs nothing.
     special = own.special - uses_jacobian * min(sparse, own.powers)

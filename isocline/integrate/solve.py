@@ -12,7 +12,9 @@ from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
 from ..system.dtypes import as_state
 from ..terms.base import AbstractTerm, ODETerm
+from ..terms.drivers import is_stochastic
 from ..terms.multi import term_from
+from .controllers import AbstractStepSizeController, ClipStepSizeController, ConstantStepSize
 from .controllers.pid import PIDController, ScaledPIDController
 from .diffeqsolve import diffeqsolve
 from .output.saveat import SaveAt
@@ -41,6 +43,8 @@ def solve(
 ) -> Solution:
     """Solves `y' = f(t, y, args)` from `y0` at `ts[0]`, and saves the state at each of `ts`.
 
+    A stochastic equation needs a `solver`, and either `dt0` for fixed steps or both tolerances.
+
     Args:
         f: The vector field, or a term such as `ODETerm(f, mass_matrix=...)`.
         y0: Any pytree of real or complex arrays.
@@ -66,11 +70,23 @@ def solve(
     of_term = {name: options.pop(name) for name in _OF_TERM if name in options}
     if isinstance(f, AbstractTerm) and of_term:
         raise TypeError(f"`f` is a term already, so give `{next(iter(of_term))}` to that.")
-    term = term_from(f, "f")
+    term = term_from(f, "f", may_be_driven=True)
     term = term if isinstance(f, AbstractTerm) else ODETerm(f, **of_term)
 
     of_controller = {name: options.pop(name) for name in _OF_CONTROLLER if name in options}
-    if "stepsize_controller" not in options:
+    has_tolerances = rtol is not None or atol is not None or "stepsize_controller" in options
+    if is_stochastic(term) and not has_tolerances and options.get("dt0") is not None:
+        options["stepsize_controller"] = _fixed_steps(**of_controller)
+    elif (
+        is_stochastic(term)
+        and "stepsize_controller" not in options
+        and (rtol is None or atol is None)
+    ):
+        raise TypeError(
+            "With noise, `solve` has no default tolerances. Give a `solver`, and either `dt0` for "
+            "fixed steps or both `rtol` and `atol`."
+        )
+    elif "stepsize_controller" not in options:
         is_double = all(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(as_state(y0, [ts])))
         rtol = (_DOUBLE_RTOL if is_double else _SINGLE_RTOL) if rtol is None else rtol
         controller = ScaledPIDController if atol is None else PIDController
@@ -82,3 +98,9 @@ def solve(
     dt0 = options.pop("dt0", None)
     options = {"max_steps": _MAX_STEPS, "saveat": SaveAt(ts=ts), **options}
     return diffeqsolve(term, solver, ts[0], ts[-1], dt0, y0, args, **options)
+
+
+def _fixed_steps(dtmax: Any = None, **times: Any) -> AbstractStepSizeController:
+    if dtmax is not None:
+        raise TypeError("`dtmax` is for adaptive steps. Leave it out, or give `rtol` and `atol`.")
+    return ClipStepSizeController(ConstantStepSize(), **times) if times else ConstantStepSize()

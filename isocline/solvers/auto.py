@@ -95,7 +95,7 @@ class Auto(AbstractAdaptiveSolver):
     def order(self, terms: Any) -> int:
         return min(self.explicit.order(terms), self.stiff.order(terms))
 
-    def error_order(self, terms: Any) -> int:
+    def error_order(self, terms: Any) -> float:
         return self.explicit.error_order(terms)
 
     @property

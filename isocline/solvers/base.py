@@ -1,7 +1,7 @@
 """The base classes of all solvers: a `Stepper`, with Diffrax's methods for stepping by hand."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 from ..errors import RESULTS
 from ..linalg.sparse.gmres import GMRES
 from ..terms.base import AbstractTerm
+from ..terms.drivers import is_stochastic
 from . import manual_step
 from .interpolant import LocalInterpolation
 from .stepper import Stepper
@@ -48,11 +49,30 @@ class AbstractSolver(Stepper):
         return manual_step.step(self, terms, t0, t1, y0, args, solver_state, made_jump)
 
     def func(self, terms: Any, t0: ArrayLike, y0: PyTree, args: Any) -> PyTree:
-        """The vector field, with all its terms added up."""
+        """The vector field, with all its terms added up; with controls, that of each term."""
         return manual_step.func(self, terms, t0, y0, args)
 
-    def strong_order(self, terms: Any) -> None:
-        """None: no method here is for stochastic equations."""
+
+class AbstractItoSolver(AbstractSolver):
+    """With noise, it converges to the solution in the sense of Itô."""
+
+    @property
+    def calculus(self) -> Literal["ito"]:
+        return "ito"
+
+
+class AbstractStratonovichSolver(AbstractSolver):
+    """With noise, it converges to the solution in the sense of Stratonovich."""
+
+    @property
+    def calculus(self) -> Literal["stratonovich"]:
+        return "stratonovich"
+
+
+def error_order_on(terms: Any, solver: Stepper, without_noise: float) -> float:
+    """With noise, the errors of the steps add up as a random walk does."""
+    strong_order = solver.strong_order(terms) if is_stochastic(terms) else None
+    return without_noise if strong_order is None else strong_order + 0.5
 
 
 class AbstractTableauSolver(AbstractSolver):
@@ -65,8 +85,8 @@ class AbstractTableauSolver(AbstractSolver):
     def order(self, terms: Any) -> int:
         return self.tableau.order
 
-    def error_order(self, terms: Any) -> int:
-        return self.tableau.error_order or self.tableau.order
+    def error_order(self, terms: Any) -> float:
+        return error_order_on(terms, self, self.tableau.error_order or self.tableau.order)
 
     @property
     def interpolant_degree(self) -> int:

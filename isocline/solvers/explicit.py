@@ -3,22 +3,32 @@
 Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, sections II.1 to II.6.
 """
 
-from typing import ClassVar, Literal
+import math
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 from jax import Array
 from jax.typing import ArrayLike
 
 from .._plumbing import fence_if_long, select
+from ..system.controls import Controls
 from ..system.system import System
-from .base import AbstractAdaptiveSolver, AbstractTableauSolver
+from .base import (
+    AbstractAdaptiveSolver,
+    AbstractItoSolver,
+    AbstractStratonovichSolver,
+    AbstractTableauSolver,
+)
+from .chord import along_chord
 from .stages import Index, Stages, entry, extend
-from .stepper import Stats, StepResult, StepSpan, Traits, unless_outside
+from .stepper import Stats, StepResult, StepSpan, Traits, unless_outside, zero_dense_coeffs
 from .tableaux.explicit import ExplicitTableau, explicit_tableau
 
 
 class AbstractExplicitRungeKutta(AbstractTableauSolver):
     """The stepper for any `ExplicitTableau`. Its state is the slope at the current point.
+
+    With controls it solves the ordinary equation in which they follow their chords over the step.
 
     Args:
         scan_kind: Accepted for Diffrax programs. It has no effect.
@@ -29,16 +39,33 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
     )
     _method: ClassVar[str]
     # Its estimate carries the rounding of the increment only, and the state's is compensated.
-    traits = Traits(uses_jacobian=False, finest_tolerance=1 / 16)
+    traits = Traits(uses_jacobian=False, finest_tolerance=1 / 16, sums_controls=True)
 
     @property
     def tableau(self) -> ExplicitTableau:
         return explicit_tableau(self._method)
 
-    def start(self, system: System, t: Array, y: Array, slope: Array) -> Array:
-        return slope
+    @property
+    def calculus(self) -> Literal["ito", "stratonovich"] | None:
+        # The share of g'g dt that it adds to the drift: Rümelin (1982), SIAM J. Numer. Anal. 19.
+        share = float(self.tableau.b @ self.tableau.c[: len(self.tableau.b)])
+        return "ito" if share == 0 else "stratonovich" if math.isclose(share, 0.5) else None
 
-    def attempt(self, system: System, span: StepSpan, y: Array, state: Array) -> StepResult:
+    def strong_order(self, terms: Any) -> float | None:
+        return self.calculus and 0.5
+
+    def estimates_error_of(self, controls: Controls) -> bool:
+        # Against Euler's step. Formulas of higher order agree along the chords, and miss the rest.
+        return controls.is_commutative and self.tableau.order == 2
+
+    def start(self, system: System, t: Array, y: Array, slope: Array) -> Array | None:
+        return slope if system.controls is None else None
+
+    def attempt(self, system: System, span: StepSpan, y: Array, state: Any) -> StepResult:
+        if system.controls is not None:
+            system = along_chord(system, span)
+            result = self.attempt(system, span, y, system.field(span.start, y))
+            return result._replace(state_if_accepted=None, state_if_rejected=None)
         tableau = self.tableau
         dt = span.h.astype(y.dtype)
         k = self._extend(Stages([state]), len(tableau.b), system, span, y)
@@ -61,6 +88,10 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult
     ) -> tuple[Array, ArrayLike]:
+        if system.controls is not None:
+            if system.controls.is_stochastic:  # a curve through rough stages is no better
+                return zero_dense_coeffs(self, y), 0
+            system = along_chord(system, span)
         k = self._extend(result.stages, len(self.tableau.c), system, span, y)
         dense_coeffs = span.h.astype(y.dtype) * k.combine_each(self.tableau.dense_weights)
         return dense_coeffs, len(k.vectors) - len(result.stages.vectors)
@@ -81,26 +112,42 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
         return self.tableau.stability_limit
 
 
-class Euler(AbstractExplicitRungeKutta):
-    """Euler's method: order 1, a linear interpolant, and fixed steps only."""
+class Euler(AbstractExplicitRungeKutta, AbstractItoSolver):
+    """Euler's method: order 1, a linear interpolant, and fixed steps only.
+
+    With noise it is that of Maruyama (1955), for Itô equations: strong order 0.5 on any noise, and
+    1 on additive noise.
+    """
 
     _method = "euler"
 
 
-class Heun(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
-    """Heun's method, the explicit trapezoidal rule: order 2(1), interpolant of order 2."""
+class Heun(AbstractExplicitRungeKutta, AbstractAdaptiveSolver, AbstractStratonovichSolver):
+    """Heun's method, the explicit trapezoidal rule: order 2(1), interpolant of order 2.
+
+    With noise it is for Stratonovich equations: strong order 0.5 on any noise, and 1 on commutative
+    noise.
+    """
 
     _method = "heun"
 
 
-class Midpoint(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
-    """The explicit midpoint rule: order 2(1), interpolant of order 2."""
+class Midpoint(AbstractExplicitRungeKutta, AbstractAdaptiveSolver, AbstractStratonovichSolver):
+    """The explicit midpoint rule: order 2(1), interpolant of order 2.
+
+    With noise it is for Stratonovich equations: strong order 0.5 on any noise, and 1 on commutative
+    noise.
+    """
 
     _method = "midpoint"
 
 
-class Ralston(AbstractExplicitRungeKutta, AbstractAdaptiveSolver):
-    """Ralston (1962): order 2(1), interpolant of order 2."""
+class Ralston(AbstractExplicitRungeKutta, AbstractAdaptiveSolver, AbstractStratonovichSolver):
+    """Ralston (1962): order 2(1), interpolant of order 2.
+
+    With noise it is for Stratonovich equations: strong order 0.5 on any noise, and 1 on commutative
+    noise.
+    """
 
     _method = "ralston"
 

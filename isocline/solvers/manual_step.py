@@ -16,9 +16,10 @@ from ..system.consistent_init import consistent, slope_at
 from ..system.dtypes import as_state, exact_parts, time_dtype
 from ..system.layout import Layout
 from ..system.system import System
+from ..terms.drivers import driven_terms
 from ..terms.multi import summed
 from .interpolant import Interpolant
-from .setup import assemble, with_newton
+from .setup import assemble, prepared_term, with_newton
 from .stepper import Stepper, StepSpan
 from .warm_start import SolverState, require_resumable, resumed
 
@@ -46,7 +47,8 @@ class _Call(NamedTuple):
         if h.ndim:
             raise ValueError(f"`t0` and `t1` must be scalars, but have shape {h.shape}.")
         span = StepSpan(start, offset, h, end, jnp.array(True))
-        return cls(solver, solver.splitting.checked(terms), span, y0, args)
+        solver.splitting.checked(terms)
+        return cls(solver, terms, span, y0, args)
 
 
 class _Start(NamedTuple):
@@ -60,15 +62,21 @@ class _Start(NamedTuple):
     @classmethod
     def of(cls, call: _Call) -> "_Start":
         t, h = call.span.start, lax.stop_gradient(call.span.h)
-        system, solver, given = assemble(call.term, call.solver, t, call.y0, call.args, False)
+        system, solver, given = _assembled(call)
         system = with_newton(system, solver, None, given)
         y, cause = consistent(system, t, h, given)
         state = solver.start(system, t, y, slope_at(system, t, h, y))
         return cls(system, solver, given, y, state, cause)
 
 
+def _assembled(call: _Call) -> tuple[System, Stepper, Array]:
+    t = call.span.start
+    term, _ = prepared_term(call.term, call.solver, t, is_adaptive=False)
+    return assemble(term, call.solver, t, call.y0, call.args, False)
+
+
 def _traced(call: _Call, *_: Any) -> System:
-    return assemble(call.term, call.solver, call.span.start, call.y0, call.args, False)[0]
+    return _assembled(call)[0]
 
 
 def init(solver: Stepper, *arguments: Any) -> SolverState:
@@ -97,7 +105,15 @@ def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
         system, solver, given, y, state, cause = _Start.of(call)
         if earlier is not None:
             state = resumed(solver.history, state, earlier, span.start, given, heading, made_jump)
+        outside = causes.NONE
+        if (controls := system.controls) is not None:
+            pieces, zero = solver.traits.pieces, jnp.zeros_like(span.h)
+            inner = [span.at(i / pieces) for i in range(1, pieces)]
+            times = [(t, zero) for t in (span.start, *inner, span.end)]
+            moments, _, outside = controls.moments(controls.cursors(times[0]), times, y.dtype)
+            span = span._replace(moments=moments)
         result = solver.attempt(system, span, y, state)
+        cause = jnp.where(cause == causes.NONE, outside, cause)
         dense_coeffs, _ = solver.dense_output(system, span, y, result)
 
     # A stepper does not promise an outcome for a step of size zero.
@@ -122,4 +138,5 @@ def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
 
 def func(solver: Stepper, terms: Any, t: Any, y: PyTree, args: Any) -> PyTree:
     entries = Layout.of(jax.tree.map(jnp.asarray, y)).entries
-    return summed(solver.splitting.checked(terms), entries).vf(t, y, args)
+    term = solver.splitting.checked(terms)
+    return (term if driven_terms(term) else summed(term, entries)).vf(t, y, args)

@@ -3,6 +3,7 @@
 Hairer, Nørsett & Wanner, Solving Ordinary Differential Equations I, section II.4.
 """
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ from jax.typing import ArrayLike
 
 from .._plumbing import require_instance
 from ..errors import causes
+from ..paths.moments import joined
+from ..system.controls import Controls
 from ..system.projection import Projection
 from ..system.system import System
 from ..terms.structure import TermStructure
 from .auto import Auto
-from .base import AbstractAdaptiveSolver, AbstractSolver
+from .base import AbstractAdaptiveSolver, AbstractSolver, error_order_on
 from .stepper import NewtonOptions, StepResult, StepSpan, Traits
 
 
@@ -45,7 +48,20 @@ class HalfSolver(AbstractAdaptiveSolver):
 
     @property
     def traits(self) -> Traits:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.solver.traits
+        return self.solver.traits._replace(pieces=2 * self.solver.traits.pieces)
+
+    @property
+    def calculus(self) -> Any:
+        return self.solver.calculus
+
+    def strong_order(self, terms: Any) -> float | None:
+        return self.solver.strong_order(terms)
+
+    def takes(self, controls: Controls) -> bool:
+        return self.solver.takes(controls)
+
+    def fitted(self, system: System, is_adaptive: bool) -> "HalfSolver":
+        return dataclasses.replace(self, solver=self.solver.fitted(system, is_adaptive))
 
     @property
     def newton_options(self) -> NewtonOptions | None:
@@ -54,8 +70,8 @@ class HalfSolver(AbstractAdaptiveSolver):
     def order(self, terms: Any) -> int:
         return self.solver.order(terms)
 
-    def error_order(self, terms: Any) -> int:
-        return self.order(terms) + 1
+    def error_order(self, terms: Any) -> float:
+        return error_order_on(terms, self, self.order(terms) + 1)
 
     @property
     def interpolant_degree(self) -> int:
@@ -78,7 +94,10 @@ class HalfSolver(AbstractAdaptiveSolver):
         h, middle, zero = span.h / 2, span.at(0.5), jnp.zeros_like(span.offset)
         early = span._replace(h=h, end=middle, is_last=jnp.zeros_like(span.is_last))
         late = span._replace(start=middle, offset=zero, h=h)
-        whole = self.solver.attempt(system, span, y, state)
+        if span.moments is not None:
+            of_early, of_late = jnp.split(span.moments, 2)
+            early, late = early._replace(moments=of_early), late._replace(moments=of_late)
+        whole = self.solver.attempt(system, _undivided(span), y, state)
         first = self.solver.attempt(system, early, y, state)
         second = self.solver.attempt(system, late, y + first.increment, first.state_if_accepted)
 
@@ -102,4 +121,12 @@ class HalfSolver(AbstractAdaptiveSolver):
     def dense_output(
         self, system: System, span: StepSpan, y: Array, result: StepResult
     ) -> tuple[Array, ArrayLike]:
-        return self.solver.dense_output(system, span, y, result.stages)
+        return self.solver.dense_output(system, _undivided(span), y, result.stages)
+
+
+def _undivided(span: StepSpan) -> StepSpan:
+    if span.moments is None:
+        return span
+    return span._replace(
+        moments=jnp.stack(list(map(joined, span.moments[::2], span.moments[1::2])))
+    )

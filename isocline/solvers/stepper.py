@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from ..errors import causes
 from ..linalg.sparse.gmres import GMRES
 from ..nonlinear.newton import Roundoff
 from ..nonlinear.root_finders import VeryChord
+from ..system.controls import Controls
 from ..system.projection import Projection
 from ..system.system import System
 from ..terms.structure import TermStructure
@@ -50,6 +51,8 @@ class StepSpan(NamedTuple):
     is_last: Array  # whether the solve ends with it
     limits: Array | None = None  # the least and greatest time on this side of the field's jumps
     is_read: Any = True  # whether anything reads its dense output
+    # Those of the system's controls, for each of the solver's `pieces`. See `paths/moments.py`.
+    moments: Array | None = None
 
     def at(self, c: Any) -> Array:
         """The time of a stage a share `c` of the way. It is never rounded past the end."""
@@ -98,6 +101,11 @@ class Traits(NamedTuple):
     finest_tolerance: float = 4
     # Whether `attempt` works out the dense output, if the span `is_read`.
     interpolates_early: bool = False
+    # What it needs of a control: so many moments, for so many equal pieces of the step.
+    moments: int = 1
+    pieces: int = 1
+    # Whether it treats the drift, the noise and a smooth control alike.
+    sums_controls: bool = False
 
 
 class NewtonOptions(NamedTuple):
@@ -122,7 +130,7 @@ class Stepper(eqx.Module):
         """The order of convergence."""
 
     @abc.abstractmethod
-    def error_order(self, terms: Any) -> int:
+    def error_order(self, terms: Any) -> float:
         """The power of `h` in the local error estimate; without one, the order."""
 
     @property
@@ -151,6 +159,23 @@ class Stepper(eqx.Module):
 
     @property
     def has_error_estimate(self) -> bool:
+        return False
+
+    @property
+    def calculus(self) -> Literal["ito", "stratonovich"] | None:
+        """The solution that it converges to with noise. None if it cannot step by increments."""
+        return None
+
+    def strong_order(self, terms: Any) -> float | None:
+        """The order of convergence path by path, on the noise that it is meant for."""
+        return None
+
+    def takes(self, controls: Controls) -> bool:
+        """Whether it is valid for their kind of noise. If not, `fitted` says why."""
+        return self.calculus is not None
+
+    def estimates_error_of(self, controls: Controls) -> bool:
+        """Whether its own estimate sees the error that their noise makes."""
         return False
 
     @property

@@ -1,6 +1,8 @@
 """From a user's term and pytree state to a `System`."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from jaxtyping import PyTree
 from .._plumbing import Traced, fence, vary_like
 from ..linalg.core.scalars import cast
 from ..terms.base import ODETerm
+from .driven import Driven
 from .layout import Layout
 from .system import System
 
@@ -23,21 +26,28 @@ class _ComplexField(Exception):
         self.promoted_dtypes = promoted_dtypes
 
 
-def flatten_system(term: ODETerm, t0: Array, y0: PyTree, args: Any) -> tuple[System, Array]:
+def flatten_system(
+    term: ODETerm, t0: Array, y0: PyTree, args: Any, driven: Driven | None = None
+) -> tuple[System, Array]:
     """The system and its flat initial state. A real leaf with a complex slope becomes complex."""
     layout = Layout.of(y0)
     y = vary_like(layout.flatten(y0), t0)
     try:
         system = trace_term(term, layout, t0, y, args)
+        if driven is not None:
+            product = _flat(lambda t, y, dx: driven.product(t, y, args, dx), layout)
+            system = dataclasses.replace(system, controls=driven.traced(product, layout, t0, y))
     except _ComplexField as found:
         dtypes = jax.tree.unflatten(layout.structure, found.promoted_dtypes)
-        return flatten_system(term, t0, jax.tree.map(cast, y0, dtypes), args)
+        return flatten_system(term, t0, jax.tree.map(cast, y0, dtypes), args, driven)
     return system, y
 
 
-def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) -> System:
-    def field(t: Array, y: Array) -> Array:
-        slope = term.vf(layout.time(t), layout.unflatten(fence(y)), args)
+def _flat(function: Callable[..., PyTree], layout: Layout) -> Callable[..., Array]:
+    """A function of `(t, y, ...)` whose result is like the state, as one of vectors."""
+
+    def flat(t: Array, y: Array, *others: Any) -> Array:
+        slope = function(layout.time(t), layout.unflatten(fence(y)), *others)
         promoted = [
             _complex_like(dtype) if jnp.iscomplexobj(leaf) else dtype
             for dtype, leaf in zip(layout.dtypes, jax.tree.leaves(slope))
@@ -48,6 +58,11 @@ def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) ->
         shaped = jax.tree.map(lambda leaf: fence(leaf) if jnp.ndim(leaf) > 1 else leaf, slope)
         return fence(layout.flatten(shaped))
 
+    return flat
+
+
+def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) -> System:
+    field = _flat(lambda t, y: term.vf(t, y, args), layout)
     traced_field, jac = Traced(field, t0, y).hoisted(t0, y), term.jac
     if jac is None or layout.entries == 0:
         return System(traced_field, None, layout)

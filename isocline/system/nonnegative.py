@@ -45,8 +45,8 @@ def kept_nonnegative(
         return dataclasses.replace(system, domain=Domain(mask))
     direction = direction.astype(y0.dtype)
 
-    def clipped(field: Traced) -> Callable[[Array, Array], Array]:
-        return lambda t, y: _at_the_edge(field, t, jnp.where(mask & (y < 0), 0, y))
+    def clipped(field: Traced) -> Callable[..., Array]:
+        return lambda t, y, *dx: _at_the_edge(field, t, jnp.where(mask & (y < 0), 0, y), *dx)
 
     def odd(field: Traced) -> Callable[[Array, Array], Array]:
         def evaluate(t: Array, y: Array) -> Array:
@@ -79,21 +79,26 @@ def kept_nonnegative(
     else:
         fields = [resting(clipped(term.field)) for term in system.terms]
     terms = tuple(map(with_field, system.terms, fields))
+    if (controls := system.controls) is not None:
+        product = Traced(clipped(controls.product), t0, y0, controls.at_rest(y0))
+        system = dataclasses.replace(
+            system, controls=dataclasses.replace(controls, product=product)
+        )
     return dataclasses.replace(
         with_field(system, field), terms=terms, domain=Domain(mask, explicit)
     )
 
 
-def _at_the_edge(field: Traced, t: Array, y: Array) -> Array:
-    """`field(t, y)`. If a root makes its derivative infinite at zero, zeros count as constants."""
+def _at_the_edge(field: Traced, t: Array, y: Array, *dx: Array) -> Array:
+    """Its value. If a root makes its derivative infinite at zero, zeros count as constants."""
 
     def tangent(point: tuple, _: Array, change: tuple) -> Array:
-        (field, t, y), (d_field, d_t, d_y) = point, change
-        frozen, at, state = lax.stop_gradient(point)
-        probe = linear_map(lambda y: frozen(at, y), state)(jnp.ones_like(y))
+        (field, t, y, *dx), (d_field, d_t, d_y, *d_dx) = point, change
+        frozen, at, state, *fixed = lax.stop_gradient(point)
+        probe = linear_map(lambda y: frozen(at, y, *fixed), state)(jnp.ones_like(y))
         is_rough = (y == 0) & ~all_finite(probe)
         beside = jnp.where(is_rough, tiny(y, 0.5), y)
-        changes = d_field, d_t, jnp.where(is_rough, 0, d_y)
-        return jax.jvp(lambda field, t, y: field(t, y), (field, t, beside), changes)[1]
+        changes = d_field, d_t, jnp.where(is_rough, 0, d_y), *d_dx
+        return jax.jvp(lambda field, *own: field(*own), (field, t, beside, *dx), changes)[1]
 
-    return implicit_in(tangent, (field, t, y), field(t, y))
+    return implicit_in(tangent, (field, t, y, *dx), field(t, y, *dx))

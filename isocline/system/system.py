@@ -16,6 +16,7 @@ from ..linalg.systems.stepping import Matrix, Operator, iteration_matrix
 from ..native.jacobians import JacobianEntries
 from ..nonlinear.newton import Newton
 from ..nonlinear.scaled_atol import ScaledAtol
+from .controls import Controls
 from .domain import Domain
 from .gauge import ErrorGauge
 from .layout import Layout
@@ -70,7 +71,7 @@ JacobianForm = SparseForm | EntryForm | MatrixFreeForm | BlockTriangularForm
 
 
 class System(eqx.Module):
-    """`P y' = field(t, y)`, where `P` is the `mass` matrix."""
+    """`P y' = field(t, y)`, where `P` is the `mass` matrix. With `controls` that is the drift."""
 
     field: Traced
     jacobian: Traced | None  # the user's
@@ -79,6 +80,7 @@ class System(eqx.Module):
     jacobian_form: JacobianForm | None = None  # None for a dense Jacobian
     scaled_atol: ScaledAtol | None = None  # if the user gave no `atol`
     terms: tuple["System", ...] = ()  # the field's summands, if the stepper takes them apart
+    controls: Controls | None = None  # the terms that a step takes by their increments
     domain: Domain = Domain()
     gauge: ErrorGauge = ErrorGauge()
     newton: Newton | None = None  # for a solver with `newton_options`
@@ -94,6 +96,11 @@ class System(eqx.Module):
     @property
     def has_mass(self) -> bool:
         return isinstance(self.mass, Mass)
+
+    @property
+    def functions(self) -> list[Traced]:
+        """Those that each step evaluates."""
+        return [self.field] if self.controls is None else [self.field, self.controls.product]
 
     @property
     def implicit(self) -> "System":

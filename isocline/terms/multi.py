@@ -15,14 +15,15 @@ from .base import AbstractTerm, ODETerm
 class MultiTerm(AbstractTerm):
     """The sum of several terms.
 
-    An implicit-explicit solver takes `MultiTerm(explicit, implicit)`: first the term that is not
+    A stochastic equation is `MultiTerm(ODETerm(drift), ControlTerm(diffusion, path))`. An
+    implicit-explicit solver takes `MultiTerm(explicit, implicit)`: first the term that is not
     stiff, then the one that is. Any other solver adds the terms up.
     """
 
     terms: tuple[AbstractTerm, ...]
 
     def __init__(self, *terms: AbstractTerm):
-        if not terms or not all(isinstance(term, ODETerm | MultiTerm) for term in terms):
+        if not terms or not all(isinstance(term, AbstractTerm) for term in terms):
             raise TypeError(
                 "`MultiTerm` takes its terms as separate arguments, as in "
                 f"`MultiTerm(ODETerm(f), ODETerm(g))`, but was given {terms!r}."
@@ -42,6 +43,9 @@ class MultiTerm(AbstractTerm):
 
     def prod(self, vf: PyTree, control: PyTree) -> PyTree:
         return _total([term.prod(*pair) for term, *pair in zip(self.terms, vf, control)])
+
+    def vf_prod(self, t: ArrayLike, y: PyTree, args: Any, control: PyTree) -> PyTree:
+        return _total([term.vf_prod(t, y, args, own) for term, own in zip(self.terms, control)])
 
 
 def summed(term: AbstractTerm, entries: int) -> ODETerm:
@@ -65,16 +69,21 @@ def _total(trees: list[PyTree]) -> PyTree:
     return jax.tree.map(add, *trees)
 
 
-def require_terms(term: Any) -> None:
+def require_terms(term: Any, may_be_driven: bool = False) -> None:
     if isinstance(term, MultiTerm):
         for part in term.terms:
-            require_terms(part)
-    else:
+            require_terms(part, may_be_driven)
+    elif isinstance(term, ODETerm) or not isinstance(term, AbstractTerm):
         require_instance(term, "terms", ODETerm, "ODETerm(f)")
         require_arguments(term.vector_field, "vector_field", "t", "y", "args")
+    elif not may_be_driven:
+        raise TypeError(
+            f"A `{type(term).__name__}` is given where only an ordinary differential equation "
+            "will do. Pass an `ODETerm`, which `to_ode()` gives for a smooth control."
+        )
 
 
-def term_from(given: Any, name: str) -> ODETerm | MultiTerm:
+def term_from(given: Any, name: str, may_be_driven: bool = False) -> Any:
     """For an argument that is a term or a plain function `f(t, y, args)`."""
     if not isinstance(given, AbstractTerm):
         if not callable(given):
@@ -83,6 +92,5 @@ def term_from(given: Any, name: str) -> ODETerm | MultiTerm:
             )
         require_arguments(given, name, "t", "y", "args")
         return ODETerm(given)
-    require_terms(given)
-    assert isinstance(given, ODETerm | MultiTerm)
+    require_terms(given, may_be_driven)
     return given

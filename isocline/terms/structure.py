@@ -16,9 +16,9 @@ class TermStructure:
 
     takes_one_term = True
 
-    def checked(self, terms: Any) -> ODETerm | MultiTerm:
+    def checked(self, terms: Any) -> AbstractTerm:
         """The argument `terms` as one term of the whole state. Raises if it has the wrong form."""
-        require_terms(terms)
+        require_terms(terms, may_be_driven=True)
         return terms
 
     def split(self, term: ODETerm | MultiTerm, solver: str) -> tuple[AbstractTerm, ...]:

@@ -3,6 +3,9 @@
 The cotangents λ of the state and μ of the parameters obey λ' = −λ f_y and μ' = −λ f_p, and λ jumps
 at each save time: Cao, Li, Petzold & Serban (2003), SIAM J. Sci. Comput. 24, 1076-1089.
 
+With noise in the sense of Stratonovich the same holds for each term, on the same path: Li, Wong,
+Chen & Duvenaud (2020), Scalable gradients for stochastic differential equations, AISTATS.
+
 A DAE is taken as the ODE for its differential part P y, on which the rest depends.
 """
 
@@ -18,6 +21,8 @@ from ..._plumbing import Traced, epsilon, scan, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
 from ...errors import causes
 from ...system.consistent_init import ConsistencyEquations
+from ...system.controls import Controls
+from ...system.driven import FlatTerm
 from ..common.time import Time
 from ..controllers import StepTo
 from ..loop.state import LoopState
@@ -114,11 +119,15 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         # A member whose gradient is not needed has nowhere to go.
         save_points = save_points._replace(t=select(needed, save_points.t, end.step_state.t))
         system = integrator.system
-        constants = [*system.field.constants, *jax.tree.leaves(system.mass)]
+        constants = jax.tree.leaves((system.functions, system.mass))
+        if system.controls is not None:
+            _require_fixed_controls(system.controls, parameters)
         in_field = tuple(i for i, p in enumerate(parameters) if any(p is c for c in constants))
 
-        def field_of(chosen: Leaves, t: Array, y: Array, differential: Array) -> Array:
+        def field_of(chosen: Leaves, t: Array, y: Array, differential: Array, *dx: Array) -> Array:
             moved = as_function_of(integrator_of, parameters, in_field)(chosen)
+            if dx and moved.system.controls is not None:
+                return moved.system.controls.product(t, differential, *dx)
             value = moved.system.field(t, _state(moved, t, y, differential))
             return system.mass.differential_rows(value)
 
@@ -215,16 +224,24 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         size = jnp.where((size > 0) & jnp.isfinite(size), size, 1)
         units = lax.stop_gradient([typical_size(p) for p in parameters])
 
-        def field(t: Array, y: Array, costate: Array, _: Leaves) -> tuple[Array, Array, Leaves]:
+        def field(
+            t: Array, y: Array, costate: Array, _: Leaves, *dx: Array
+        ) -> tuple[Array, Array, Leaves]:
+            """That of the drift, or with an increment `dx` that of the controls."""
             state = self._recall(integrator, tape.own, t, y)
             slope, pullback = jax.vjp(
-                lambda p, x: field_of(p, t, state, x),
+                lambda p, x: field_of(p, t, state, x, *dx),
                 parameters,
                 integrator.system.mass.matvec(state),
             )
             by_parameters, by_state = pullback(vary_like(-costate, slope))
             return slope[: y.size], by_state, list(map(jnp.multiply, by_parameters, units))
 
+        driven, dtype = None, interval.direction.dtype
+        if (controls := integrator.system.controls) is not None:
+            driven = FlatTerm(
+                controls, lambda t, own, dx: field(t.astype(dtype), *own, dx.astype(size.dtype))
+            )
         if self._retraces:
             block_form = block_form_of(integrator, (False, True))
         else:
@@ -239,7 +256,7 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
             aim = select(status == causes.NONE, save_point.t, t)
             hint_times = hints.ahead_of(t, interval)
             _, (y, costate, gradients), outcome = method.solve(
-                field, state, t, aim, [], interval.eps, hint_times, block_form=block_form
+                field, state, t, aim, [], interval.eps, hint_times, None, block_form, driven
             )
             if most_drift is not None:
                 is_lost = jnp.any(jnp.abs(y - save_point.y) > most_drift)
@@ -253,6 +270,15 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
         (_, (_, costate, gradients), status), _ = scan(to_save_point, start, save_points, y)
         gradients = [g * (size / unit).astype(g.dtype) for g, unit in zip(gradients, units)]
         return costate * size, gradients, status
+
+
+def _require_fixed_controls(controls: Controls, parameters: Leaves) -> None:
+    evaluated = [own for own in controls.sources if not own.is_brownian]
+    if any(p is x for p in parameters for x in jax.tree.leaves(evaluated)):
+        raise ValueError(
+            "`BacksolveAdjoint` cannot differentiate in a control that is taken by its increments. "
+            "Use the default adjoint, or for a smooth control `term.to_ode()`."
+        )
 
 
 def _state(integrator: Integrator, t: Array, y: Array, differential: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from ..._plumbing import Traced, require_instance
 from ...solvers.base import AbstractSolver
+from ...solvers.explicit import Heun
 from ..common.time import Time
 from ..common.tstops import GivenTStops
 from ..controllers import AbstractStepSizeController, ConstantStepSize
@@ -27,6 +28,9 @@ class BacksolveAdjoint(AbstractBackwardAdjoint):
     That is unstable wherever the solution forgets its past, so it is not for stiff or strongly
     damped problems. With adaptive steps, a backward solve that strays from the saved states fails.
     Its forward mode is that of `ForwardSensitivity`.
+
+    It takes Stratonovich equations and additive noise, on a `VirtualBrownianTree`, in reverse mode.
+    If the solver is not valid for any Stratonovich noise, the backward solve uses `Heun()`.
 
     Args:
         **kwargs: `solver`, `stepsize_controller`, `dt0`, `max_steps` and `throw` for the backward
@@ -56,13 +60,34 @@ class BacksolveAdjoint(AbstractBackwardAdjoint):
                 "`InterpolatingAdjoint` or `ForwardSensitivity`."
             )
 
+    def _check_controls(self, integrator: Integrator) -> None:
+        if (controls := integrator.system.controls) is None:
+            return
+        if not controls.is_repeatable:
+            raise ValueError(
+                "`BacksolveAdjoint` cannot go back along an `UnsafeBrownianPath`. Use the default "
+                "adjoint, or a `VirtualBrownianTree`."
+            )
+        solvers = integrator.problem.solver, self._method(integrator).solver
+        is_ito = any(own.calculus == "ito" for own in solvers)
+        if is_ito and controls.is_stochastic and not controls.is_additive:
+            raise ValueError(
+                "`BacksolveAdjoint` cannot retrace an Itô equation whose noise reads `y`. Use the "
+                "default adjoint, or write the equation in Stratonovich's sense and use `Heun()`."
+            )
+
     def _method(self, integrator: Integrator) -> Method:
         same, dt0 = super()._method(integrator), self.kwargs.get("dt0", integrator.dt0)
         dtype = integrator.interval.direction.dtype
         controller, *own = unclipped(self.kwargs.get("stepsize_controller", same.controller))
         steps, jumps, _ = lax.stop_gradient(split_times(own[0], own[1], dtype))
+        solver, controls = same.solver, integrator.system.controls
+        if controls is not None and controls.is_stochastic:
+            # The adjoint's noise reads its state, even if that of the solve does not.
+            general = dataclasses.replace(controls, is_additive=False, friction=None)
+            solver = solver if solver.takes(general) and solver.calculus != "ito" else Heun()
         return Method(
-            self.kwargs.get("solver", same.solver),
+            self.kwargs.get("solver", solver),
             controller,
             None if dt0 is None else jnp.abs(jnp.asarray(dt0, dtype)),
             self.kwargs.get("max_steps", same.max_steps),

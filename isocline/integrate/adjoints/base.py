@@ -70,6 +70,14 @@ class AbstractSweepingAdjoint(AbstractAdjoint):
         return eqx.combine(sweeps.unflatten_outputs(floats), rest), end
 
 
+def require_no_controls(integrator: Integrator, what: str) -> None:
+    if integrator.system.controls is not None:
+        raise ValueError(
+            f"{what} cannot follow noise, or a control that is taken by its increments. Use the "
+            "default adjoint, or for a smooth control `term.to_ode()`."
+        )
+
+
 def floating(tree: Any) -> Any:
     return eqx.filter(tree, eqx.is_inexact_array)
 

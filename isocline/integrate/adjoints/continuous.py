@@ -13,8 +13,10 @@ from ..._plumbing import Traced, select, vary_like
 from ...errors import causes
 from ...errors.raising import guard
 from ...solvers.stepper import Stepper
+from ...system.driven import FlatTerm
 from ...system.system import BlockTriangularForm
 from ...terms.base import ODETerm
+from ...terms.multi import MultiTerm
 from ..common.time import Time
 from ..common.tstops import GivenTStops
 from ..controllers import AbstractStepSizeController, PIDController
@@ -92,14 +94,16 @@ class Method(NamedTuple):
         hint_times: Array | None = None,
         mass_matrix: Array | None = None,
         block_form: BlockTriangularForm | None = None,
+        driven: FlatTerm | None = None,
     ) -> tuple[list[tuple], tuple, Array]:
         """The states at each of `times`, the last state, and the status."""
         subs = [eqx.tree_at(lambda sub: sub.ts, SubSaveAt(ts=[0.0]), ts) for ts in times]
         backwards = t1.since(t0) < 0
+        term = ODETerm(
+            lambda t, state, _: field(t.astype(t0.value.dtype), *state), mass_matrix=mass_matrix
+        )
         arguments = SolveArguments(
-            term=ODETerm(
-                lambda t, state, _: field(t.astype(t0.value.dtype), *state), mass_matrix=mass_matrix
-            ),
+            term=term if driven is None else MultiTerm(term, driven),
             solver=self.solver,
             t0=t0,
             t1=t1,
@@ -113,7 +117,7 @@ class Method(NamedTuple):
             block_form=block_form,
         )
         integrator = build_integrator(arguments)
-        if hint_times is not None and integrator.problem.controller.is_adaptive:
+        if hint_times is not None and integrator.problem.controller.is_adaptive and not driven:
             hinted = HintedController(integrator.problem.controller, hint_times)
             integrator = integrator.with_problem(controller=hinted)
         outputs, end = integrator.execute()

@@ -59,7 +59,9 @@ _SHORTEST_STEPS = 16  # it rejects no step within this many of the shortest
 def can_control(integrator: Integrator) -> bool:
     problem = integrator.problem
     functions = Traced.all_in((problem.system, problem.events))
-    return problem.controller.is_adaptive and all(own.has_forward_mode() for own in functions)
+    # With noise, shorter steps would give the derivative of another approximation to the path.
+    is_refinable = problem.controller.is_adaptive and problem.system.controls is None
+    return is_refinable and all(own.has_forward_mode() for own in functions)
 
 
 def step_limit(problem: Problem) -> int:

@@ -16,7 +16,7 @@ from ...system.mass import Mass
 from ..events.handler import ConditionHandler
 from ..loop.state import LoopState
 from ..setup.integrator import Integrator, Outputs
-from .base import AbstractSweepingAdjoint, Primal
+from .base import AbstractSweepingAdjoint, Primal, require_no_controls
 from .continuous import (
     Method,
     block_form_of,
@@ -40,6 +40,7 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
                 f"`adjoint={type(self).__name__}()` cannot follow an `event`. Use the default "
                 "adjoint, or for a steady state `ImplicitAdjoint()`."
             )
+        self._check_controls(integrator)
         if not integrator.problem.solver.splitting.takes_one_term:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot use `SemiImplicitEuler`. Use the "
@@ -61,8 +62,12 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
                 "so it cannot be combined with `nonnegative`. Use the default adjoint."
             )
 
+    def _check_controls(self, integrator: Integrator) -> None:
+        require_no_controls(integrator, f"`adjoint={type(self).__name__}()`")
+
     def jvp(self, primal: Primal, tangents: Leaves) -> Outputs:
         (integrator_of, parameters, end, _), integrator = primal, primal.integrator
+        require_no_controls(integrator, f"The forward mode of `{type(self).__name__}`")
         require_fixed_jumps(integrator, parameters)
         # The tolerances are meant for the state, so the change must be of a like size.
         sizes = [

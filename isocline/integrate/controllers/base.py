@@ -52,6 +52,10 @@ class BoundController(eqx.Module):
         """Only adaptive ones are asked."""
         raise NotImplementedError
 
+    def known_steps(self, interval: Interval) -> Array:
+        """Their sizes, or the one that all have. Only fixed ones are asked."""
+        raise NotImplementedError
+
     def bounded(self, h_abs: Array) -> Array:
         """The nearest step size that it allows."""
         return h_abs

@@ -27,7 +27,8 @@ class ClipStepSizeController(UsableByHand, AbstractAdaptiveStepSizeController):
         step_ts: Times to step to, such as kinks of the field.
         jump_ts: Times at which the field jumps. Each step sees it from one side only, the solver
             starts afresh after it, and the solution can be differentiated in these times.
-        store_rejected_steps: Accepted for Diffrax programs. It matters only to stochastic ones.
+        store_rejected_steps: Accepted for Diffrax programs. With noise, the end of every rejected
+            step is stepped to anyway.
     """
 
     controller: AbstractStepSizeController

@@ -42,6 +42,9 @@ class _BoundConstant(BoundController):
     def adapt_step_size(self, estimate: ErrorEstimate, state: None) -> StepDecision:
         return StepDecision(estimate.is_usable, self.h_abs, None, causes.NONE)
 
+    def known_steps(self, interval: Interval) -> Array:
+        return self.h_abs
+
 
 class StepTo(UsableByHand):
     """Steps to each of the times `ts`, which run from `t0` to `t1`. `dt0` must be None."""
@@ -71,6 +74,9 @@ class _BoundGrid(_BoundConstant):
     """Proposes unlimited steps, which the tstops then shorten."""
 
     ts: Time
+
+    def known_steps(self, interval: Interval) -> Array:
+        return interval.distance(self.ts.at(slice(-1)), self.ts.at(slice(1, None)))
 
     def faults(self, interval: Interval) -> list[Fault]:
         ts = self.ts

@@ -109,7 +109,10 @@ class PIDController(UsableByHand, AbstractAdaptiveStepSizeController):
             dtype = interval.direction.dtype
             return None if value is None else jnp.asarray(value).astype(dtype)
 
-        order = real(solver.error_order(None) if self.error_order is None else self.error_order)
+        order = solver.error_order(None)
+        if system.controls is not None:  # the errors of the steps add up as a random walk does
+            order = (solver.strong_order(None) or 0) + 0.5
+        order = real(order if self.error_order is None else self.error_order)
         p, i, d = real(self.pcoeff), real(self.icoeff), real(self.dcoeff)
         return _BoundPID(
             tolerance=Tolerance(

@@ -13,6 +13,7 @@ from ..._plumbing import cond_any, epsilon, select, straight_through, tiny, vary
 from ...errors import causes
 from ...system.consistent_init import slope_at
 from ..common.time import Time
+from ..loop.increments import with_noise
 from ..loop.problem import Ending, Landing, Problem
 from ..loop.state import InitialState, LoopState, StepState, TrialStep
 from ..loop.step import one_sided_time
@@ -258,17 +259,16 @@ def _state_after(
         turned_true = conditions.boolean(t, y) & ~conditions.boolean(t, met.y)
         if not conditions.has_real:
             return roots, nothing._replace(boolean=turned_true)
-        slope = slope_at(
-            system,
-            one_sided_time(problem, met._replace(tstop=current.tstop)),
-            interval.probe,
-            met.y,
-        )
+
+        def slope_near(t: Array, y: Array) -> Array:
+            return with_noise(problem, met, t, y, slope_at(system, t, interval.probe, y))
+
+        slope = slope_near(one_sided_time(problem, met._replace(tstop=current.tstop)), met.y)
         before, after = Moment(t, met.y, slope), Moment(t, y, restart.slope)
         instant = _INSTANT * interval.probe
         ahead = y + instant.astype(y.dtype) * restart.slope
         seen = one_sided_time(problem, met) + instant
-        soon = Moment(t + instant, ahead, slope_at(system, seen, interval.probe, ahead))
+        soon = Moment(t + instant, ahead, slope_near(seen, ahead))
         # A step from one bounce to the next has tiny ends, yet is rounded as its whole path is.
         path = jnp.abs(met.t.since(current.t).astype(y.dtype) * slope)
         path = jnp.nan_to_num(path, posinf=0, neginf=0)

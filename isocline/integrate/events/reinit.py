@@ -12,6 +12,7 @@ from ...errors import causes
 from ...system.consistent_init import consistent, slope_at
 from ..common.time import Time
 from ..loop.acceptance import shortest_step
+from ..loop.increments import with_noise
 from ..loop.problem import Problem
 from ..loop.state import StepState
 from ..loop.step import one_sided_time
@@ -53,6 +54,7 @@ def reinit(
         solver_state = history.restored(fresh, history.of(start.solver_state), is_smooth=False)
         state = start._replace(y=y, compensation=jnp.zeros_like(y), solver_state=solver_state)
         cause = jnp.where(cause == causes.NONE, cause, causes.INCONSISTENT_RESTART)
+        slope = with_noise(problem, start, t, y, slope)
         return Reinit(state, slope, wanted, jnp.where(is_finite, cause, causes.NONFINITE_EFFECT))
 
     unchanged = Reinit(end, jnp.zeros_like(end.y), wanted, jnp.asarray(causes.NONE))

@@ -58,7 +58,7 @@ def event_time_and_state(
     system, segment, doubt = problem.system, trial.step.segment, jnp.zeros_like(theta)
     y = segment.interpolant.value(theta.astype(segment.interpolant.y0.dtype))
     if conditions.has_real:
-        field = None if system.has_mass else system.field
+        field = None if system.has_mass or system.controls is not None else system.field
         if not system.field.has_branches:
             field = lax.stop_gradient(field)
         accuracy = lax.stop_gradient(_accuracy(problem, trial))
@@ -77,7 +77,7 @@ def doubted(x: Array, doubt: Array | None) -> Array:
 
 def _accuracy(problem: Problem, trial: TrialStep) -> tuple[Array, Array | None]:
     (_, h, (y0, y1, increment, _)), error = trial.step.segment, trial.result.error
-    if error is None or not problem.controller.is_adaptive:
+    if error is None or not problem.controller.is_adaptive or problem.system.controls is not None:
         return jnp.zeros_like(y0), None
     is_short = is_vanishing(problem, trial.candidate, h)
     error = jnp.abs(error) + jnp.where(is_short, _VANISHING_ERROR * jnp.abs(increment), 0)

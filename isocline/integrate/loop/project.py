@@ -27,10 +27,13 @@ def project(
         return result, candidate
 
     projection = Projection(system, span.end, span.h.astype(end.dtype), y0, end, correction)
-    if not problem.controller.is_adaptive:
-        projection, evaluations = projection.conservative()
-        result = result._replace(stats=result.stats.with_evaluations(evaluations))
-    projection = projection.differentiated_from(candidate.y)
+    if system.controls is not None:  # the drift does not say where noise took anything
+        projection = projection._replace(y=system.domain.clip(candidate.y))
+    else:
+        if not problem.controller.is_adaptive:
+            projection, evaluations = projection.conservative()
+            result = result._replace(stats=result.stats.with_evaluations(evaluations))
+        projection = projection.differentiated_from(candidate.y)
 
     def restarted() -> tuple[Any, Array]:
         state, evaluations = problem.solver.after_projection(projection, candidate.solver_state)

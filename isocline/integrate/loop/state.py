@@ -21,6 +21,7 @@ class StepState(NamedTuple):
     solver_state: Any
     tstop: Array | None = None  # the index of the next one
     event_state: Any = None  # the `EventHandler`'s own
+    control_state: Any = None  # where the solve stands on the system's controls
 
 
 class InitialState(NamedTuple):

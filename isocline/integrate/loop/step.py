@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import select
+from ...errors import causes
 from ...solvers.interpolant import Interpolant
 from ...solvers.stepper import StepResult, StepSpan, dense_output_if_read, within
 from ...system.dtypes import time_rounding
 from ..common.time import Time
 from ..common.tstops import limits_before, stage_limits_before
 from ..output.recorders import Segment, Step
+from . import increments
 from .problem import Problem
 from .project import project
 from .state import LoopState, StepState, TrialStep
@@ -39,8 +41,14 @@ def try_step(
         is_read = running & functools.reduce(jnp.logical_or, needs)
     span = StepSpan(first, current.t.offset, h, last, is_last, of_stages, is_read)
 
+    moments, control_state, failure = increments.over_step(problem, current, h, end)
+    span = span._replace(moments=moments)
+
     unprojected = solver.attempt(system, span, current.y, current.solver_state)
-    moved = move(problem, current, unprojected, end)
+    if failure is not None:
+        failure = jnp.where(failure == causes.NONE, unprojected.failure, failure)
+        unprojected = unprojected._replace(failure=failure)
+    moved = move(problem, current, unprojected, end)._replace(control_state=control_state)
     result, candidate = project(problem, span, current.y, unprojected, moved)
 
     dense = dense_output_if_read(solver, system, span, current.y, result)
@@ -69,8 +77,14 @@ def next_step(problem: Problem, loop_state: LoopState, running: Array) -> tuple[
     rounding = 2 * time_rounding(largest_time, interval.eps)  # of both ends
     hits_tstop = (h_abs >= remaining - rounding) & (h_abs >= remaining * (1 - _MOST_STRETCH))
     h = jnp.where(hits_tstop, tstop.since(t), interval.direction * h_abs)
+    lands = hits_tstop
+    if (front := increments.front(loop_state.step_state)) is not None:
+        rest = interval.distance(t, front)
+        resumes = (rest > 0) & (rest < remaining) & (h_abs >= rest * (1 - _MOST_STRETCH))
+        h, tstop = jnp.where(resumes, front.since(t), h), select(resumes, front, tstop)
+        lands, hits_tstop = hits_tstop | resumes, hits_tstop & ~resumes
     h = jnp.where(running, h, 0)
-    return h, select(hits_tstop, tstop, t.plus(h)), hits_tstop
+    return h, select(lands, tstop, t.plus(h)), hits_tstop
 
 
 def move(problem: Problem, current: StepState, result: StepResult, end: Time) -> StepState:

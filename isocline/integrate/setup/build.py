@@ -12,6 +12,7 @@ from ...solvers.stepper import within
 from ..common.input_checks import Fault, fault_where, faults_of_dt0, first_fault
 from ..common.time import Interval
 from ..common.tstops import limits_before, make_tstops, nan_fault
+from ..controllers.noise import for_controls
 from ..events.conditions import trace_conditions
 from ..events.discontinuities import TStopHandler
 from ..events.handler import ConditionHandler
@@ -21,6 +22,7 @@ from ..output.saveat import is_sub
 from ..output.saving import Saving
 from ..output.step_log import AttemptLog
 from .arguments import NO_STEP_LIMIT, SolveArguments
+from .controlled import with_controls_prepared
 from .equation import build_system
 from .integrator import Integrator
 from .lockstep import schedule_for
@@ -33,13 +35,14 @@ def build_integrator(arguments: SolveArguments) -> Integrator:
 
 
 def _build_integrator(arguments: SolveArguments) -> Integrator:
-    options, spec, dt0 = arguments.options, arguments.event_spec, arguments.dt0
     interval = Interval.between(arguments.t0, arguments.t1, arguments.time_eps)
+    arguments, term, faults_of_paths = with_controls_prepared(arguments, interval)
+    options, spec, dt0 = arguments.options, arguments.event_spec, arguments.dt0
     known_times, given = spec.known_times() if spec else [], options.given_tstops
     grid = options.controller.given_times()
     tstops, event_tstops = make_tstops(interval, grid, given, known_times)
     t0 = within(limits_before(tstops, jnp.int32(1)), interval.start.value)
-    system, solver, given_y0, y0, faults = build_system(arguments, interval, t0)
+    system, solver, given_y0, y0, faults = build_system(arguments, term, interval, t0)
     arguments, system = scaled_to_state(arguments, system, interval, t0, y0)
     options = arguments.options
 
@@ -57,15 +60,18 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
     if options.dense or any(saving.every for saving in savings):
         recorders.append(AttemptLog("attempts", max_steps))
     controller = options.controller.bind(system, solver, interval, y0, dt0)
+    controller, faults_of_steps = for_controls(controller, system.controls, interval)
 
     faults = [
         *_faults_of_ends(
             interval, can_end_early=arguments.max_steps is not None or spec is not None
         ),
         *faults,
+        *faults_of_paths,
         *map(nan_fault, (*given.steps, *given.jumps, *known_times)),
         *faults_of_dt0(interval, dt0),
         *controller.faults(interval),
+        *faults_of_steps,
         *(fault for saving in savings for fault in saving.faults()),
     ]
     return Integrator(

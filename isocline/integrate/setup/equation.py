@@ -17,14 +17,16 @@ from ...system.consistent_init import consistent
 from ...system.dtypes import spread_over_state
 from ...system.nonnegative import kept_nonnegative
 from ...system.system import System
+from ...terms.base import AbstractTerm
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval
 from ..controllers import AbstractAdaptiveStepSizeController
 from .arguments import SolveArguments
+from .controlled import with_error_estimate
 
 
 def build_system(
-    arguments: SolveArguments, interval: Interval, t0: Array
+    arguments: SolveArguments, term: AbstractTerm, interval: Interval, t0: Array
 ) -> tuple[System, Stepper, Array, Array, list[Fault]]:
     """The system, its stepper, the flat `y0` as given and on any constraints, and its faults.
 
@@ -32,10 +34,11 @@ def build_system(
     """
     controller = arguments.options.controller
     is_adaptive = isinstance(controller, AbstractAdaptiveStepSizeController)
-    term = arguments.solver.splitting.checked(arguments.term)
     start = (t0, arguments.y0, arguments.args)
     forms = (arguments.block_form, arguments.mass_pattern)
     system, solver, given = assemble(term, arguments.solver, *start, is_adaptive, *forms)
+    if is_adaptive and system.controls is not None:
+        solver = with_error_estimate(solver, system.controls)
     faults = [fault_where(causes.NONFINITE_Y0, ~jnp.isfinite(given), given)]
     if arguments.nonnegative is not None:
         if system.has_mass and not is_adaptive:

@@ -22,6 +22,7 @@ from ...system.consistent_init import slope_at
 from ...system.system import System
 from ..common.input_checks import Fault
 from ..common.time import Interval
+from ..loop import increments
 from ..loop.coasting import can_coast, coast_until_done
 from ..loop.loop import advance, until_done
 from ..loop.problem import Problem
@@ -80,6 +81,7 @@ class Integrator(eqx.Module):
         problem, solver, interval, y0 = self.problem, self.problem.solver, self.interval, self.y0
         tstop = None if problem.tstops is None else jnp.int32(1)
         state = StepState(interval.start, y0, jnp.zeros_like(y0), None, tstop)
+        state = state._replace(control_state=increments.first_state(problem, state))
         t = one_sided_time(problem, state)
         slope = slope_at(self.system, t, interval.probe, y0)
         own = solver.start(self.system, t, y0, slope)

@@ -25,7 +25,7 @@ def as_lockstep(lockstep: Any) -> int | str:
 def schedule_for(
     system: System, solver: Stepper, is_adaptive: bool, lockstep: int | str
 ) -> Schedule:
-    if is_adaptive and system.field.couples_members():
+    if is_adaptive and any(own.couples_members() for own in system.functions):
         raise ValueError(
             "The field combines the members of a batch, as `psum` or batch normalisation does, but "
             "with adaptive steps each member is at a time of its own. Solve the whole batch as one "
@@ -34,7 +34,8 @@ def schedule_for(
     if isinstance(lockstep, int):
         return Schedule(lockstep, lockstep)
     # With fixed steps no member waits for another, and all share the times.
-    if lockstep == "all" or not is_adaptive or system.field.has_product(_LARGE_MATRIX):
+    has_product = any(own.has_product(_LARGE_MATRIX) for own in system.functions)
+    if lockstep == "all" or not is_adaptive or has_product:
         return Schedule()
     size = system.layout.size
     numbers = size * (system.jacobian_cost if solver.traits.uses_jacobian else 1)

@@ -8,6 +8,7 @@ from . import (
     elementwise,
     indexing,
     matrices,
+    random_bits,
     reductions,
     shapes,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "elementwise",
     "indexing",
     "matrices",
+    "random_bits",
     "reductions",
     "shapes",
 ]

@@ -1,0 +1,93 @@
+"""What an equation with controls adds to the setup: tstops, and a solver that fits its noise."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._plumbing import epsilon
+from ...errors import causes
+from ...paths.piecewise import Piecewise
+from ...solvers.implicit.esdirk import ImplicitEuler
+from ...solvers.setup import prepared_term
+from ...solvers.step_doubling import HalfSolver
+from ...solvers.stepper import Stepper
+from ...solvers.stochastic.drift_implicit import DriftImplicitEuler
+from ...system.controls import Controls
+from ...system.layout import Layout
+from ...terms.base import AbstractTerm
+from ...terms.drivers import driven_terms
+from ..common.input_checks import Fault, fault_where
+from ..common.time import Interval, Time
+from ..controllers import AbstractAdaptiveStepSizeController
+from ..output.saveat import is_sub
+from .arguments import SolveArguments
+
+
+def with_controls_prepared(
+    arguments: SolveArguments, interval: Interval
+) -> tuple[SolveArguments, AbstractTerm, list[Fault]]:
+    """The arguments with any further tstops, the term for their solver, and faults of its paths."""
+    options, solver, t0 = arguments.options, arguments.solver, interval.start.value
+    is_adaptive = isinstance(options.controller, AbstractAdaptiveStepSizeController)
+    term, paths = prepared_term(arguments.term, solver, t0, is_adaptive)
+    if not driven_terms(arguments.term):
+        return arguments, term, []
+    steps, jumps, are_declared = options.given_tstops
+    jumps = [*jumps, *(Time.of(path.ts, t0.dtype) for path in paths)]
+    if driven_terms(term):
+        solver = _with_explicit_noise(solver, is_adaptive)
+        if is_adaptive:  # no estimate says how far the noise strays from the line through a step
+            subs = jax.tree.leaves(arguments.subs, is_leaf=is_sub)
+            steps = [*steps, *(sub.ts for sub in subs if sub.ts is not None and len(sub.ts.value))]
+    given = options.given_tstops._replace(
+        steps=steps, jumps=jumps, are_declared=are_declared or bool(paths)
+    )
+    options = dataclasses.replace(options, given_tstops=given)
+    faults = [_jump_of(path, interval) for path in paths]
+    return dataclasses.replace(arguments, solver=solver, options=options), term, faults
+
+
+def _with_explicit_noise(solver: Stepper, is_adaptive: bool) -> Stepper:
+    """A step that is implicit in the noise too has no bounded moments."""
+    if isinstance(solver, HalfSolver):
+        return HalfSolver(_with_explicit_noise(solver.solver, False))  # pyright: ignore[reportArgumentType]
+    if type(solver) is not ImplicitEuler:
+        return solver
+    own = DriftImplicitEuler(
+        root_finder=solver.root_finder,
+        root_find_max_steps=solver.root_find_max_steps,
+        linear_solver=solver.linear_solver,
+    )
+    return HalfSolver(own) if is_adaptive else own
+
+
+def _jump_of(path: Piecewise, interval: Interval) -> Fault:
+    def values(left: bool) -> Array:
+        own = path.evaluate(path.ts, left=left)
+        return jax.vmap(lambda row: Layout.of(row).flatten(row))(own)
+
+    before, after = jax.lax.stop_gradient((values(True), values(False)))
+    rounding = epsilon(before, 0.5) * jnp.nanmax(jnp.abs(before), axis=0, keepdims=True)
+    is_met = interval.contains(Time.of(path.ts, interval.direction.dtype))
+    jumps = is_met & jnp.any(jnp.abs(after - before) > rounding, axis=1)
+    return fault_where(causes.CONTROL_JUMPS, jumps, path.ts)
+
+
+def with_error_estimate(solver: Stepper, controls: Controls) -> Stepper:
+    """For adaptive steps: a solver whose estimate sees the error that the controls make."""
+    if (
+        solver.calculus == "ito"
+        and (solver.strong_order(None) or 0) < 1
+        and not controls.is_additive
+    ):
+        raise ValueError(
+            "With adaptive steps and noise that reads `y`, Euler's method converges to the wrong "
+            "solution. Use `HalfSolver(ItoMilstein())`, or for a stiff drift "
+            "`HalfSolver(DriftImplicitMilstein())`; or take fixed steps."
+        )
+    is_blind = not (controls.is_stochastic and solver.estimates_error_of(controls))
+    if solver.has_error_estimate and is_blind and not isinstance(solver, HalfSolver):
+        return HalfSolver(solver)  # pyright: ignore[reportArgumentType]
+    return solver

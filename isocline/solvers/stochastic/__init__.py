@@ -1,0 +1,1 @@
+"""Methods that take noise apart from the drift."""

@@ -1,0 +1,130 @@
+"""The controls of an equation as the steppers see them: one real vector, and its field."""
+
+import abc
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._plumbing import Traced, all_finite
+from ..errors import causes
+from ..paths.brownian import ExactTime, GeneratedPath, UnsafeBrownianPath
+from ..paths.tree import VirtualBrownianTree
+from .layout import Layout
+
+
+class Source(eqx.Module):
+    """The control of one term."""
+
+    layout: Layout = eqx.field(static=True)  # of its values
+    count: int = eqx.field(static=True)  # of the moments that it gives
+    is_brownian: bool = eqx.field(static=True)
+
+    def cursor(self, t: ExactTime) -> Any:
+        return None
+
+    @abc.abstractmethod
+    def moments(self, cursor: Any, start: ExactTime, end: ExactTime) -> tuple[Array, Any, Array]:
+        """Those from the `cursor` at `start` to `end`, the cursor there, and any failure."""
+
+
+class Generated(Source):
+    path: GeneratedPath
+
+    def cursor(self, t: ExactTime) -> Any:
+        path, t = lax.stop_gradient((self.path, t))
+        return path._cursor(t)
+
+    def moments(self, cursor: Any, start: ExactTime, end: ExactTime) -> tuple[Array, Any, Array]:
+        path, cursor, start, end = lax.stop_gradient((self.path, cursor, start, end))
+        moments, cursor = path._moments(cursor, start, end)
+        rows = [self.layout.flatten(path._unflatten(own)) for own in moments[: self.count]]
+        cause = jnp.where(path._covers(start) & path._covers(end), causes.NONE, causes.OUTSIDE_TREE)
+        return jnp.stack(rows), cursor, cause
+
+
+class Evaluated(Source):
+    function: Traced  # of the two times
+
+    def moments(self, cursor: None, start: ExactTime, end: ExactTime) -> tuple[Array, None, Array]:
+        times = start[0], end[0]
+        moments = self.function(*(lax.stop_gradient(times) if self.is_brownian else times))
+        return moments, None, jnp.where(all_finite(moments), causes.NONE, causes.NONFINITE_CONTROL)
+
+
+class Controls(eqx.Module):
+    """The part `g(t, y) dx` of an equation. Its `product` is a function of `(t, y, dx)`."""
+
+    product: Traced
+    sources: tuple[Source, ...]
+    # For pairs of sources that may be one and the same path, whether they are.
+    twins: dict[tuple[int, int], Any]
+    friction: Array | None  # of each velocity, if the equation is Langevin's
+    is_additive: bool = eqx.field(static=True)  # whether g is the same for all y
+    is_diagonal: bool = eqx.field(static=True)  # whether g is, and entry i reads y[i] alone
+
+    @property
+    def size(self) -> int:
+        return sum(own.layout.size for own in self.sources)
+
+    @property
+    def is_stochastic(self) -> bool:
+        return any(own.is_brownian for own in self.sources)
+
+    @property
+    def is_commutative(self) -> bool:
+        """Whether the solution is sure not to depend on the areas that the controls enclose."""
+        return self.is_additive or self.is_diagonal or self.size == 1
+
+    @property
+    def paths(self) -> list[GeneratedPath]:
+        return [own.path for own in self.sources if isinstance(own, Generated)]
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether other steps would meet the same noise."""
+        return not any(isinstance(path, UnsafeBrownianPath) for path in self.paths)
+
+    @property
+    def resolution(self) -> Array | None:
+        """The shortest step for which all its trees have the right law."""
+        own = [path._resolution for path in self.paths if isinstance(path, VirtualBrownianTree)]
+        return functools.reduce(jnp.maximum, own) if own else None
+
+    def at_rest(self, y: Array) -> Array:
+        """No increment."""
+        return jnp.zeros_like(y, shape=self.size)
+
+    def cursors(self, t: ExactTime) -> list:
+        return [own.cursor(t) for own in self.sources]
+
+    def moments(
+        self, cursors: list, times: Sequence[ExactTime], dtype: np.dtype
+    ) -> tuple[Array, list, Array]:
+        """For each piece between the `times`; the cursors at the last; and any failure."""
+        count, pieces, cause = min(own.count for own in self.sources), [], jnp.asarray(causes.NONE)
+        for ends in itertools.pairwise(times):
+            found = [own.moments(cursor, *ends) for own, cursor in zip(self.sources, cursors)]
+            pieces.append(jnp.concatenate([own[0][:count].astype(dtype) for own in found], axis=1))
+            cursors = [own[1] for own in found]
+            cause = functools.reduce(jnp.maximum, [own[2] for own in found], cause)
+        return jnp.stack(pieces), cursors, cause
+
+    def covariance(self, direction: Array) -> Array:
+        """That of the increments over a unit of time, times a vector."""
+        layouts = [own.layout for own in self.sources]
+        parts = jnp.split(direction, np.cumsum([own.size for own in layouts])[:-1])
+        results = list(parts)
+        for (i, j), is_same in self.twins.items():
+            results[i] += jnp.where(is_same, parts[j], 0)
+            results[j] += jnp.where(is_same, parts[i], 0)
+        # The parts of a complex entry share its variance.
+        halved = [np.isin(own.owners, own.complex_entries) for own in layouts]
+        return jnp.concatenate(
+            [jnp.where(own, x / 2, x) if own.any() else x for own, x in zip(halved, results)]
+        )
