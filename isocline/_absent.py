@@ -3,8 +3,8 @@
 import sys
 
 _ADVICE = {
-    "The stochastic methods cannot be subclassed. `GeneralShARK` takes any Stratonovich noise, and "
-    "`QUICSORT` the Langevin terms.": "AbstractFosterLangevinSRK AbstractSRK StochasticButcherTableau",
+    "Use `GeneralShARK` for any Stratonovich noise, or `QUICSORT` for the Langevin terms.": """
+        AbstractFosterLangevinSRK AbstractSRK StochasticButcherTableau""",
     "Use `DiagonalControlTerm`, which takes the same arguments.": "WeaklyDiagonalControlTerm",
     "Use `runge_kutta(ButcherTableau(...))`.": """
         AbstractDIRK AbstractERK AbstractRungeKutta AbstractSDIRK CalculateJacobian""",

@@ -15,7 +15,7 @@ _NAMES_A_SOURCE = re.compile(r"\b(1[789]|20)\d\d\b|arXiv|\bsections? [IVX\d]")
 
 
 def _sources_of_methods(**arguments: Any) -> str:
-    """The paragraphs that name one, in the docstrings of Isocline's objects and of their modules."""
+    """The paragraphs that name one, in the docstrings of Isocline's objects and their modules."""
     kinds = dict.fromkeys(type(own) for own in _modules_in(arguments))
     paragraphs = []
     for kind in (own for own in kinds if own.__module__.startswith("isocline.")):
