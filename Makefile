@@ -17,10 +17,14 @@ PYTEST := $(RUN) -m pytest $(PARALLEL)
 export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS ?= cpu
 
-.PHONY: demo test test-ci test-version test-optimised test-cuda test-all release-check lint docs wheel bench gpu-check clean
+.PHONY: demo test-env cuda-env test test-ci test-version test-optimised test-cuda test-all release-check lint docs wheel bench gpu-check clean
 
 demo: $(VENV)/core
 	$(RUN) examples/robertson.py
+
+# These only build an environment, so that CI can build two at a time.
+test-env: $(VENV)/test
+cuda-env: $(CUDA_VENV)/ready
 
 test: $(VENV)/test $(VENV)/libtpu
 	$(PYTEST) -m "not thorough and not exhaustive" $(ARGS)
