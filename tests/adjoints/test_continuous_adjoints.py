@@ -26,8 +26,9 @@ SEMINORM = iso.PIDController(1e-10, 1e-10, norm=iso.adjoint_rms_seminorm)
 BACKSOLVE = iso.BacksolveAdjoint(stepsize_controller=SEMINORM)
 
 
-def each(*adjoints):
-    return pytest.mark.parametrize("adjoint", adjoints, ids=lambda a: type(a).__name__)
+def each(*adjoints, exhaustive=()):
+    repeats = [pytest.param(adjoint, marks=pytest.mark.exhaustive) for adjoint in exhaustive]
+    return pytest.mark.parametrize("adjoint", [*adjoints, *repeats], ids=lambda a: type(a).__name__)
 
 
 @each(SENSITIVITY, INTERPOLATING)
@@ -155,7 +156,7 @@ def test_what_they_cannot_serve_is_refused(options, message):
         solve(linear, 1.0, args=-1.0, **options)
 
 
-@each(INTERPOLATING, iso.BacksolveAdjoint())
+@each(INTERPOLATING, exhaustive=[iso.BacksolveAdjoint()])
 @pytest.mark.thorough
 def test_the_backward_solve_depends_on_no_scale(adjoint):
     """A dose with a long quiet tail, and an oscillation that returns to zero, in any units."""

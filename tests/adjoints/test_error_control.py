@@ -92,7 +92,7 @@ def test_through_a_contact_force(method, mode):
         close(derivative(1.0, stiffness), jax.grad(bounced)(1.0, stiffness), 2e-3)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_network_whose_last_layer_starts_at_zero():
     first = np.random.default_rng(0).normal(size=(2, 8))
 

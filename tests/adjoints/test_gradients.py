@@ -12,7 +12,6 @@ import isocline as iso
 
 from ..support import (
     close,
-    each_family,
     each_family_if_exhaustive,
     each_reference_gradient,
     has_callback,
@@ -48,7 +47,7 @@ def test_a_field_too_long_to_be_copied_into_each_stage(method):
     close(jax.jit(jax.value_and_grad(first))(1.0), (y, -y / (1 + y)))
 
 
-@each_family
+@each_family_if_exhaustive
 def test_a_rejected_step_leaks_no_nan(solver):
     def final(k):
         return solve(
@@ -59,7 +58,7 @@ def test_a_rejected_step_leaks_no_nan(solver):
 
 
 @pytest.mark.thorough
-@each_family
+@each_family_if_exhaustive
 def test_failed_members_do_not_reach_a_shared_gradient(solver):  # grad of vmap
     def loss(k):
         def member(y0):
@@ -110,7 +109,7 @@ def test_every_second_order_combination_is_exact_for_the_steps(outer, inner):
 
 
 @pytest.mark.thorough
-@each_family
+@each_family_if_exhaustive
 @pytest.mark.parametrize("throw", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_shard_map_with_a_replicated_parameter(solver, throw):
     def loss(k, y0s):
@@ -349,7 +348,9 @@ def test_a_field_that_is_singular_at_the_very_end():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize(
+    "mode", [pytest.param(jax.jacfwd, marks=pytest.mark.exhaustive), jax.jacrev]
+)
 def test_a_power_whose_second_derivative_is_infinite_at_zero(mode):
     def final(a):
         def field(t, y, args):

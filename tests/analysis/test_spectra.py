@@ -68,7 +68,7 @@ def test_a_pencil_of_higher_index_and_a_bad_state_are_named_failures():
     assert (raised.value.result == iso.RESULTS.singular).tolist() == [True, False]
 
 
-@sliced("dtype", ["float64", "float32"], thorough=["float64"])
+@sliced("dtype", ["float64", "float32"])
 def test_from_a_stiff_solve_to_the_derivative_of_the_rightmost_eigenvalue(dtype):
     """u' = −1e4 (u − v²), v' = −k v³. At the end v = (1 + 2k)^(−1/2), and λ = −3k v²."""
 

@@ -150,7 +150,7 @@ def test_the_steady_state_of_a_dae_under_shard_map():
     )
 
 
-@sliced("dtype", ["float64", "float32"], thorough=["float64", "float32"])
+@sliced("dtype", ["float64", "float32"], thorough=["float64"])
 def test_the_folds_of_a_cubic_in_both_directions(dtype):
     signs, rtol = np.array([1, -1], dtype), 1e-10 if dtype == "float64" else 1e-4
     branches = jax.vmap(lambda sign: analysis.continuation(cubic, -sign, -sign, sign))(signs)

@@ -30,7 +30,7 @@ TRIDIAGONAL = np.array([[2.0, 1, 0], [1, 2, 1], [0, 1, 2]])
 ITS_VALUES = np.array([2 - 2**0.5, 2, 2 + 2**0.5])
 
 # Each size and dtype is a program of its own, so CI takes a few.
-THOROUGH = [(0, 0), (1, 2), (2, 1), (2, 2), (3, 0), (6, 3), (20, 1), (64, 0)]
+THOROUGH = [(0, 0), (1, 2), (2, 1), (3, 0), (6, 3), (64, 0)]
 
 
 def grid():
@@ -99,7 +99,9 @@ def assert_standard_blocks(t):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("dtype", [np.float64, np.complex64])
+@pytest.mark.parametrize(
+    "dtype", [np.float64, pytest.param(np.complex64, marks=pytest.mark.exhaustive)]
+)
 def test_left_vectors_with_the_limits_of_a_tpu(dtype, as_on_tpu):
     names, a = stacked_families(5, dtype, seeds=3)
     keep = [i for i, name in enumerate(names) if "flow" not in name]  # its float64 lacks the range

@@ -35,7 +35,6 @@ METHODS = ["Auto", "Rodas5P", "BDF", "Radau5", "Kvaerno5", "KenCarp4"]
     "species, method",
     [(species, method) for species in (30, 100, 300) for method in METHODS],
     thorough=[
-        (30, "BDF"),
         (100, "Radau5"),
         (100, "Auto"),
         (100, "Kvaerno5"),
@@ -84,7 +83,7 @@ def test_both_routes_take_the_same_steps_and_give_the_same_gradient():
 @sliced(
     "species, method",
     [(species, method) for species in (30, 100, 300) for method in METHODS],
-    thorough=[(100, "Auto"), (30, "BDF")],
+    thorough=[(100, "Auto")],
 )
 def test_the_gradient_of_a_network_meets_differences(species, method):
     network, rng = network_of(species), np.random.default_rng(0)

@@ -44,7 +44,7 @@ def test_the_default_is_compiled_and_leaves_xla_one_call():
 
 
 def test_turning_it_off(monkeypatch):
-    solution = decayed(jnp.array(-2.0), native=False)
+    solution = decayed(jnp.array(-2.0), solver=iso.Tsit5(), native=False)
     assert solution.explain().endswith("It ran on XLA, because `native` is False.")
     close(solution.ys, exact(-2.0))
     monkeypatch.setenv("ISOCLINE_NATIVE", "0")
@@ -293,7 +293,7 @@ def test_shard_map_and_ensemble_are_compiled_but_a_split_program_is_not():
         close(solution.ys, exact(rates), 1e-6)
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("device",))
     split = jax.device_put(rates, NamedSharding(mesh, P("device")))
-    solution = jax.jit(jax.vmap(lambda rate: decayed(rate, throw=False)))(split)
+    solution = jax.jit(jax.vmap(lambda rate: decayed(rate, solver=iso.Tsit5(), throw=False)))(split)
     assert "split over devices" in solution.explain()
     close(solution.ys, exact(rates), 1e-6)
 

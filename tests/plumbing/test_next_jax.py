@@ -10,7 +10,7 @@ import pytest
 import isocline as iso
 from isocline._plumbing import Traced, equations
 
-from ..support import close, outputs_of
+from ..support import close, outputs_of, sliced
 
 
 def test_solves_need_no_name_that_is_marked_for_deletion():
@@ -33,7 +33,9 @@ def final(rate, native="auto"):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("native", ["auto", False, True], ids=str)
+@pytest.mark.parametrize(
+    "native", ["auto", False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=str
+)
 def test_a_solve_and_its_gradient_under_the_new_custom_jvp(new_custom_jvp, native):
     value, solution = final(0.5, native)
     close(value, np.exp(-0.5), 1e-3)
@@ -41,11 +43,14 @@ def test_a_solve_and_its_gradient_under_the_new_custom_jvp(new_custom_jvp, nativ
     close(jax.jit(jax.grad(lambda rate: final(rate, native)[0]))(0.5), -np.exp(-0.5), 1e-3)
 
 
-@pytest.mark.parametrize(
-    "backend", ["cuda", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("cpu", "tpu"))]
+@sliced(
+    "what, backend",
+    [(what, backend) for what in ("solve", "gradient") for backend in ("cuda", "cpu", "tpu")],
+    quick=[("gradient", "cuda")],
+    thorough=[("solve", "cpu"), ("solve", "tpu")],
 )
-@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["solve", "gradient"])
-def test_check_backends_under_the_new_custom_jvp(new_custom_jvp, transform, backend):
+def test_check_backends_under_the_new_custom_jvp(new_custom_jvp, what, backend):
+    transform = jax.grad if what == "gradient" else lambda f: f
     function = transform(lambda rate: final(rate)[0])
     report = iso.check_backends(function, jnp.float32(0.5), backends=[backend])
     assert report.passed, report

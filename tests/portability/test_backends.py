@@ -28,16 +28,15 @@ REPEATS = [
 ]
 LINALG = [name for name in CALLS if name not in REPEATS]
 
+# Others hold their code: "banded gradient" the first and "IMEX gradient" the second.
+# `test_a_training_step_passes` checks the third.
+HELD_BY_OTHERS = ["stiff gradient", "ESDIRK gradient", "training step"]
+
 EVERY_CASE = CASES | VARIANTS | LINALG_CASES
 
 # A TPU emulates float64, which makes it five to twenty times slower to compile.
 IN_DOUBLE = ["first example", "large stiff", "svd, float32", "solve, complex batch"]
-SLOW_IN_DOUBLE = [
-    "solve, spectrum, gradient",
-    "eigvals",
-    "qr, complex batch",
-    "cholesky, complex batch",
-]
+SLOW_IN_DOUBLE = ["eigvals", "qr, complex batch", "cholesky, complex batch"]
 
 # One of each kind of check that `throw=False` must leave out.
 UNCHECKED = ["first example", "BacksolveAdjoint", "by hand, ImplicitAdjoint", "solve", "eig"]
@@ -65,7 +64,7 @@ EACH_DTYPE_AND_CASE = list(itertools.product(["float32", "float64"], EVERY_CASE)
     EACH_DTYPE_AND_CASE,
     quick=[("float32", name) for name in ["first example", "small stiff", "solve", "svd"]],
     thorough=[
-        *(("float32", name) for name in [*CASES, *LINALG]),
+        *(("float32", name) for name in [*CASES, *LINALG] if name not in HELD_BY_OTHERS),
         *(("float64", name) for name in IN_DOUBLE + SLOW_IN_DOUBLE),
     ],
 )

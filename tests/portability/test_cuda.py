@@ -27,7 +27,11 @@ def for_cuda(function, *arguments):
 @needs_cuda_compiler
 @pytest.mark.parametrize(
     "name, solver, spills",
-    [("robertson", iso.Rodas5P, False), ("hires", iso.Rodas5P, True), ("lorenz", iso.Tsit5, False)],
+    [
+        ("robertson", iso.Rodas5P, False),
+        ("hires", iso.Rodas5P, True),
+        pytest.param("lorenz", iso.Tsit5, False, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_batch_is_one_launch(name, solver, spills):
     problem = PROBLEMS[name]

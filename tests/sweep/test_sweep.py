@@ -11,7 +11,7 @@ from .cases import Case, error_of, outcomes_of
 SEEDS = range(*map(int, os.environ.get("ISOCLINE_SWEEP", "0:400").split(":")))
 # Beside the first few: a jump in float32, constants under `shard_map`, a DAE's start residual, and
 # a stiff save at `t0`.
-THOROUGH = [*range(3), 13, 220, 230, 363]
+THOROUGH = [*range(2), 13, 220, 230, 363]
 
 
 @sliced("seed", [(seed,) for seed in SEEDS], [(0,)], [(seed,) for seed in THOROUGH])
@@ -20,7 +20,7 @@ def test_a_random_call_meets_its_closed_form(seed):
     assert error_of(case) < case.allowed_error, case
 
 
-@sliced("seed", [(seed,) for seed in SEEDS], [(3,)], [(seed,) for seed in range(2, 6)])
+@sliced("seed", [(seed,) for seed in SEEDS], [(3,)], [(seed,) for seed in range(2, 5)])
 def test_both_routes_give_the_same_codes_and_values(seed):
     case = Case.of(seed)
     is_served = case.solver != "GMRES BDF"

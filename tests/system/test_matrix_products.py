@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import isocline as iso
 from isocline._plumbing import matmul
 
-from ..support import close, each_family, sharded, solve
+from ..support import close, each_family_if_exhaustive, sharded, solve
 
 N = 16
 RANDOM = np.random.default_rng(0)
@@ -49,7 +49,7 @@ def test_only_a_cpu_gets_fences_and_plain_products(function, platform):
 
 
 @pytest.mark.thorough
-@each_family
+@each_family_if_exhaustive
 def test_a_linear_system_and_its_derivatives(solver):
     flow, change = scipy.linalg.expm_frechet(A, DIRECTION)
     value, tangent = jax.jvp(lambda a: final(a, Y0, solver), (A,), (DIRECTION,))
