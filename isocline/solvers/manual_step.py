@@ -107,10 +107,8 @@ def _step(call: _Call, earlier: SolverState | None, made_jump: Array) -> tuple:
             state = resumed(solver.history, state, earlier, span.start, given, heading, made_jump)
         outside = causes.NONE
         if (controls := system.controls) is not None:
-            pieces, zero = solver.traits.pieces, jnp.zeros_like(span.h)
-            inner = [span.at(i / pieces) for i in range(1, pieces)]
-            times = [(t, zero) for t in (span.start, *inner, span.end)]
-            moments, _, outside = controls.moments(controls.cursors(times[0]), times, y.dtype)
+            inner = [span.at(i / solver.traits.pieces) for i in range(1, solver.traits.pieces)]
+            moments, outside = controls.moments_between([span.start, *inner, span.end], y.dtype)
             span = span._replace(moments=moments)
         result = solver.attempt(system, span, y, state)
         cause = jnp.where(cause == causes.NONE, outside, cause)

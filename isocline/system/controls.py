@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -57,6 +57,13 @@ class Evaluated(Source):
         return moments, None, jnp.where(all_finite(moments), causes.NONE, causes.NONFINITE_CONTROL)
 
 
+class Walk(NamedTuple):
+    """Where a solve stands on each source. With no `cursors`, its next step is the one `drawn`."""
+
+    cursors: list | None
+    drawn: list[Array | None]  # the moments of the last step, if they were generated
+
+
 class Controls(eqx.Module):
     """The part `g(t, y) dx` of an equation. Its `product` is a function of `(t, y, dx)`."""
 
@@ -100,20 +107,40 @@ class Controls(eqx.Module):
         """No increment."""
         return jnp.zeros_like(y, shape=self.size)
 
-    def cursors(self, t: ExactTime) -> list:
-        return [own.cursor(t) for own in self.sources]
+    def walk_from(self, t: ExactTime, pieces: int, dtype: np.dtype) -> Walk:
+        def blank(own: Source) -> Array | None:
+            shape = pieces, self._count, own.layout.size
+            return jnp.zeros(shape, dtype) if isinstance(own, Generated) else None
+
+        return Walk([own.cursor(t) for own in self.sources], list(map(blank, self.sources)))
+
+    @property
+    def _count(self) -> int:
+        return min(own.count for own in self.sources)
 
     def moments(
-        self, cursors: list, times: Sequence[ExactTime], dtype: np.dtype
-    ) -> tuple[Array, list, Array]:
-        """For each piece between the `times`; the cursors at the last; and any failure."""
-        count, pieces, cause = min(own.count for own in self.sources), [], jnp.asarray(causes.NONE)
-        for ends in itertools.pairwise(times):
-            found = [own.moments(cursor, *ends) for own, cursor in zip(self.sources, cursors)]
-            pieces.append(jnp.concatenate([own[0][:count].astype(dtype) for own in found], axis=1))
-            cursors = [own[1] for own in found]
-            cause = functools.reduce(jnp.maximum, [own[2] for own in found], cause)
-        return jnp.stack(pieces), cursors, cause
+        self, walk: Walk, times: Sequence[ExactTime], dtype: np.dtype
+    ) -> tuple[Array, Walk, Array]:
+        """For each piece between the `times`; the walk up to the last; and any failure."""
+        cursors, parts, cause = [], [], jnp.asarray(causes.NONE)
+        for i, (source, drawn) in enumerate(zip(self.sources, walk.drawn)):
+            cursor, pieces = walk.cursors and walk.cursors[i], []
+            if walk.cursors is None and drawn is not None:
+                parts.append(lax.stop_gradient(drawn))
+                continue
+            for ends in itertools.pairwise(times):
+                own, cursor, failure = source.moments(cursor, *ends)
+                pieces.append(own[: self._count].astype(dtype))
+                cause = jnp.maximum(cause, failure)
+            cursors.append(cursor)
+            parts.append(jnp.stack(pieces))
+        drawn = [None if old is None else new for old, new in zip(walk.drawn, parts)]
+        return jnp.concatenate(parts, axis=2), Walk(walk.cursors and cursors, drawn), cause
+
+    def moments_between(self, times: Sequence[Array], dtype: np.dtype) -> tuple[Array, Array]:
+        """The same for one step by itself, and any failure."""
+        exact = [(t, jnp.zeros_like(t)) for t in times]
+        return self.moments(self.walk_from(exact[0], len(times) - 1, dtype), exact, dtype)[::2]
 
     def covariance(self, direction: Array) -> Array:
         """That of the increments over a unit of time, times a vector."""

@@ -36,8 +36,7 @@ class FlatTerm(AbstractTerm):
         return lambda dx: self.product(t, y, dx)
 
     def contr(self, t0: Any, t1: Any, **kwargs: Any) -> Array:
-        times = [(t, jnp.zeros_like(t)) for t in (t0, t1)]
-        return self.controls.moments(self.controls.cursors(times[0]), times, t0.dtype)[0][0, 0]
+        return self.controls.moments_between([t0, t1], t0.dtype)[0][0, 0]
 
     def prod(self, vf: Callable[[Array], PyTree], control: Array) -> PyTree:
         return vf(control)

@@ -11,6 +11,7 @@ from jax import Array
 from ..._plumbing import row
 from ..._plumbing.kernels import unwritten
 from ...solvers.stepper import Stats
+from ...system.controls import Walk
 from ..loop.state import RUNNING, LoopState, StepState
 from ..output.buffers import read, write
 
@@ -32,18 +33,20 @@ class Checkpoint(NamedTuple):
     controller_state: Any
     number: Array  # how many were accepted before it
     attempts: Array | None  # and attempted, if a replay follows the log of those
+    walk: Walk | None  # with the noise of that step, which is smaller than the cursors that gave it
 
     @classmethod
-    def of(cls, loop_state: LoopState, h_abs: Array, is_logged: bool) -> "Checkpoint":
-        state, _, controller_state, _, attempts, accepted, _ = loop_state
-        return cls(state, h_abs, controller_state, accepted, attempts if is_logged else None)
+    def of(cls, before: LoopState, after: LoopState, h_abs: Array, is_logged: bool) -> "Checkpoint":
+        state, _, controller_state, _, attempts, accepted, *_ = before
+        walk = after.walk and after.walk._replace(cursors=None)
+        return cls(state, h_abs, controller_state, accepted, attempts if is_logged else None, walk)
 
     def resumed(self) -> LoopState:
+        """For its own step. To go further, it needs a new `walk`."""
         zero, status = jnp.zeros_like(self.number), jnp.full_like(self.number, RUNNING)
         attempts, stats = zero if self.attempts is None else self.attempts, Stats.none_like(zero)
-        return LoopState(
-            self.step_state, self.h_abs, self.controller_state, status, attempts, self.number, stats
-        )
+        own = self.step_state, self.h_abs, self.controller_state
+        return LoopState(*own, status, attempts, self.number, stats, self.walk)
 
 
 class Room(NamedTuple):

@@ -127,14 +127,14 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
     ) -> tuple[_Run, list[Recording]]:
         problem, (loop_state, recordings) = integrator.problem, integrator.begin(initial)
         is_logged = StepLog.among(problem, recordings) is not None
-        first = Checkpoint.of(loop_state, loop_state.h_abs, is_logged)
+        first = Checkpoint.of(loop_state, loop_state, loop_state.h_abs, is_logged)
         room = Room.of(self._budget, first, problem.max_steps, is_unwritten, integrator.is_thread)
         tape = room.tape(first)
 
         def turn(before: LoopState, kept: tuple, running: Array) -> tuple[LoopState, tuple]:
             tape, recordings = kept
             after, recordings, h_abs = advance_by(step_log, problem, before, recordings, running)
-            checkpoint = Checkpoint.of(before, h_abs, is_logged)
+            checkpoint = Checkpoint.of(before, after, h_abs, is_logged)
             return after, (tape.offer(checkpoint, after.accepted > before.accepted), recordings)
 
         meter = integrator.options.meter
@@ -223,7 +223,7 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         assert record.solved is not None
         surveyed = record.solved.surveyed(integrator_of, parameters, end, is_refined)
         probe, start = surveyed.probe()
-        first = Checkpoint.of(start, start.h_abs, False)
+        first = Checkpoint.of(start, start, start.h_abs, False)
         room = Room.of(self._budget, first, step_limit(problem), *storage)
         return ReverseSweep(
             problem_of=lambda own: surveyed.integrator_of(own).problem,

@@ -24,6 +24,7 @@ from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...system.dtypes import time_rounding
 from ..common.time import Time
+from ..loop.increments import walk_from
 from ..loop.problem import Landing, Problem
 from ..loop.state import RUNNING, LoopState, StepState, is_running
 from ..loop.step import try_step
@@ -320,7 +321,7 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
             # Refined steps may meet one that the solve did not.
             is_early &= ~(sweep.probe.control.gauge.is_on & cursor.is_first) | (gap <= 2 * h_abs)
         h_abs = jnp.where(is_early, jnp.maximum(h_abs, gap), h_abs)
-        checkpoint = Checkpoint.of(before, h_abs, sweep.step_log is not None)
+        checkpoint = Checkpoint.of(before, after, h_abs, sweep.step_log is not None)
         arrived = accepted & _leads_to(problem, checkpoint, cursor)
         keep = arrived | (
             accepted & (checkpoint.number >= keep_at) & (cursor.depth < planned_slots)
@@ -339,6 +340,7 @@ def _replay(sweep: ReverseSweep, problem: Problem, cursor: _Cursor, stuck: Array
         return after._replace(status=jnp.where(arrived, causes.NONE, after.status)), keep_at, cursor
 
     latest = _latest(sweep, cursor)
-    loop_state = latest.resumed()._replace(status=jnp.where(stuck, RUNNING, causes.NONE))
+    status, walk = jnp.where(stuck, RUNNING, causes.NONE), walk_from(problem, latest.step_state)
+    loop_state = latest.resumed()._replace(status=status, walk=walk)
     start = loop_state, next_to_keep(latest.number, cursor.depth), cursor
     return masked_loop(lambda carry: is_running(carry[0]), turn, start, cursor)[2]

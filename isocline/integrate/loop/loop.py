@@ -48,6 +48,7 @@ def advance(
         attempts=loop_state.attempts + 1,
         accepted=loop_state.accepted + accept.astype(jnp.int32),
         stats=loop_state.stats.plus(trial.result.stats),
+        walk=select(accept, trial.walk, loop_state.walk),
     )
     h_abs = lax.stop_gradient(jnp.abs(trial.step.segment.h))
     return select(running, advanced, loop_state), recordings, h_abs

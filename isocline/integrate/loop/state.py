@@ -6,10 +6,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ...solvers.stepper import Stats, StepResult
+from ...system.controls import Walk
 from ..common.time import Time
 from ..output.recorders import EventOutcome, Step
 
 RUNNING = -1  # a status; any other is a cause
+
+
+class Chord(NamedTuple):
+    """The straight line that the controls follow up to where they have been read."""
+
+    end: Time
+    rate: Array
 
 
 class StepState(NamedTuple):
@@ -21,7 +29,7 @@ class StepState(NamedTuple):
     solver_state: Any
     tstop: Array | None = None  # the index of the next one
     event_state: Any = None  # the `EventHandler`'s own
-    control_state: Any = None  # where the solve stands on the system's controls
+    chord: Chord | None = None  # if an event can act within a step that has controls
 
 
 class InitialState(NamedTuple):
@@ -41,6 +49,7 @@ class LoopState(NamedTuple):
     attempts: Array
     accepted: Array
     stats: Stats
+    walk: Walk | None = None  # along the system's controls
 
 
 class TrialStep(NamedTuple):
@@ -51,6 +60,7 @@ class TrialStep(NamedTuple):
     result: StepResult
     hits_tstop: Array  # or the end
     is_last: Array
+    walk: Walk | None
 
     def with_evaluations(self, more: ArrayLike) -> "TrialStep":
         stats = self.result.stats.with_evaluations(more)

@@ -41,14 +41,14 @@ def try_step(
         is_read = running & functools.reduce(jnp.logical_or, needs)
     span = StepSpan(first, current.t.offset, h, last, is_last, of_stages, is_read)
 
-    moments, control_state, failure = increments.over_step(problem, current, h, end)
+    moments, chord, walk, failure = increments.over_step(problem, loop_state, h, end)
     span = span._replace(moments=moments)
 
     unprojected = solver.attempt(system, span, current.y, current.solver_state)
     if failure is not None:
         failure = jnp.where(failure == causes.NONE, unprojected.failure, failure)
         unprojected = unprojected._replace(failure=failure)
-    moved = move(problem, current, unprojected, end)._replace(control_state=control_state)
+    moved = move(problem, current, unprojected, end)._replace(chord=chord)
     result, candidate = project(problem, span, current.y, unprojected, moved)
 
     dense = dense_output_if_read(solver, system, span, current.y, result)
@@ -57,7 +57,7 @@ def try_step(
         ends = moved.y, unprojected.increment
 
     step = Step(Segment(current.t, h, Interpolant(current.y, *ends, dense[0])), end)
-    return TrialStep(step, candidate, result, hits_tstop, is_last).with_evaluations(dense[1])
+    return TrialStep(step, candidate, result, hits_tstop, is_last, walk).with_evaluations(dense[1])
 
 
 def next_tstop(problem: Problem, step_state: StepState) -> tuple[Time, Array]:
@@ -78,10 +78,10 @@ def next_step(problem: Problem, loop_state: LoopState, running: Array) -> tuple[
     hits_tstop = (h_abs >= remaining - rounding) & (h_abs >= remaining * (1 - _MOST_STRETCH))
     h = jnp.where(hits_tstop, tstop.since(t), interval.direction * h_abs)
     lands = hits_tstop
-    if (front := increments.front(loop_state.step_state)) is not None:
-        rest = interval.distance(t, front)
+    if (chord := loop_state.step_state.chord) is not None:  # the rest of a step that an event cut
+        rest = interval.distance(t, chord.end)
         resumes = (rest > 0) & (rest < remaining) & (h_abs >= rest * (1 - _MOST_STRETCH))
-        h, tstop = jnp.where(resumes, front.since(t), h), select(resumes, front, tstop)
+        h, tstop = jnp.where(resumes, chord.end.since(t), h), select(resumes, chord.end, tstop)
         lands, hits_tstop = hits_tstop | resumes, hits_tstop & ~resumes
     h = jnp.where(running, h, 0)
     return h, select(lands, tstop, t.plus(h)), hits_tstop

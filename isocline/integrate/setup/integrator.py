@@ -81,7 +81,7 @@ class Integrator(eqx.Module):
         problem, solver, interval, y0 = self.problem, self.problem.solver, self.interval, self.y0
         tstop = None if problem.tstops is None else jnp.int32(1)
         state = StepState(interval.start, y0, jnp.zeros_like(y0), None, tstop)
-        state = state._replace(control_state=increments.first_state(problem, state))
+        state = state._replace(chord=increments.first_chord(problem, state))
         t = one_sided_time(problem, state)
         slope = slope_at(self.system, t, interval.probe, y0)
         own = solver.start(self.system, t, y0, slope)
@@ -108,6 +108,7 @@ class Integrator(eqx.Module):
             attempts=zero,
             accepted=zero,
             stats=Stats.none_like(zero)._replace(evaluations=jnp.int32(1 + evaluations)),
+            walk=increments.walk_from(self.problem, initial.step_state),
         )
         return loop_state, [recorder.empty(start) for recorder in self.problem.recorders]
 
