@@ -33,7 +33,7 @@ class Same:
         return isinstance(other, Same) and self.value is other.value
 
 
-def package_of(kind: type) -> str:
+def package_of(kind: Any) -> str:
     return str(kind.__module__).partition(".")[0]
 
 

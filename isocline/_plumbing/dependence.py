@@ -45,7 +45,7 @@ def is_entrywise(jaxpr: Jaxpr, count: int) -> bool:
 
 
 def _places(jaxpr: Jaxpr, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    places = dict(zip(jaxpr.invars, inputs))
+    places: dict = dict(zip(jaxpr.invars, inputs))
 
     def read(var: Any) -> np.ndarray:
         is_moved = not isinstance(var, Literal) and var in places

@@ -1,7 +1,7 @@
 """The base classes of all solvers: a `Stepper`, with Diffrax's methods for stepping by hand."""
 
 import abc
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
@@ -12,7 +12,7 @@ from ..terms.base import AbstractTerm
 from ..terms.drivers import is_stochastic
 from . import manual_step
 from .interpolant import LocalInterpolation
-from .stepper import Stepper
+from .stepper import Calculus, Stepper
 from .warm_start import SolverState
 
 
@@ -57,7 +57,7 @@ class AbstractItoSolver(AbstractSolver):
     """With noise, it converges to the solution in the sense of Itô."""
 
     @property
-    def calculus(self) -> Literal["ito"]:
+    def calculus(self) -> Calculus:
         return "ito"
 
 
@@ -65,7 +65,7 @@ class AbstractStratonovichSolver(AbstractSolver):
     """With noise, it converges to the solution in the sense of Stratonovich."""
 
     @property
-    def calculus(self) -> Literal["stratonovich"]:
+    def calculus(self) -> Calculus:
         return "stratonovich"
 
 

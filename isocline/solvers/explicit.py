@@ -21,7 +21,15 @@ from .base import (
 )
 from .chord import along_chord
 from .stages import Index, Stages, entry, extend
-from .stepper import Stats, StepResult, StepSpan, Traits, unless_outside, zero_dense_coeffs
+from .stepper import (
+    Calculus,
+    Stats,
+    StepResult,
+    StepSpan,
+    Traits,
+    unless_outside,
+    zero_dense_coeffs,
+)
 from .tableaux.explicit import ExplicitTableau, explicit_tableau
 
 
@@ -46,7 +54,7 @@ class AbstractExplicitRungeKutta(AbstractTableauSolver):
         return explicit_tableau(self._method)
 
     @property
-    def calculus(self) -> Literal["ito", "stratonovich"] | None:
+    def calculus(self) -> Calculus:
         # The share of g'g dt that it adds to the drift: Rümelin (1982), SIAM J. Numer. Anal. 19.
         share = float(self.tableau.b @ self.tableau.c[: len(self.tableau.b)])
         return "ito" if share == 0 else "stratonovich" if math.isclose(share, 0.5) else None

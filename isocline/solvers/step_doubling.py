@@ -19,7 +19,7 @@ from ..system.system import System
 from ..terms.structure import TermStructure
 from .auto import Auto
 from .base import AbstractAdaptiveSolver, AbstractSolver, error_order_on
-from .stepper import NewtonOptions, StepResult, StepSpan, Traits
+from .stepper import Calculus, NewtonOptions, StepResult, StepSpan, Traits
 
 
 class HalfSolver(AbstractAdaptiveSolver):
@@ -51,7 +51,7 @@ class HalfSolver(AbstractAdaptiveSolver):
         return self.solver.traits._replace(pieces=2 * self.solver.traits.pieces)
 
     @property
-    def calculus(self) -> Any:
+    def calculus(self) -> Calculus:
         return self.solver.calculus
 
     def strong_order(self, terms: Any) -> float | None:

@@ -20,6 +20,8 @@ from ..system.system import System
 from ..terms.structure import TermStructure
 from .warm_start import History
 
+Calculus = Literal["ito", "stratonovich"] | None
+
 
 class Stats(NamedTuple):
     """The operations that `Solution.stats` counts."""
@@ -162,7 +164,7 @@ class Stepper(eqx.Module):
         return False
 
     @property
-    def calculus(self) -> Literal["ito", "stratonovich"] | None:
+    def calculus(self) -> Calculus:
         """The solution that it converges to with noise. None if it cannot step by increments."""
         return None
 

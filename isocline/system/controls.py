@@ -54,7 +54,8 @@ class Evaluated(Source):
     def moments(self, cursor: None, start: ExactTime, end: ExactTime) -> tuple[Array, None, Array]:
         times = start[0], end[0]
         moments = self.function(*(lax.stop_gradient(times) if self.is_brownian else times))
-        return moments, None, jnp.where(all_finite(moments), causes.NONE, causes.NONFINITE_CONTROL)
+        is_finite = all_finite(moments.ravel())
+        return moments, None, jnp.where(is_finite, causes.NONE, causes.NONFINITE_CONTROL)
 
 
 class Walk(NamedTuple):
@@ -140,7 +141,10 @@ class Controls(eqx.Module):
     def moments_between(self, times: Sequence[Array], dtype: np.dtype) -> tuple[Array, Array]:
         """The same for one step by itself, and any failure."""
         exact = [(t, jnp.zeros_like(t)) for t in times]
-        return self.moments(self.walk_from(exact[0], len(times) - 1, dtype), exact, dtype)[::2]
+        moments, _, cause = self.moments(
+            self.walk_from(exact[0], len(times) - 1, dtype), exact, dtype
+        )
+        return moments, cause
 
     def covariance(self, direction: Array) -> Array:
         """That of the increments over a unit of time, times a vector."""

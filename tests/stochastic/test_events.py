@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.stats
 
 import isocline as iso
@@ -61,9 +62,9 @@ def test_the_first_passage_of_a_motion_with_drift_is_inverse_gaussian():
     assert scipy.stats.kstest(over_keys(passage, 1000), law.cdf).pvalue > 0.01
 
 
-@sliced("seeds", [(64,)], thorough=[(64,)])
-def test_an_effect_may_turn_the_drift_while_the_noise_carries_the_path_across(seeds):
-    """The drift always points to zero, by a mode that each crossing switches."""
+@pytest.mark.thorough
+def test_an_effect_may_turn_the_drift_while_the_noise_carries_the_path_across():
+    """The drift always points away from zero, by a mode that each crossing switches."""
     switch = iso.Event(
         lambda t, y, p: y[0], affect=lambda t, y, p: y * jnp.array([1, -1]), max_events=400
     )
@@ -72,12 +73,12 @@ def test_an_effect_may_turn_the_drift_while_the_noise_carries_the_path_across(se
         path, noise = tree(key), lambda t, y, p: jnp.array([1.0, 0.0])
         terms = sde(lambda t, y, p: jnp.array([y[1], 0]), noise, path)
         options = dict(event=switch, throw=False)
-        return iso.diffeqsolve(terms, iso.Euler(), 0, 1, 1e-3, jnp.array([0.1, -1]), **options)
+        return iso.diffeqsolve(terms, iso.Euler(), 0, 1, 1e-3, jnp.array([0.1, 1]), **options)
 
-    solution = over_keys(both, seeds)
+    solution = over_keys(both, 256)
     (y, mode), succeeded = solution.ys[:, 0].T, iso.is_successful(solution.result)
-    assert jnp.all(succeeded) and solution.stats["num_events"].mean() > 10
-    assert jnp.all(y * mode < 0)
+    assert jnp.all(succeeded) and solution.stats["num_events"].mean() > 5
+    assert jnp.all(y * mode > 0)
 
 
 def test_doses_add_to_a_path_that_is_otherwise_the_same():

@@ -53,7 +53,7 @@ def test_the_theta_method_has_its_known_stationary_variance(theta):
 
 @sliced("is_adaptive", [(False,), (True,)], thorough=[(True,)])
 def test_implicit_euler_is_implicit_in_the_drift_alone(is_adaptive):
-    terms = sde(lambda t, y, _: -1e6 * (y - 1) ** 3 - y, lambda t, y, _: 0.1, tree())
+    terms = sde(lambda t, y, _: -1e6 * (y - 1) ** 3 - y, lambda t, y, _: 0.1, tree(tol=1e-9))
     options, own = adaptive(1e-2) if is_adaptive else {}, iso.DriftImplicitEuler()
     expected = last(terms, iso.HalfSolver(own) if is_adaptive else own, 2.0, dt0=0.01, **options)
     assert last(terms, iso.ImplicitEuler(), 2.0, dt0=0.01, **options) == expected

@@ -55,11 +55,7 @@ def _with_explicit_noise(solver: Stepper, is_adaptive: bool) -> Stepper:
         return HalfSolver(_with_explicit_noise(solver.solver, False))  # pyright: ignore[reportArgumentType]
     if type(solver) is not ImplicitEuler:
         return solver
-    own = DriftImplicitEuler(
-        root_finder=solver.root_finder,
-        root_find_max_steps=solver.root_find_max_steps,
-        linear_solver=solver.linear_solver,
-    )
+    own = DriftImplicitEuler.like(solver)
     return HalfSolver(own) if is_adaptive else own
 
 

@@ -8,7 +8,8 @@ _MESSAGE = (
     "The vector field switches with time: it compares `t`, rounds it or looks it up in a table. An "
     "adaptive step can pass over a whole pulse unseen. Give the times of the switches as "
     "`jump_ts`, those of kinks or samples as `step_ts`, or a `dtmax` below the shortest pulse. If "
-    "there is nothing to miss, pass `jump_ts=[]`."
+    "there is nothing to miss, pass `jump_ts=[]`. A `ControlTerm` steps to its samples by "
+    "itself, unless `to_ode` has hidden them."
 )
 
 

@@ -40,6 +40,16 @@ class _ThetaMethod(AbstractIncrementSolver, AbstractItoSolver):
         self.theta = float(theta)
         self.implicit = ImplicitEuler(root_finder, root_find_max_steps, linear_solver=linear_solver)
 
+    @classmethod
+    def like(cls, implicit: ImplicitEuler) -> "_ThetaMethod":
+        """With the same options."""
+        finder, steps, linear = (
+            implicit.root_finder,
+            implicit.root_find_max_steps,
+            implicit.linear_solver,
+        )
+        return cls(root_finder=finder, root_find_max_steps=steps, linear_solver=linear)
+
     @abc.abstractmethod
     def _noise(self, step: Increments) -> Array: ...
 

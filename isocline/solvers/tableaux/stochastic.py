@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from .load import require
 
 
@@ -28,9 +30,8 @@ class StochasticTableau:
     needs_additive_noise: bool = False
 
     def __post_init__(self) -> None:
-        require(
-            "its weights do not sum to 1, 1 and 0", [sum(x.values()) for x in self.b], [1, 1, 0]
-        )
+        sums = np.array([sum(own.values()) for own in self.b])
+        require("its weights do not sum to 1, 1 and 0", sums, np.array([1, 1, 0]))
         is_explicit = all(j < i for i, row in enumerate(self.a) for own in row for j in own)
         require("a stage reads itself or a later one", is_explicit, True)
 
