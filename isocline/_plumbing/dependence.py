@@ -1,5 +1,6 @@
 """How the result of a program depends on its inputs, as far as its operations prove."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ _ENTRYWISE = {
     *"abs add and clamp convert_element_type copy div fence integer_pow logistic max min".split(),
     *"mul neg not or pvary rsqrt select_n sign sqrt square stop_gradient sub".split(),
 }
-_ABRUPT = (*CALLBACKS, *"abs ceil clamp floor max min rem round sign stop_gradient".split())
+_ABRUPT = (*CALLBACKS, *"abs atan2 ceil clamp floor max min rem round sign stop_gradient".split())
 
 
 def is_smooth(jaxpr: Jaxpr) -> bool:
@@ -33,6 +34,32 @@ def is_smooth(jaxpr: Jaxpr) -> bool:
         or (any(map(is_float, own.invars)) and not all(map(is_float, own.outvars)))
         for own in jaxprs.equations(jaxpr)
     )
+
+
+def calls(jaxpr: Jaxpr, name: str) -> bool:
+    """Whether it calls a jitted function of that name."""
+    return any(_is_call(own, name) for own in jaxprs.equations(jaxpr))
+
+
+def only_passes_on(jaxpr: Jaxpr, name: str) -> bool:
+    """Whether its result is that of one such call, with no entry changed, added or repeated."""
+    passed: list = []
+    for own in jaxpr.eqns:
+        is_kept = own.primitive.name in ("convert_element_type", *_MOVES) and _keeps_size(own)
+        operands = set(map(id, own.invars))
+        is_kept &= len(operands) == len(own.invars) and operands <= set(map(id, passed))
+        if is_kept or (_is_call(own, name) and not passed):
+            passed += own.outvars
+    return all(any(var is own for own in passed) for var in jaxpr.outvars)
+
+
+def _is_call(equation: JaxprEqn, name: str) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == name
+
+
+def _keeps_size(equation: JaxprEqn) -> bool:
+    sizes = [sum(math.prod(_shape(x)) for x in own) for own in (equation.invars, equation.outvars)]
+    return sizes[0] == sizes[1]
 
 
 def is_entrywise(jaxpr: Jaxpr, count: int) -> bool:

@@ -108,6 +108,13 @@ class Traced(eqx.Module):
         """Whether it is sure to have no jump or kink, and a derivative that JAX can find."""
         return dependence.is_smooth(self.jaxpr) and self.has_forward_mode()
 
+    def calls(self, name: str) -> bool:
+        """Whether it calls a jitted function of that name."""
+        return dependence.calls(self.jaxpr, name)
+
+    def only_passes_on(self, name: str) -> bool:
+        return dependence.only_passes_on(self.jaxpr, name)
+
     def is_entrywise(self, count: int) -> bool:
         """Whether entry i of its result is sure to read only that of its last `count` vectors."""
         return dependence.is_entrywise(self.jaxpr, count)

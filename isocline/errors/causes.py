@@ -357,3 +357,9 @@ NONFINITE_CONTROL = _cause(
     "The control of a `ControlTerm` is non-finite (NaN or infinity). Fill in its missing values, "
     "those at the start and the end too.",
 )
+NONFINITE_NOISY_STEP = _cause(
+    RESULTS.nonfinite,
+    "The step began at t = {time}, where y{component} = {value} had the fastest drift.",
+    "A step gave a non-finite state (NaN or infinity). It overflowed, or left the domain of a "
+    "vector field. Take shorter steps, or for a stiff drift use `DriftImplicitEuler()`.",
+)

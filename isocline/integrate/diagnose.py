@@ -116,6 +116,8 @@ def _investigate(problem: Problem, end: LoopState, h: Array, y0: Array) -> Fault
         spoilt = fault_where(causes.NONFINITE_DIFFUSION, ~jnp.isfinite(value), value)
         is_to_blame = (end.status == causes.NONFINITE_STEP) & (spoilt.cause != causes.NONE)
         found = select(is_to_blame & all_finite(slope), spoilt, found)
+        is_plain = (found.cause == causes.NONFINITE_STEP) & controls.is_stochastic
+        found = found._replace(cause=jnp.where(is_plain, causes.NONFINITE_NOISY_STEP, found.cause))
 
     if isinstance(problem.system.implicit.jacobian_form, SparseForm):
         found = select(end.status == causes.WRONG_PATTERN, _misfit(problem, end, h, slope), found)

@@ -1,9 +1,11 @@
 """What Brownian paths have in common, and the one that draws each step afresh."""
 
 import abc
+import functools
 import itertools
 import math
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import equinox as eqx
 import jax
@@ -46,6 +48,7 @@ class AbstractBrownianPath(AbstractPath):
 class GeneratedPath(AbstractBrownianPath):
     """One of Isocline's own. A solve walks along it with a cursor, and gets flat `moments`."""
 
+    _NAME: ClassVar[str]  # of its `evaluate` in a traced program, which shows a wrapped path
     key: Array
     levy_area: type = eqx.field(static=True)
     _types: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
@@ -71,15 +74,15 @@ class GeneratedPath(AbstractBrownianPath):
         times = [self._origin, self._time(t0, "t0")]
         if t1 is not None:
             times = [times[1], self._time(t1, "t1")]
-        dt, areas = _evaluate(self, *times)
+        dt, areas = _named(self._NAME)(self, *times)
         return self.levy_area(dt, *areas) if use_levy else areas[0]
 
     @property
-    def _origin(self) -> Any:
-        return 0.0
+    def _origin(self) -> ExactTime:
+        return exact(scalar_time(0, "t0"))
 
-    def _time(self, t: Any, name: str) -> Any:
-        return scalar_time(t, name)
+    def _time(self, t: Any, name: str) -> ExactTime:
+        return exact(scalar_time(t, name))
 
     def _cursor(self, t: ExactTime) -> Any:
         """What it remembers of the time at which the next increment starts."""
@@ -115,15 +118,28 @@ class GeneratedPath(AbstractBrownianPath):
         return self._structure.unflatten(leaves)
 
 
-@jax.jit
-def _evaluate(path: GeneratedPath, t0: Array, t1: Array) -> tuple[Array, list[PyTree]]:
-    dtype = jnp.result_type(float)
-    t0, t1, zero = lax.stop_gradient([jnp.asarray(t, dtype) for t in (t0, t1, 0)])
-    start, end = (t0, zero), (t1, zero)
-    moments, _ = path._moments(path._cursor(start), start, end)
-    moments = jnp.where(path._covers(start) & path._covers(end), moments, jnp.nan)
-    areas = [path._unflatten(row / unit) for row, unit in zip(moments, PER_AREA)]
-    return (t1 - t0).astype(path._dtype), areas
+@functools.cache
+def _named(name: str) -> Callable[..., tuple[Array, list[PyTree]]]:
+    def evaluate(path: GeneratedPath, start: ExactTime, end: ExactTime) -> tuple:
+        path, start, end = lax.stop_gradient((path, start, end))
+        moments, _ = path._moments(path._cursor(start), start, end)
+        moments = jnp.where(path._covers(start) & path._covers(end), moments, jnp.nan)
+        areas = [path._unflatten(row / unit) for row, unit in zip(moments, PER_AREA)]
+        return elapsed(start, end).astype(path._dtype), areas
+
+    evaluate.__name__ = name
+    return jax.jit(evaluate)
+
+
+def elapsed(start: ExactTime, end: ExactTime) -> Array:
+    return (end[0] - start[0]) + (end[1] - start[1])
+
+
+def exact(t: Any) -> ExactTime:
+    """A time on the host keeps the digits that single precision would drop."""
+    value = t.astype(jnp.result_type(float))
+    with np.errstate(invalid="ignore"):
+        return value, (t - value).astype(value.dtype)
 
 
 def scalar_time(t: Any, name: str) -> Any:
@@ -168,6 +184,8 @@ class UnsafeBrownianPath(GeneratedPath):
             `SpaceTimeTimeLevyArea`.
     """
 
+    _NAME = "unsafe_brownian_path"
+
     def __init__(self, shape: Any, key: Any, levy_area: type = BrownianIncrement):
         super().__init__(shape, key, levy_area)
 
@@ -183,7 +201,7 @@ class UnsafeBrownianPath(GeneratedPath):
 
     def _moments(self, cursor: None, start: ExactTime, end: ExactTime) -> tuple[Array, None]:
         # Not keyed on the end, which a replay works out in another way and may round otherwise.
-        (value, offset), h = start, (end[0] - start[0]) + (end[1] - start[1])
+        (value, offset), h = start, elapsed(start, end)
         high = lax.optimization_barrier(value.astype(np.float32))  # or a GPU skips the rounding
         low = (value - high.astype(value.dtype)).astype(np.float32)
         words = (lax.bitcast_convert_type(jnp.where(x == 0, 0, x), np.uint32) for x in (high, low))

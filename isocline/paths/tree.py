@@ -12,20 +12,22 @@ import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._plumbing import epsilon, is_tracer, row, set_row, while_loop
-from .brownian import ExactTime, GeneratedPath, scalar_time
+from .brownian import ExactTime, GeneratedPath, elapsed, exact, scalar_time
 from .levy import BrownianIncrement
 from .moments import first_part, half, lifted, oriented, unconditioned
 from .normals import normals
 
 _MOST_HALVINGS = 30  # so that the nodes can be numbered in 32 bits
+_SPANS = 1e-27, 1e30  # for which single precision holds the lengths of the root and of a leaf
 _ROUNDING_ULPS = 2  # of a time; one that is this near the end of a leaf is taken to be that end
 _MOST_SNAP = 2**-6  # of a leaf
-_OUTSIDE_SHARE = 1e-5  # of the span; rounding to single precision may put a time so far outside
+_SUMMED_ULPS, _MOST_OUTSIDE = 64, 1e-3  # of the span, by which a time may lie outside it
 # Below this many leaves an interval has no areas: they would be mostly the rounding of its ends.
 _LEAST_WITH_AREAS = 0.5
 
@@ -55,9 +57,11 @@ class VirtualBrownianTree(GeneratedPath):
             `SpaceTimeTimeLevyArea`. Each gives another path.
     """
 
+    _NAME = "virtual_brownian_tree"
     t0: Any
     t1: Any
     tol: Any
+    _offsets: tuple  # what rounding dropped from `t0` and `t1`
     _most_halvings: int = eqx.field(static=True)
 
     def __init__(
@@ -65,7 +69,8 @@ class VirtualBrownianTree(GeneratedPath):
     ):
         super().__init__(shape, key, levy_area)
         given = scalar_time(t0, "t0"), scalar_time(t1, "t1"), scalar_time(tol, "tol")
-        self.t0, self.t1, self.tol = given
+        start, end = map(exact, given[:2])
+        self.t0, self.t1, self.tol, self._offsets = start[0], end[0], given[2], (start[1], end[1])
         self._most_halvings = _MOST_HALVINGS
         if any(map(is_tracer, given)):
             return
@@ -75,37 +80,42 @@ class VirtualBrownianTree(GeneratedPath):
                 f"A tree needs finite times with `t0 < t1`, but has t0={first} and t1={last}. To "
                 "solve backwards, swap the times of the solve alone."
             )
+        if not _SPANS[0] < last - first < _SPANS[1]:
+            raise ValueError(f"`t1 - t0` must lie within {_SPANS}. Change the unit of time.")
         if not 0 < tol < math.inf:
             raise ValueError(f"`tol` must be positive and finite, but is {tol}.")
-        rounded = np.dtype(jnp.result_type(float)).type  # as `_grid` will see them
-        span = max(float(np.float32(rounded(last) - rounded(first))), last - first)
+        span = max(float(elapsed(start, end)), last - first)  # as `_grid` will see it too
         needed = math.ceil(math.log2(span)) - math.floor(math.log2(tol))
         self._most_halvings = min(max(needed, 0), _MOST_HALVINGS)
 
     @property
-    def _origin(self) -> Any:
-        return self.t0
+    def _origin(self) -> ExactTime:
+        return self.t0, self._offsets[0]
 
-    def _time(self, t: Any, name: str) -> Any:
-        t, ends = scalar_time(t, name), (self.t0, self.t1)
-        if not any(map(is_tracer, (t, *ends))):
-            first, last = map(float, ends)
-            if not _is_inside(float(t) - first, last - first):
+    @property
+    def _span(self) -> Array:
+        return elapsed(self._origin, (self.t1, self._offsets[1]))
+
+    def _time(self, t: Any, name: str) -> ExactTime:
+        own = super()._time(t, name)
+        if not any(map(is_tracer, (*own, self.t0, self.t1))):
+            start, end, t = np.array([self._origin, (self.t1, self._offsets[1]), own], float).sum(1)
+            if not _is_inside(t - start, end - start, t):
                 raise ValueError(
-                    f"`{name}` is {t}, outside the tree's times from {first} to {last}. Build it "
-                    "on a longer interval."
+                    f"`{name}` is {t}, outside the tree's times from {self.t0} to {self.t1}. Build "
+                    "it on a longer interval."
                 )
-        return t
+        return own
 
     def _covers(self, t: ExactTime) -> Array:
-        t0, t1, tol = (jnp.asarray(x).astype(t[0].dtype) for x in (self.t0, self.t1, self.tol))
-        is_sound = (t0 < t1) & jnp.isfinite(t1 - t0) & (tol > 0)
-        return is_sound & _is_inside((t[0] - t0) + t[1], t1 - t0)
+        origin, span = _like(t[0], self._origin), _like(t[0], self._span)
+        is_sound = (span > _SPANS[0]) & (span < _SPANS[1]) & (self.tol > 0)
+        return is_sound & _is_inside(elapsed(origin, t), span, t[0])
 
     @property
     def _grid(self) -> tuple[Array, Array]:
         """The number of halvings, and the binary exponent of a leaf's length."""
-        span, tol = lax.stop_gradient((jnp.subtract(self.t1, self.t0), jnp.asarray(self.tol)))
+        span, tol = lax.stop_gradient((jnp.asarray(self._span), jnp.asarray(self.tol)))
         root = _exponent(span, rounds_up=True)
         halvings = jnp.clip(root - _exponent(tol), 0, self._most_halvings)
         return halvings, root - halvings
@@ -118,13 +128,12 @@ class VirtualBrownianTree(GeneratedPath):
     def _place(self, t: ExactTime) -> tuple[Array, Array]:
         """The leaf that holds a time, and the share of it that lies before."""
         (value, offset), (halvings, exponent) = t, self._grid
-        t0, per_time = jnp.asarray(self.t0), _power_of_two(-exponent).astype(value.dtype)
-        start = lax.stop_gradient(t0).astype(value.dtype)
-        elapsed = value - start
-        absorbed = elapsed - value
-        offset += (value - (elapsed - absorbed)) - (start + absorbed)
-        whole = jnp.floor(elapsed * per_time)
-        rest = (elapsed * per_time - whole) + offset * per_time
+        (start, dropped), per_time = _like(value, (self._origin, _power_of_two(-exponent)))
+        since = value - start
+        absorbed = since - value
+        offset += (value - (since - absorbed)) - (start + absorbed) - dropped
+        whole = jnp.floor(since * per_time)
+        rest = (since * per_time - whole) + offset * per_time
         # The path varies as the root of the time, so it would show even the rounding of that.
         slack = jnp.minimum(_ROUNDING_ULPS * epsilon(value) * jnp.abs(value) * per_time, _MOST_SNAP)
         carried = jnp.floor(rest + slack)
@@ -198,8 +207,15 @@ class VirtualBrownianTree(GeneratedPath):
         return moments, _Cursor(nodes, leaf, share, passed)
 
 
-def _is_inside(elapsed: Any, span: Any) -> Any:
-    return (elapsed >= -_OUTSIDE_SHARE * span) & (elapsed <= (1 + _OUTSIDE_SHARE) * span)
+def _like(model: Array, tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(model.dtype), tree)
+
+
+def _is_inside(since: Any, span: Any, t: Any) -> Any:
+    """But for what rounding to single precision does to a time, unless that is much of the span."""
+    rounding = epsilon(np.dtype(np.float32)) * (abs(t) + _SUMMED_ULPS * span)
+    beyond = abs(since - span / 2) - span / 2
+    return (beyond <= rounding) & (beyond <= _MOST_OUTSIDE * span)
 
 
 def _exponent(x: Array, rounds_up: bool = False) -> Array:

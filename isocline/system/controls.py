@@ -51,11 +51,21 @@ class Generated(Source):
 class Evaluated(Source):
     function: Traced  # of the two times
 
+    @property
+    def wrapped(self) -> list[str]:
+        """The kinds of path that it evaluates."""
+        return wrapped_in(self.function)
+
     def moments(self, cursor: None, start: ExactTime, end: ExactTime) -> tuple[Array, None, Array]:
         times = start[0], end[0]
         moments = self.function(*(lax.stop_gradient(times) if self.is_brownian else times))
         is_finite = all_finite(moments.ravel())
         return moments, None, jnp.where(is_finite, causes.NONE, causes.NONFINITE_CONTROL)
+
+
+def wrapped_in(function: Traced) -> list[str]:
+    names = VirtualBrownianTree._NAME, UnsafeBrownianPath._NAME
+    return [name for name in names if function.calls(name)]
 
 
 class Walk(NamedTuple):
@@ -96,7 +106,27 @@ class Controls(eqx.Module):
     @property
     def is_repeatable(self) -> bool:
         """Whether other steps would meet the same noise."""
-        return not any(isinstance(path, UnsafeBrownianPath) for path in self.paths)
+        kinds = [path._NAME for path in self.paths]
+        kinds += [x for own in self.sources if isinstance(own, Evaluated) for x in own.wrapped]
+        return UnsafeBrownianPath._NAME not in kinds
+
+    @property
+    def has_known_covariance(self) -> bool:
+        """A function around a path may scale it, mix its entries, or share it with another term."""
+        noises = [own for own in self.sources if own.is_brownian]
+        return all(
+            len(noises) == 1 and own.function.only_passes_on(name)
+            for own in noises
+            if isinstance(own, Evaluated)
+            for name in own.wrapped
+        )
+
+    def noise_in(self, dx: Array) -> Array:
+        """Its Brownian entries. If none is known to be, all stand for Brownian motion."""
+        is_noise = np.concatenate(
+            [np.full(own.layout.size, own.is_brownian) for own in self.sources]
+        )
+        return dx if is_noise.all() or not is_noise.any() else jnp.where(is_noise, dx, 0)
 
     @property
     def resolution(self) -> Array | None:

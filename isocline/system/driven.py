@@ -21,7 +21,7 @@ from ..terms.control import AbstractControlTerm, require_like
 from ..terms.drivers import driven_terms, is_brownian, summands
 from ..terms.langevin import UnderdampedLangevinDiffusionTerm, UnderdampedLangevinDriftTerm, spread
 from ..terms.multi import MultiTerm
-from .controls import Controls, Evaluated, Generated, Source
+from .controls import Controls, Evaluated, Generated, Source, wrapped_in
 from .dtypes import as_state
 from .layout import Layout
 
@@ -119,10 +119,12 @@ def _source(term: AbstractTerm, count: int, t0: Array) -> Source:
         areas = [getattr(given, x) for x in "WHK" if hasattr(given, x)] if has_areas else [given]
         areas = [as_state(own, [t0], "control") for own in areas[:count]]
         found.extend([Layout.of(areas[0]), len(areas)])
-        return jnp.stack([unit * found[0].flatten(own) for unit, own in zip(PER_AREA, areas)])
+        first, *others = map(found[0].flatten, areas)
+        return jnp.stack([first, *(unit * own for unit, own in zip(PER_AREA[1:], others))])
 
     function = Traced(moments, t0, t0)
-    return Evaluated(found[0], found[1], is_brownian(term) or found[1] > 1, function)
+    is_noise = is_brownian(term) or found[1] > 1 or bool(wrapped_in(function))
+    return Evaluated(found[0], found[1], is_noise, function)
 
 
 def _takes(function: Any, keyword: str) -> bool:

@@ -81,6 +81,7 @@ class System(eqx.Module):
     scaled_atol: ScaledAtol | None = None  # if the user gave no `atol`
     terms: tuple["System", ...] = ()  # the field's summands, if the stepper takes them apart
     controls: Controls | None = None  # the terms that a step takes by their increments
+    unseen_change: Traced | None = None  # of `(t0, y, t1)`, where the field has a control's rate
     domain: Domain = Domain()
     gauge: ErrorGauge = ErrorGauge()
     newton: Newton | None = None  # for a solver with `newton_options`

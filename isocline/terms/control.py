@@ -30,22 +30,24 @@ class AbstractControlTerm(AbstractTerm):
 
     def to_ode(self) -> ODETerm:
         """The term `f(t, y) x'(t) dt`, for a control `x` that has a derivative and no jump."""
-        return as_ode(self)
+        return ODETerm(AlongDerivative(self))
 
 
-def as_ode(term: AbstractTerm) -> ODETerm:
-    return ODETerm(_AlongDerivative(term))
+class AlongDerivative(eqx.Module):
+    """The field `f(t, y) x'(t)` of a term."""
 
-
-class _AlongDerivative(eqx.Module):
     term: AbstractTerm
+    # Whether adaptive steps compare the derivative with the control's increment.
+    is_checked: bool = eqx.field(default=False, static=True)
 
     def __call__(self, t: Any, y: PyTree, args: Any) -> PyTree:
+        return self.term.vf_prod(t, y, args, self.rate(t))
+
+    def rate(self, t: Any) -> PyTree:
         if (derivative := own_derivative(self.term)) is not None:
-            return self.term.vf_prod(t, y, args, derivative(t))
+            return derivative(t)
         t = jnp.asarray(t) + 0.0
-        rate = jax.jvp(functools.partial(self.term.contr, t), (t,), (jnp.ones_like(t),))[1]
-        return self.term.vf_prod(t, y, args, rate)
+        return jax.jvp(functools.partial(self.term.contr, t), (t,), (jnp.ones_like(t),))[1]
 
 
 def own_derivative(term: AbstractTerm) -> Callable | None:
@@ -123,7 +125,7 @@ class ControlTerm(_FieldAndControl):
             f"The `vector_field` of a `ControlTerm` returned shapes {shapes(vf)}. A state of "
             f"shapes {shapes(y)} and a control of shapes {shapes(control)} need {whole}: the axes "
             "of the state, and then those of the control. If each component has a control of its "
-            "own, use `DiagonalControlTerm`."
+            "own, use `DiagonalControlTerm`. If all share one, broadcast the field to `y`."
         )
 
 

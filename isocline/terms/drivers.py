@@ -4,17 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from .._plumbing import Traced
+from .._plumbing import Traced, epsilon, standard_promotion
 from .._plumbing.contents import package_of
 from .._plumbing.tracing import observing
 from ..paths import AbstractPath
 from ..paths.piecewise import Piecewise
 from .base import AbstractTerm, ODETerm
-from .control import as_ode, own_derivative
+from .control import AlongDerivative, own_derivative
 from .langevin import UnderdampedLangevinDriftTerm
 from .multi import MultiTerm
+
+_GAUSS_NODES = 5  # of order 10, which is above that of any solver
 
 
 def summands(term: Any) -> list[AbstractTerm]:
@@ -81,8 +85,38 @@ def _at_rest(t: Any, y: Any, args: Any) -> Any:
     return jax.tree.map(lambda _: 0.0, y)
 
 
+def checked_rates(term: AbstractTerm) -> list[AlongDerivative]:
+    """The fields of a `smoothed` term that hold a control whose features no knots mark."""
+    fields = [own.vector_field for own in summands(term) if isinstance(own, ODETerm)]
+    return [own for own in fields if isinstance(own, AlongDerivative) and own.is_checked]
+
+
+def unseen_change(term: AbstractTerm, t0: Array, t1: Array, y: Any, args: Any) -> Any:
+    """What the `checked_rates` miss of the change of the state over a step, by Gauss's rule."""
+    nodes, weights = (x.astype(t0.dtype) for x in np.polynomial.legendre.leggauss(_GAUSS_NODES))
+
+    def missed(own: AlongDerivative) -> Any:
+        def beyond(change: Array, rates: Array) -> Array:
+            miss = change - (t1 - t0) / 2 * jnp.tensordot(weights, rates, 1)
+            # Its values are rounded, and their size is not known. Shorter steps would not help.
+            return jnp.where(abs(miss) > epsilon(miss, 0.5) * abs(change), miss, 0)
+
+        rates = jax.vmap(own.rate)(t0 + (t1 - t0) / 2 * (1 + nodes))
+        change = own.term.contr(t0, t1)
+        with standard_promotion():
+            return jax.tree.map(beyond, change, rates)
+
+    fields = checked_rates(term)
+    return MultiTerm(*(own.term for own in fields)).vf_prod(t0, y, args, list(map(missed, fields)))
+
+
 def smoothed(term: AbstractTerm, t: Array) -> tuple[AbstractTerm, list[Piecewise]]:
     """With each smooth control taken through its derivative; and those of them that have knots."""
     smooth = [own for own in driven_terms(term) if is_smooth(own, t)]
     paths = [path for own in smooth if (path := knots(own)) is not None]
-    return replaced(term, lambda own: as_ode(own) if any(own is x for x in smooth) else own), paths
+
+    def converted(own: AbstractTerm) -> AbstractTerm:
+        is_converted = any(own is x for x in smooth)
+        return ODETerm(AlongDerivative(own, knots(own) is None)) if is_converted else own
+
+    return replaced(term, converted), paths

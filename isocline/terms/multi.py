@@ -31,7 +31,8 @@ class MultiTerm(AbstractTerm):
         if any(isinstance(term, ODETerm) and term.mass_matrix is not None for term in terms):
             raise ValueError(
                 "A term of a `MultiTerm` cannot have a `mass_matrix`. Add the fields up in one "
-                "`ODETerm`, and give the matrix to that."
+                "`ODETerm`, and give the matrix to that. With noise, multiply each field by the "
+                "matrix's inverse."
             )
         self.terms = terms
 

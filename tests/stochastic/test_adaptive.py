@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import isocline as iso
 
@@ -80,3 +81,10 @@ def test_a_forced_shortest_step_is_taken_where_the_tree_would_fail():
     terms, options = geometric(tree(tol=1e-2)), adaptive(1e-9, dtmin=1e-2)
     solution = iso.diffeqsolve(terms, iso.Heun(), 0, 1, None, 1.0, (1.0, 1.0), **options)
     assert solution.stats["num_accepted_steps"] == 128
+
+
+@pytest.mark.parametrize("dtmax, count", [(1e-3, 2), (1.0, 200)], ids=["dtmax", "save times"])
+def test_steps_that_must_be_shorter_than_the_tree_resolves_are_a_failure(dtmax, count):
+    terms, options = drifting(tree(tol=0.01)), dict(solver=iso.Heun(), rtol=1, atol=1, dtmax=dtmax)
+    with pytest.raises(iso.SolverError, match="shorter than the `tol`"):
+        iso.solve(terms, 0.0, np.linspace(0, 1, count), (1.0, 1.0), **options)

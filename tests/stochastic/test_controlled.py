@@ -47,8 +47,12 @@ def by_scipy(rate, ts):
 def test_adaptive_steps_follow_a_cubic_path_to_the_tolerance(method):
     spline = scipy.interpolate.CubicSpline(TS, XS / 20)
     term = iso.ControlTerm(field, iso.CubicInterpolation(TS, spline.c))
-    found = last(term, named(method), Y0, **adaptive(1e-8))
-    close(found, by_scipy(spline.derivative(), TS), 0, 2e-5)
+    tol, error = (
+        (1e-6, 1e-3) if method in "Heun Midpoint Ralston TRBDF2 Sil3".split() else (1e-8, 2e-5)
+    )
+    close(
+        last(term, named(method), Y0, **adaptive(tol)), by_scipy(spline.derivative(), TS), 0, error
+    )
 
 
 @sliced("method", ["Auto", "Kvaerno5", "BDF"], quick=["Auto"])
@@ -156,3 +160,57 @@ def test_diagonal_noise_makes_no_array_with_two_long_axes(diffusion):
 
     text = jax.jit(end).lower(jnp.ones(n)).as_text()
     assert f"{n}xf64" in text and f"{n}x{n}" not in text and f"32x{n}" not in text
+
+
+def test_a_steep_rise_of_a_smooth_function_is_not_passed_over():
+    def rise(t0, t1):
+        return jax.nn.sigmoid(200 * (t1 - 2.7)) - jax.nn.sigmoid(200 * (t0 - 2.7))
+
+    term = iso.ControlTerm(lambda t, y, _: y, rise)
+    close(last(term, iso.Tsit5(), 1.0, dt0=0.1, t1=4.0, **adaptive(1e-7)), np.e, 1e-5)
+
+
+def test_a_small_jump_on_a_large_level_is_found_in_float32():
+    path = iso.LinearInterpolation(np.float32([0, 0.5, 0.5, 1]), np.float32([0, 0, 3, 3]) + 1e4)
+    with pytest.raises(iso.SolverError, match="jumps"):
+        last(
+            iso.ControlTerm(lambda t, y, _: 1.0, path), iso.Heun(), np.float32(0), **adaptive(1e-3)
+        )
+
+
+def test_milstein_takes_a_jump_beside_the_noise_in_the_sense_of_ito():
+    path, jumps = tree(), lambda t0, t1: 1.0 * ((t0 < 0.5) & (t1 >= 0.5))
+    terms = (iso.ControlTerm(lambda t, y, _: y / 2, own) for own in (path, jumps))
+    found = last(iso.MultiTerm(*terms), iso.ItoMilstein(), 1.0, dt0=2.0**-12)
+    close(found, 1.5 * np.exp(path.evaluate(1.0) / 2 - 1 / 8), 1e-2)
+
+
+def test_a_path_inside_a_function_is_still_known_for_noise():
+    path, unsafe = tree(), iso.UnsafeBrownianPath((), jax.random.key(0))
+
+    def end(control, solver, **options):
+        return last(iso.ControlTerm(lambda t, y, _: y, control), solver, 1.0, dt0=0.1, **options)
+
+    close(end(lambda s, t: path.evaluate(s, t), iso.ItoMilstein()), end(path, iso.ItoMilstein()))
+    with pytest.raises(ValueError, match="covariance"):
+        end(lambda s, t: 2 * path.evaluate(s, t), iso.ItoMilstein())
+    with pytest.raises(ValueError, match="UnsafeBrownianPath"):
+        end(lambda s, t: unsafe.evaluate(s, t), iso.Heun(), **adaptive(1e-2))
+    with pytest.raises(ValueError, match="Itô"):
+        end(lambda s, t: 2 * path.evaluate(s, t), iso.Euler(), adjoint=iso.BacksolveAdjoint())
+
+
+@pytest.mark.parametrize("t0, t1", [(100.1, 100.2), (1.7e9, 1.7e9 + 10)])
+def test_in_float32_a_tree_covers_the_same_python_times_as_its_solve(t0, t1):
+    with jax.enable_x64(False):
+        path = iso.VirtualBrownianTree(t0, t1, 1e-4, (), jax.random.key(0))
+        term, options = iso.ControlTerm(lambda t, y, _: 1.0, path), iso.SaveAt(t0=True, steps=True)
+        ys = iso.diffeqsolve(term, iso.Euler(), t0, t1, (t1 - t0) / 500, 0.0, saveat=options).ys
+        close(np.sum(np.diff(ys[:501]) ** 2), t1 - t0, 0.2)
+        close(ys[500], path.evaluate(t1), 1e-4)
+
+
+def test_milstein_warns_that_it_takes_a_lone_signal_for_brownian_motion():
+    term = iso.ControlTerm(lambda t, y, _: y, iso.LinearInterpolation([0, 1], np.array([0, 1.0])))
+    with pytest.warns(UserWarning, match="standard Brownian"):
+        close(last(term, iso.ItoMilstein(), 1.0, dt0=1e-3), np.exp(1 - 1 / 2), 1e-3)

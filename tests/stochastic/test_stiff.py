@@ -82,17 +82,22 @@ def test_a_stochastic_heat_equation_is_solved_with_a_sparse_matrix_and_diagonal_
 
 
 @sliced("method", ["ItoMilstein", "Euler", "DriftImplicitEuler"], quick=["Euler"])
-def test_a_square_root_diffusion_that_reaches_zero_stays_there_with_a_finite_gradient(method):
-    """Cox, Ingersoll and Ross's, whose mean relaxes as it would with no noise."""
+def test_a_square_root_diffusion_that_often_reaches_zero_keeps_its_mean(method):
+    """Heston's variance, whose mean stays at its level however strong the noise."""
 
     def end(key, level):
-        terms = sde(lambda t, y, m: 2 * (m - y), lambda t, y, _: jnp.sqrt(y), tree(key, tol=1e-3))
-        return last(terms, getattr(iso, method)(), 0.1, level, 1e-3, nonnegative=True)
+        path = tree(key, tol=1e-3, levy_area=iso.BrownianIncrement)
+        terms = sde(lambda t, y, m: 1.5 * (m - y), lambda t, y, _: 0.8 * jnp.sqrt(y), path)
+        return last(terms, getattr(iso, method)(), 0.04, level, 1e-3, nonnegative=True)
 
-    ys, gradients = over_keys(lambda key: jax.value_and_grad(end, 1)(key, 0.2), 4000)
-    assert ys.min() >= 0 and np.all(np.isfinite(gradients))
-    close(ys.mean(), 0.2 - 0.1 * np.exp(-2), 0.06)
-    close(gradients.mean(), 1 - np.exp(-2), 0.15)
+    ys, gradients = over_keys(lambda key: jax.value_and_grad(end, 1)(key, 0.04), 16_000)
+    assert ys.min() == 0 and np.all(np.isfinite(gradients))
+    close(ys.mean(), 0.04, 0.06)
+
+
+def test_milstein_takes_a_root_that_is_guarded_at_zero():
+    terms = sde(lambda t, y, _: 1.0, lambda t, y, _: jnp.sqrt(jnp.maximum(y, 0)), tree())
+    close(last(terms, iso.ItoMilstein(), -2.0, dt0=0.1), -1)
 
 
 @pytest.mark.parametrize("theta", [0.2, 1.5, "half", None])

@@ -52,9 +52,9 @@ class BoundController(eqx.Module):
         """Only adaptive ones are asked."""
         raise NotImplementedError
 
-    def known_steps(self, interval: Interval) -> Array:
-        """Their sizes, or the one that all have. Only fixed ones are asked."""
-        raise NotImplementedError
+    def longest_steps(self, interval: Interval) -> Array:
+        """A bound on the size of each, or one for all."""
+        return self.bounded(jnp.full_like(interval.direction, jnp.inf))
 
     def bounded(self, h_abs: Array) -> Array:
         """The nearest step size that it allows."""

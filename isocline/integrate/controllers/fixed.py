@@ -42,7 +42,7 @@ class _BoundConstant(BoundController):
     def adapt_step_size(self, estimate: ErrorEstimate, state: None) -> StepDecision:
         return StepDecision(estimate.is_usable, self.h_abs, None, causes.NONE)
 
-    def known_steps(self, interval: Interval) -> Array:
+    def longest_steps(self, interval: Interval) -> Array:
         return self.h_abs
 
 
@@ -75,7 +75,7 @@ class _BoundGrid(_BoundConstant):
 
     ts: Time
 
-    def known_steps(self, interval: Interval) -> Array:
+    def longest_steps(self, interval: Interval) -> Array:
         return interval.distance(self.ts.at(slice(-1)), self.ts.at(slice(1, None)))
 
     def faults(self, interval: Interval) -> list[Fault]:

@@ -17,37 +17,22 @@ from jax import Array, lax
 from ...errors import causes
 from ...system.controls import Controls
 from ...system.system import System
-from ..common.input_checks import Fault, fault_where
+from ..common.input_checks import Fault
 from ..common.time import Interval
 from .base import BoundController, ControllerWrapper, ErrorEstimate, StepDecision
 
 _MANTISSA = 2**23 - 1
 
 
-def for_controls(
-    controller: BoundController, controls: Controls | None, interval: Interval
-) -> tuple[BoundController, list[Fault]]:
-    """The controller that serves them, and whether its steps are known to be too short for them."""
-    if controls is None:
-        return controller, []
-    resolution = controls.resolution
-    resolution = None if resolution is None else resolution.astype(interval.direction.dtype)
-    if controller.is_adaptive:
-        if not controls.is_repeatable:
-            raise ValueError(
-                "An `UnsafeBrownianPath` draws new noise for a step that is tried again, so "
-                "adaptive steps would bias the solution. Use a `VirtualBrownianTree`, or take "
-                "fixed steps."
-            )
-        return _Dyadic(controller, resolution), []
-    if resolution is None:
-        return controller, []
-    steps = controller.known_steps(interval)
-    # Times that were summed up or rounded may fall just short.
-    slack = jnp.maximum(interval.slack(interval.start.value), interval.slack(interval.end.value))
-    slack = jnp.minimum(jnp.nan_to_num(slack), resolution / 16)
-    is_short = (steps > slack) & (steps < resolution - slack)
-    return controller, [fault_where(causes.COARSE_TREE, is_short, steps)]
+def for_controls(controller: BoundController, controls: Controls | None) -> BoundController:
+    if controls is None or not controller.is_adaptive:
+        return controller
+    if not controls.is_repeatable:
+        raise ValueError(
+            "An `UnsafeBrownianPath` draws new noise for a step that is tried again, so adaptive "
+            "steps would bias the solution. Use a `VirtualBrownianTree`, or take fixed steps."
+        )
+    return _Dyadic(controller, controls.resolution)
 
 
 class _State(NamedTuple):
@@ -78,7 +63,11 @@ class _Dyadic(ControllerWrapper):
         aligned = jnp.where(remaining > 0, _lowest_bit(remaining), jnp.inf).astype(h_abs.dtype)
         cause = decision.cause
         if self.shortest is not None:
-            is_stuck = ~decision.accept & (h_abs <= self.shortest) & (cause == causes.NONE)
+            is_stuck = (
+                ~decision.accept
+                & (h_abs <= self.shortest.astype(h_abs.dtype))
+                & (cause == causes.NONE)
+            )
             cause = jnp.where(is_stuck, causes.TREE_RESOLUTION, cause)
         state = _State(decision.state, wanted, remaining)
         return decision._replace(
@@ -87,7 +76,14 @@ class _Dyadic(ControllerWrapper):
 
     def bounded(self, h_abs: Array) -> Array:
         h_abs = _highest_bit(self.controller.bounded(h_abs))
-        return h_abs if self.shortest is None else jnp.maximum(h_abs, self.shortest)
+        return (
+            h_abs
+            if self.shortest is None
+            else jnp.maximum(h_abs, self.shortest.astype(h_abs.dtype))
+        )
+
+    def longest_steps(self, interval: Interval) -> Array:
+        return self.controller.longest_steps(interval)
 
     def tolerances(self) -> Any:
         return self.controller.tolerances()

@@ -17,7 +17,9 @@ def project(
 ) -> tuple[StepResult, StepState]:
     """The step from `y0` with its end projected. The correction counts as an error."""
     system = problem.system
-    if not system.domain.is_bounded:
+    # What noise takes below zero stays hidden in the state, or each visit would add to the mean:
+    # the full truncation of Lord, Koekkoek & van Dijk (2010), Quant. Finance 10, 177-194.
+    if not system.domain.is_bounded or system.controls is not None:
         return result, candidate
     end = lax.stop_gradient(system.domain.clip(candidate.y))
     correction = end - lax.stop_gradient(candidate.y)
@@ -27,13 +29,10 @@ def project(
         return result, candidate
 
     projection = Projection(system, span.end, span.h.astype(end.dtype), y0, end, correction)
-    if system.controls is not None:  # the drift does not say where noise took anything
-        projection = projection._replace(y=system.domain.clip(candidate.y))
-    else:
-        if not problem.controller.is_adaptive:
-            projection, evaluations = projection.conservative()
-            result = result._replace(stats=result.stats.with_evaluations(evaluations))
-        projection = projection.differentiated_from(candidate.y)
+    if not problem.controller.is_adaptive:
+        projection, evaluations = projection.conservative()
+        result = result._replace(stats=result.stats.with_evaluations(evaluations))
+    projection = projection.differentiated_from(candidate.y)
 
     def restarted() -> tuple[Any, Array]:
         state, evaluations = problem.solver.after_projection(projection, candidate.solver_state)

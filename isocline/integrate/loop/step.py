@@ -48,6 +48,10 @@ def try_step(
     if failure is not None:
         failure = jnp.where(failure == causes.NONE, unprojected.failure, failure)
         unprojected = unprojected._replace(failure=failure)
+    if system.unseen_change is not None and unprojected.error is not None:
+        check, point = lax.stop_gradient((system.unseen_change, (first, current.y, last)))
+        error = jnp.maximum(jnp.abs(unprojected.error), jnp.abs(check(*point)))
+        unprojected = unprojected._replace(error=error)
     moved = move(problem, current, unprojected, end)._replace(chord=chord)
     result, candidate = project(problem, span, current.y, unprojected, moved)
 

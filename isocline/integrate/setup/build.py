@@ -22,7 +22,7 @@ from ..output.saveat import is_sub
 from ..output.saving import Saving
 from ..output.step_log import AttemptLog
 from .arguments import NO_STEP_LIMIT, SolveArguments
-from .controlled import with_controls_prepared
+from .controlled import faults_of_trees, with_controls_prepared
 from .equation import build_system
 from .integrator import Integrator
 from .lockstep import schedule_for
@@ -60,7 +60,8 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
     if options.dense or any(saving.every for saving in savings):
         recorders.append(AttemptLog("attempts", max_steps))
     controller = options.controller.bind(system, solver, interval, y0, dt0)
-    controller, faults_of_steps = for_controls(controller, system.controls, interval)
+    controller = for_controls(controller, system.controls)
+    problem = Problem(system, solver, controller, interval, recorders, tstops, events, max_steps)
 
     faults = [
         *_faults_of_ends(
@@ -71,11 +72,11 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
         *map(nan_fault, (*given.steps, *given.jumps, *known_times)),
         *faults_of_dt0(interval, dt0),
         *controller.faults(interval),
-        *faults_of_steps,
+        *faults_of_trees(problem),
         *(fault for saving in savings for fault in saving.faults()),
     ]
     return Integrator(
-        problem=Problem(system, solver, controller, interval, recorders, tstops, events, max_steps),
+        problem=problem,
         savings=savings,
         y0=y0,
         given_y0=given_y0,

@@ -22,7 +22,7 @@ from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval
 from ..controllers import AbstractAdaptiveStepSizeController
 from .arguments import SolveArguments
-from .controlled import with_error_estimate
+from .controlled import with_check_of_rates, with_error_estimate
 
 
 def build_system(
@@ -37,6 +37,8 @@ def build_system(
     start = (t0, arguments.y0, arguments.args)
     forms = (arguments.block_form, arguments.mass_pattern)
     system, solver, given = assemble(term, arguments.solver, *start, is_adaptive, *forms)
+    if is_adaptive:
+        system = with_check_of_rates(system, term, t0, given, arguments.args)
     if is_adaptive and system.controls is not None:
         solver = with_error_estimate(solver, system.controls)
     faults = [fault_where(causes.NONFINITE_Y0, ~jnp.isfinite(given), given)]

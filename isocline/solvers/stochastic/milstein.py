@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._plumbing import scan
+from ..._plumbing.arguments import warn_user
 from ...system.system import System
 from ..base import AbstractItoSolver, AbstractStratonovichSolver
 from ..stepper import Stats, StepResult, StepSpan
@@ -26,18 +27,34 @@ def milstein_noise(step: Increments, is_ito: bool) -> Array:
         return first
 
     def change_along(direction: Array, dx: Array) -> Array:
-        return jax.jvp(lambda y: step.noise(0, y, dx), (y,), (direction,))[1]
+        change = jax.jvp(lambda y: step.noise(0, y, dx), (y,), (direction,))[1]
+        return jnp.where(jnp.isfinite(change), change, 0)  # a root at zero gets Euler's step
 
     def of_column(column: Array) -> Array:
-        return change_along(step.noise(0, y, column), controls.covariance(column))
+        return change_along(
+            step.noise(0, y, column), controls.noise_in(controls.covariance(column))
+        )
 
     def add_columns(total: Array, numbers: Array) -> tuple[Array, None]:
         columns = (numbers[:, None] == jnp.arange(controls.size)[None]).astype(y.dtype)
         return total + jnp.sum(jax.vmap(of_column)(columns), axis=0), None
 
-    second = change_along(first, step.dx)
     if not is_ito:
-        return first + second / 2
+        return first + change_along(first, step.dx) / 2
+    if not controls.has_known_covariance:
+        raise ValueError(
+            "Milstein's method for Itô equations needs the covariance of the noise, which a "
+            "function around a Brownian path hides. Give the path itself to `ControlTerm`, and put "
+            "any scale or mixing matrix in its `vector_field`."
+        )
+    if not controls.is_stochastic:
+        warn_user(
+            "Milstein's method for Itô equations takes a control for standard Brownian motion. If "
+            "this one is a sample of that, subclass `AbstractBrownianPath` to say so. If it is a "
+            "signal, the result is wrong: use `Heun()` or `Tsit5()`."
+        )
+    noise = controls.noise_in(step.dx)  # a jump gets Euler's step, which is Itô's sense for it
+    second = change_along(first if noise is step.dx else step.noise(0, y, noise), noise)
     if controls.is_diagonal and len(controls.sources) == 1:  # no column reads another's entry
         mean = of_column(jnp.ones_like(step.dx))
     else:
