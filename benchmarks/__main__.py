@@ -22,6 +22,7 @@ from . import (
     published,
     report,
     scaling,
+    stochastic,
     tpu_costs,
     work_precision,
 )
@@ -45,6 +46,7 @@ SUITES = {
     "gradients": gradients,
     "events": events,
     "ensembles": ensembles,
+    "stochastic": stochastic,
     "tpu": tpu_costs,
     "linalg": linear_algebra,
 }

@@ -14,6 +14,7 @@ NEURAL_ODE, LARGE_STATE = "neural_ode", "large_state"
 NETWORK, EVERYDAY, SCALING, LINEAR_ALGEBRA = "network", "everyday", "scaling", "matrices"
 PUBLISHED, REACTIONS, METHANE = "published", "reactions", "methane"
 LARGE = ("brusselator_1d", "brusselator_2d")
+SDES, NEURAL_CDE = ("ornstein_uhlenbeck", "three_noises"), "neural_cde"
 PROBLEM_NAMES = (
     *SMALL,
     NETWORK,
@@ -25,6 +26,8 @@ PROBLEM_NAMES = (
     SCALING,
     NEURAL_ODE,
     LARGE_STATE,
+    *SDES,
+    NEURAL_CDE,
     LINEAR_ALGEBRA,
 )
 STIFF_TARGET_PROBLEMS = ("robertson", "hires", "orego", "pollution")
