@@ -25,6 +25,7 @@ def code_of(page):
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
 # What each page must print: texts, and numbers to three digits, from closed forms or from SciPy.
+# A sample's statistic is a pattern that captures it, its true value, and how far it may miss that.
 PRINTS = {
     "README.md": [0.017866, -0.79305, -5.2818e-10, 3.1691e-6],
     "docs/analysis.md": [0.093956, 0.027451],
@@ -41,12 +42,27 @@ PRINTS = {
     "docs/linalg.md": [-0.5],
     "docs/scipy.md": ["True"],
     "docs/solving.md": [0.34599, 1.6573, 0.28357, np.exp(-0.75)],
+    "docs/stochastic.md": [
+        (r"mean (\S+),", np.exp(-1), 0.02),
+        (r"variance (\S+)", (1 - np.exp(-2)) / 8, 0.01),
+        "0.61 of exp(W)\n1.00 of exp(W)",
+        "(5, 3)",
+        "1.00 of the exact value",
+        (r"(\S+) molecules", 100 * np.exp(-0.5), 1),
+        (r"deviation (\S+)", 0.5, 0.02),
+        (r"arrives at (\S+)", 0.5, 0.02),
+        (r"slope (\S+)", (1 - np.exp(-2)) / 2, 0.03),
+        np.exp(2),
+    ],
 }
 
 
 def is_printed(expected, output):
     if isinstance(expected, str):
         return expected in output
+    if isinstance(expected, tuple):
+        pattern, value, slack = expected
+        return any(abs(float(own) - value) < slack for own in re.findall(pattern, output))
     numbers = np.array(re.findall(r"-?\d+\.\d*(?:e[-+]\d+)?", output), float)
     return np.isclose(numbers, expected, rtol=1e-3, atol=0).any()
 
@@ -98,6 +114,21 @@ def test_the_neural_ode_learns():
     output = run(ROOT / "examples" / "neural_ode.py", "--steps", "100")
     before, after, _ = map(float, re.findall(r"\d+\.\d+", output))
     assert after < before / 10
+
+
+@pytest.mark.thorough
+def test_the_neural_cde_learns():
+    output = run(ROOT / "examples" / "neural_cde.py")
+    before, *_, after = map(float, re.findall(r"accuracy (\S+)", output))
+    assert before < 0.8 and after > 0.95
+
+
+@pytest.mark.thorough
+def test_the_parameters_of_the_sde_are_recovered():
+    rows = run(ROOT / "examples" / "fit_sde.py").splitlines()[1:]
+    true, found = np.array([row.split()[-2:] for row in rows], float).T
+    assert len(found) == 3
+    np.testing.assert_allclose(found, true, rtol=0.1)
 
 
 @pytest.mark.thorough
