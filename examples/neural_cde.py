@@ -8,7 +8,7 @@ import optax
 
 import isocline
 
-NUM_STEPS, NUM_SERIES, NUM_TIMES = 120, 32, 30
+NUM_STEPS, NUM_SERIES, NUM_TIMES = 100, 32, 30
 CHANNELS, HIDDEN, NOISE, MISSING = 3, 8, 0.05, 0.3
 
 
@@ -63,20 +63,16 @@ def loss_and_accuracy(model, ts, coefficients, labels):
 
 @eqx.filter_jit
 def training_step(model, optimiser_state, batch):
-    gradient, accuracy = eqx.filter_grad(loss_and_accuracy, has_aux=True)(model, *batch)
+    figures, gradient = eqx.filter_value_and_grad(loss_and_accuracy, has_aux=True)(model, *batch)
     updates, optimiser_state = optimiser.update(gradient, optimiser_state)
-    return eqx.apply_updates(model, updates), optimiser_state, accuracy
+    return eqx.apply_updates(model, updates), optimiser_state, figures
 
 
 rng = np.random.default_rng(0)
 model, optimiser = NeuralCDE(jax.random.key(0)), optax.adam(1e-2)
 optimiser_state = optimiser.init(eqx.filter(model, eqx.is_array))
 
-for first in range(0, NUM_STEPS, 20):
-    accuracies = []
-    for _ in range(20):
-        model, optimiser_state, accuracy = training_step(model, optimiser_state, make_series())
-        accuracies.append(accuracy)
-    print(
-        f"Steps {first + 1:3} to {first + 20:3}: accuracy {np.mean(accuracies):.3f} on new series"
-    )
+for step in range(NUM_STEPS + 1):  # each batch is new, so its figures are those of unseen series
+    model, optimiser_state, (loss, accuracy) = training_step(model, optimiser_state, make_series())
+    if step % 20 == 0:
+        print(f"After {step:3} steps: loss {loss:.4f}, accuracy {accuracy:.2f}")

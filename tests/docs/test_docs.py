@@ -119,8 +119,8 @@ def test_the_neural_ode_learns():
 @pytest.mark.thorough
 def test_the_neural_cde_learns():
     output = run(ROOT / "examples" / "neural_cde.py")
-    before, *_, after = map(float, re.findall(r"accuracy (\S+)", output))
-    assert before < 0.8 and after > 0.95
+    before, *_, after = np.array(re.findall(r"loss (\S+), accuracy (\S+)", output), float)
+    assert after[0] < before[0] / 20 and after[1] > 0.95
 
 
 @pytest.mark.thorough
