@@ -38,6 +38,7 @@ from .integrate.output.progress import (
 from .integrate.output.saveat import SaveAt, SubSaveAt
 from .integrate.solution import Solution
 from .integrate.solve import solve
+from .integrate.solve_dde import solve_dde
 from .linalg.sparse.structure import Banded
 from .nonlinear.root_finders import VeryChord, with_stepsize_controller_tols
 from .paths import (
@@ -229,6 +230,7 @@ __all__ = [
     "rectilinear_interpolation",
     "runge_kutta",
     "solve",
+    "solve_dde",
     "steady_state_event",
     "tally",
     "with_stepsize_controller_tols",

@@ -22,8 +22,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "isocline": """native _plumbing errors portability linalg paths terms nonlinear system solvers
         integrate analysis plot citations _absent _moved""".split(),
-    "isocline.integrate": """common output controllers loop events setup adjoints diagnose route
-        solution run diffeqsolve solve ensembles""".split(),
+    "isocline.integrate": """common output controllers delays loop events setup adjoints diagnose
+        route solution run diffeqsolve solve solve_dde ensembles""".split(),
 }
 
 

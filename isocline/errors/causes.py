@@ -363,3 +363,24 @@ NONFINITE_NOISY_STEP = _cause(
     "A step gave a non-finite state (NaN or infinity). It overflowed, or left the domain of a "
     "vector field. Take shorter steps, or for a stiff drift use `DriftImplicitEuler()`.",
 )
+
+NEGATIVE_DELAY = _cause(
+    RESULTS.invalid_input,
+    "delays[{index}] is {value} at the start.",
+    "A delay is negative or not finite. The field can read only the past.",
+)
+DELAY_TURNS_NEGATIVE = _cause(
+    RESULTS.invalid_input,
+    "That was at t = {time}.",
+    "A delay turned negative, and the field can read only the past. End the solve before that, or "
+    "bound the delay with `jnp.maximum`.",
+)
+DELAYS_BACKWARDS = _cause(
+    RESULTS.invalid_times, "", "A delay equation runs forwards only. Give `ts` in increasing order."
+)
+PAST_FORGOTTEN = _cause(
+    RESULTS.max_steps_reached,
+    "That was at t = {time}.",
+    "A delay reached back over more steps than are kept. Raise `history_steps`, or take longer "
+    "steps with a method of higher order.",
+)

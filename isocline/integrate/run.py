@@ -25,6 +25,7 @@ from .adjoints.discrete import DiscreteAdjoint
 from .adjoints.failures import unless_lost
 from .controllers.base import ControllerState
 from .diagnose import diagnose, parameters_in
+from .loop import delayed
 from .loop.state import LoopState
 from .output.saveat import is_sub
 from .route import Route, RouteChoice, has_whole_derivatives
@@ -183,7 +184,10 @@ def _routed(
 
 def _fields(integrator: Integrator, end: LoopState, args: Any) -> dict[str, Any]:
     """Those of the `Solution` that have no derivative."""
-    diagnosis = diagnose(integrator.problem, end, integrator.y0, args, integrator.fault)
+    problem = integrator.problem
+    if problem.delays is not None:
+        problem = delayed.seeing(problem, delayed.view_from(problem, end))
+    diagnosis = diagnose(problem, end, integrator.y0, args, integrator.fault)
     ending = integrator.problem.events.finalise(integrator.problem, end)
     result = RESULTS.where(ending.is_event, RESULTS.event_occurred, diagnosis.result)
     handed = {

@@ -59,11 +59,18 @@ def solve(
             100,000 by default), or a `stepsize_controller` in place of the tolerances. `dtmax`,
             `step_ts` and `jump_ts` go to the `PIDController`.
     """
+    if taken := sorted(options.keys() & {"t0", "t1", "saveat"}):
+        raise TypeError(f"`solve` takes its times from `ts`. For `{taken[0]}`, use `diffeqsolve`.")
+    return solve_with(f, y0, ts, args, rtol, atol, solver, options)
+
+
+def solve_with(
+    f: Any, y0: PyTree, ts: Any, args: Any, rtol: PyTree, atol: PyTree, solver: Any, options: dict
+) -> Solution:
+    """As `solve`, but the `options` may hold a `saveat`."""
     ts = as_time_array(ts, "ts")
     if not len(ts):
         raise ValueError("`ts` is empty. Give the starting time, and then the times to save at.")
-    if taken := sorted(options.keys() & {"t0", "t1", "saveat"}):
-        raise TypeError(f"`solve` takes its times from `ts`. For `{taken[0]}`, use `diffeqsolve`.")
     if theirs := sorted(options.keys() & _OF_SCIPY.keys()):
         raise TypeError(f"`solve` has no `{theirs[0]}`. Use `{_OF_SCIPY[theirs[0]]}`.")
 

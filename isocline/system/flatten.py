@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from .._plumbing import Traced, fence, vary_like
 from ..linalg.core.scalars import cast
 from ..terms.base import ODETerm
+from ..terms.delay import TermOnPast
 from .driven import Driven
 from .layout import Layout
 from .system import System
@@ -63,7 +64,9 @@ def _flat(function: Callable[..., PyTree], layout: Layout) -> Callable[..., Arra
 
 def trace_term(term: ODETerm, layout: Layout, t0: Array, y: Array, args: Any) -> System:
     field = _flat(lambda t, y: term.vf(t, y, args), layout)
-    traced_field, jac = Traced(field, t0, y).hoisted(t0, y), term.jac
+    traced_field, jac = Traced(field, t0, y), term.jac
+    if not isinstance(term, TermOnPast):
+        traced_field = traced_field.hoisted(t0, y)
     if jac is None or layout.entries == 0:
         return System(traced_field, None, layout)
 

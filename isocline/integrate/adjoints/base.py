@@ -70,6 +70,13 @@ class AbstractSweepingAdjoint(AbstractAdjoint):
         return eqx.combine(sweeps.unflatten_outputs(floats), rest), end
 
 
+def require_no_delays(integrator: Integrator, adjoint: AbstractAdjoint) -> None:
+    if integrator.problem.delays is not None:
+        raise ValueError(
+            f"`adjoint={type(adjoint).__name__}()` cannot take delays. Use the default adjoint."
+        )
+
+
 def require_no_controls(integrator: Integrator, what: str) -> None:
     if integrator.system.controls is not None:
         raise ValueError(

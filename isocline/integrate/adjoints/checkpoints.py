@@ -12,6 +12,7 @@ from ..._plumbing import row
 from ..._plumbing.kernels import unwritten
 from ...solvers.stepper import Stats
 from ...system.controls import Walk
+from ..delays.past import Rows
 from ..loop.state import RUNNING, LoopState, StepState
 from ..output.buffers import read, write
 
@@ -21,6 +22,7 @@ _USUAL_BYTES, _USUAL_COUNTS = 2**18, (64, 1024)
 # library maps them afresh in each call, as it does from 32 MB on. A GPU has no such room.
 _UNWRITTEN_BYTES, _UNWRITTEN_COUNTS = 3 * 2**23, (64, 2**14)
 _MOST_BYTES, _FEWEST = 2**27, 8
+_MOST_WITH_DELAYS, _MOST_BYTES_WITH_DELAYS = 2**15, 2**29
 _MOST_FOR_REPLAY = 64
 _MOST_REPETITIONS = 24
 
@@ -34,12 +36,14 @@ class Checkpoint(NamedTuple):
     number: Array  # how many were accepted before it
     attempts: Array | None  # and attempted, if a replay follows the log of those
     walk: Walk | None  # with the noise of that step, which is smaller than the cursors that gave it
+    evicted: Rows | None  # from the past, by that step
 
     @classmethod
     def of(cls, before: LoopState, after: LoopState, h_abs: Array, is_logged: bool) -> "Checkpoint":
         state, _, controller_state, _, attempts, accepted, *_ = before
         walk = after.walk and after.walk._replace(cursors=None)
-        return cls(state, h_abs, controller_state, accepted, attempts if is_logged else None, walk)
+        attempts, evicted = attempts if is_logged else None, after.past and after.past.evicted
+        return cls(state, h_abs, controller_state, accepted, attempts, walk, evicted)
 
     def resumed(self) -> LoopState:
         """For its own step. To go further, it needs a new `walk`."""
@@ -65,8 +69,11 @@ class Room(NamedTuple):
         is_unwritten: bool,
         is_thread: bool,
     ) -> "Room":
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(example))
+        if example.evicted is not None:  # a replay would need a copy of the whole past
+            most = budget or max(min(_MOST_WITH_DELAYS, _MOST_BYTES_WITH_DELAYS // size), _FEWEST)
+            return cls(min(max_steps, most) | 1, 0, is_unwritten)
         if budget is None:
-            size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(example))
             nbytes, counts = (
                 (_UNWRITTEN_BYTES, _UNWRITTEN_COUNTS)
                 if is_unwritten and not is_thread

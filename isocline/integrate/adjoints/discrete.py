@@ -44,7 +44,7 @@ class _Run(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """Without error control there is only a `run`. With it there is one only for dense output."""
+    """Without error control there is only a `run`. With it, one only for dense output or delays."""
 
     recordings: list[Recording]
     run: _Run | None = None
@@ -75,9 +75,10 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
         """Solves. A summary spares `record` solving again, on whichever route that runs."""
         if not self._controls(integrator):
             return *integrator.execute(), None
-        outputs, end, record = self.record(integrator)
-        assert record.run is None and record.solved is not None  # dense output stays on XLA
-        return outputs, end, Summary(end, record.recordings, record.solved).for_either_route()
+        initial = integrator.initial_state()
+        summary = end, recordings, _ = Summary.of(integrator, initial)
+        outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
+        return outputs, end, summary.for_either_route()
 
     def record(self, integrator: Integrator) -> tuple[Outputs, LoopState, _Record]:
         initial = integrator.initial_state()
@@ -88,12 +89,16 @@ class DiscreteAdjoint(AbstractSweepingAdjoint):
             return outputs, end, _Record(recordings, run)
         end, recordings, solved = Summary.of(integrator, initial)
         record = _Record(recordings, solved=solved)
-        if not integrator.options.dense:
+        if not integrator.options.dense and integrator.problem.delays is None:
             return integrator.finish(initial, end.step_state, end.accepted, recordings), end, record
 
         refined = RefinedSteps.of(integrator, end, solved)
         record = record._replace(refined=refined)
-        run, saved = self._run(record.following(integrator.without_meter()), initial, refined.log)
+        following = record.following(integrator.without_meter())
+        run, saved = self._run(following, initial, refined.log, integrator.is_compiled)
+        if not integrator.options.dense:
+            outputs = integrator.finish(initial, end.step_state, end.accepted, recordings)
+            return outputs, end, record._replace(recordings=saved, run=run)
         outputs = integrator.finish(initial, run.last.step_state, end.accepted, saved)
         attempts = attempts_of(integrator.problem.by_name(recordings)["attempts"])
         return (

@@ -44,6 +44,7 @@ from ..loop.step import one_sided_time
 from ..output.recorders import Recording
 from ..setup.arguments import NO_STEP_LIMIT
 from ..setup.integrator import Integrator
+from .base import floating
 from .survey import Scales, Survey
 
 # The tangent's tolerances are this many times the state's.
@@ -196,6 +197,8 @@ class Surveyed:
         functions = Traced.all_in((integrator.system, integrator.problem.events))
         given = [integrator.y0, *(x for own in functions for x in own.constants if is_tracer(x))]
         inputs = {id(x) for x in given if eqx.is_inexact_array(x)}
+        if (delays := integrator.problem.delays) is not None:
+            inputs -= set(map(id, delays.blank))
         parameters, integrator_of = distinct_leaves(integrator, lambda x: id(x) in inputs)
         return integrator_of, parameters
 
@@ -257,6 +260,8 @@ class Surveyed:
             self._control(level, first.h_abs, change[0]), self._of_constants, moving, change[0]
         )
         first = probe.control.begin(first)
+        if (past := first.past) is not None:
+            first = first._replace(past=past._replace(tangent=floating(past.ring)))  # zeros
         return probe, first._replace(controller_state=(first.controller_state, tangent))
 
 
@@ -274,17 +279,25 @@ class Probe(NamedTuple):
         """One turn of the loop for the `adapted` problem, and the size of the step attempted."""
         controller_state, tangent = loop_state.controller_state
 
-        def turn(constants: Leaves, moving: StepState) -> tuple[StepState, tuple]:
+        past = loop_state.past
+
+        def turn(constants: Leaves, moving: StepState, ring: Any) -> tuple[tuple, tuple]:
             step_state = with_matrices(moving, loop_state.step_state)
             own = loop_state._replace(step_state=step_state, controller_state=controller_state)
+            own = own._replace(past=past and past._replace(ring=eqx.combine(ring, past.ring)))
             problem = adapted(self.integrator_of(constants).problem)
             after, _, h_abs = self.control.advance(problem, own, [], running)
-            return _moving(after.step_state), (after, h_abs)
+            return (_moving(after.step_state), after.past and floating(after.past.ring)), (
+                after,
+                h_abs,
+            )
 
-        primals = self.constants, _moving(loop_state.step_state)
-        _, tangent, (after, h_abs) = jax.jvp(turn, primals, (self.direction, tangent), has_aux=True)
+        primals = self.constants, _moving(loop_state.step_state), past and floating(past.ring)
+        changes = self.direction, tangent, past and past.tangent
+        _, (tangent, of_ring), (after, h_abs) = jax.jvp(turn, primals, changes, has_aux=True)
         return after._replace(
-            controller_state=(after.controller_state, _carried(tangent, after))
+            controller_state=(after.controller_state, _carried(tangent, after)),
+            past=after.past and after.past._replace(tangent=lax.stop_gradient(of_ring)),
         ), h_abs
 
 

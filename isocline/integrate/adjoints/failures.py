@@ -15,7 +15,8 @@ _LOST = (
     "The solve succeeded, but its derivative is NaN. The field's slope may be infinite, as that "
     "of `sqrt` is at zero. That can count even in a branch of `where` that is not taken: give such "
     "a branch a harmless argument, by a second `where`. Or an event's condition may touch zero or "
-    "jump across it: set its threshold a little way off."
+    "jump across it: set its threshold a little way off. With delays, the steps may outnumber the "
+    "`checkpoints` of `RecursiveCheckpointAdjoint`: raise that."
 )
 _UNSOLVED = (
     "The solve succeeded, but its derivative is NaN. With GMRES, that may not have converged for "

@@ -16,7 +16,7 @@ from ...system.steady_state import SteadyStateEquations, dense
 from ...system.system import System
 from ..loop.state import LoopState
 from ..setup.integrator import Integrator, Outputs
-from .base import AbstractAdjoint, require_no_controls
+from .base import AbstractAdjoint, require_no_controls, require_no_delays
 
 # The last state is at rest if Newton would move it by less than this share of the state's size.
 _NEAR_REST = 0.05
@@ -48,6 +48,7 @@ class ImplicitAdjoint(AbstractAdjoint):
 
     def check(self, integrator: Integrator) -> None:
         require_no_controls(integrator, "`ImplicitAdjoint`")
+        require_no_delays(integrator, self)
         if integrator.options.dense or any(
             s.t0 or s.every or s.requested is not None for s in integrator.savings
         ):

@@ -59,7 +59,7 @@ class Summary(NamedTuple):
         return cls(end, recordings[: len(own)], Solved(recordings[-1].entries, landmarks))
 
     def for_either_route(self) -> "Summary":
-        end = self.end._replace(step_state=without_matrices(self.end.step_state))
+        end = self.end._replace(step_state=without_matrices(self.end.step_state), past=None)
         return self._replace(end=end)
 
 

@@ -24,6 +24,8 @@ from ..._plumbing.derivatives import Leaves
 from ...errors import causes
 from ...system.dtypes import time_rounding
 from ..common.time import Time
+from ..delays.past import Past, Rows
+from ..loop import delayed
 from ..loop.increments import walk_from
 from ..loop.problem import Landing, Problem
 from ..loop.state import RUNNING, LoopState, StepState, is_running
@@ -55,6 +57,7 @@ class ReverseSweep(NamedTuple):
 class Cotangents(NamedTuple):
     parameters: Leaves
     step_state: StepState
+    past: Leaves = []  # of the ring that any delays read
 
 
 class _Arrival(NamedTuple):
@@ -80,6 +83,7 @@ class _Cursor(NamedTuple):
     lost: Array  # whether a replay failed
     tape: Tape | None  # if the first replay fills it
     is_first: Array | None  # whether that is still to come
+    past: Past | None  # as it was at `t`
 
 
 def reverse(
@@ -101,7 +105,9 @@ def reverse(
         lost=jnp.array(False),
         tape=sweep.tape if is_probed else None,
         is_first=jnp.array(True) if is_probed else None,
+        past=end.past,
     )
+    cotangents = cotangents._replace(past=list(map(jnp.zeros_like, _floats(end.past))))
 
     def can_step_back(carry: tuple) -> Array:
         cursor = carry[0]
@@ -112,9 +118,11 @@ def reverse(
         cursor, counts, cotangents = carry
         checkpoint = _latest(sweep, cursor)
         gap = lax.stop_gradient(problem.interval.distance(checkpoint.step_state.t, cursor.t))
-        counts, earlier = _through_step(
-            sweep, checkpoint, gap, cursor.arrival, counts, cotangents, active
-        )
+        if cursor.past is not None and checkpoint.evicted is not None:
+            cursor = cursor._replace(
+                past=cursor.past.with_row(checkpoint.number, checkpoint.evicted, active)
+            )
+        counts, earlier = _through_step(sweep, checkpoint, gap, cursor, counts, cotangents, active)
         return (
             _popped(sweep, problem, cursor, checkpoint, active),
             counts,
@@ -137,7 +145,11 @@ def reverse(
         carry = steps_back(carry)
     cursor, _, cotangents = carry
     is_whole = ~cursor.lost & (cursor.on_tape < 0)
-    return jax.tree.map(lambda leaf: jnp.where(is_whole, leaf, jnp.nan), cotangents)
+    return jax.tree.map(lambda x: jnp.where(is_whole, x, jnp.nan), cotangents._replace(past=[]))
+
+
+def _floats(past: Past | None) -> Leaves:
+    return [] if past is None else list(past.ring[:2])
 
 
 def _latest(sweep: ReverseSweep, cursor: _Cursor) -> Checkpoint:
@@ -176,13 +188,14 @@ def _through_step(
     sweep: ReverseSweep,
     checkpoint: Checkpoint,
     gap: Array,
-    arrival: _Arrival,
+    cursor: _Cursor,
     counts: list[Array],
     later: Cotangents,
     active: Array,
 ) -> tuple[list[Array], Cotangents]:
     """The cotangents before one step, from those after it and those of what it saved."""
-    fixed = sweep.problem_of(sweep.parameters)
+    fixed, arrival, past = sweep.problem_of(sweep.parameters), cursor.arrival, cursor.past
+    count_of_parameters = len(sweep.parameters)
     h_abs = jnp.where(arrival.landing.is_truncated, checkpoint.h_abs, gap)
     checkpoint, recorders = checkpoint._replace(h_abs=h_abs), fixed.recorders
     horizon = fixed.events.save_horizon(
@@ -196,22 +209,27 @@ def _through_step(
         """Whether the last of `count` slots was filled in this step."""
         return active & (count > 0) & ~recorder.reaches(jnp.maximum(count - 1, 0), horizon)
 
-    def trial(parameters: Leaves, step_state: StepState) -> tuple[tuple[StepState, Step], Step]:
+    def trial(arrays: Leaves, step_state: StepState) -> tuple[tuple, Step]:
         needs = [is_from_this_step(r, n) for r, n in zip(recorders, counts) if r.interpolates]
         loop_state = checkpoint._replace(step_state=step_state).resumed()
-        problem = sweep.problem_of(parameters)
+        if past is not None:
+            ring = Rows(arrays[-2], arrays[-1], past.ring.levels)
+            loop_state = loop_state._replace(past=past._replace(ring=ring))
+        problem = sweep.problem_of(arrays[:count_of_parameters])
         taken = try_step(problem, loop_state, active, lambda _: needs)
-        taken = problem.events.replay(problem, step_state, taken, arrival.landing, gap / h_abs)
+        newest = [] if past is None else list(delayed.newest_row(taken)[:2])
+        seen = delayed.as_in(problem, taken)
+        taken = problem.events.replay(seen, step_state, taken, arrival.landing, gap / h_abs)
         solver_state = problem.solver.history.reinterpolated(
             taken.candidate.solver_state, arrival.grid
         )
         candidate, step = vary_like(
             (taken.candidate._replace(solver_state=solver_state), taken.step), step_state
         )
-        return floating((candidate, step)), step
+        return (*floating((candidate, step)), newest), step
 
     _, through_trial, step = eqx.filter_vjp(
-        trial, sweep.parameters, checkpoint.step_state, has_aux=True
+        trial, [*sweep.parameters, *_floats(past)], checkpoint.step_state, has_aux=True
     )
     sums = (later.parameters, vary_like(jax.tree.map(jnp.zeros_like, floating(step)), checkpoint))
     remaining = []
@@ -223,9 +241,12 @@ def _through_step(
         if recorder.has_derivatives:
             count, sums = _through_entries(sweep, which, step, is_due, count, sums)
         remaining.append(count)
-    return remaining, Cotangents(
-        *accumulated(sums[0], lambda: through_trial((later.step_state, sums[1])))
-    )
+    # All the steps that read this one's row have been through. Before it, the slot held another.
+    slot = jnp.int32(0) if past is None else past.slot(checkpoint.number)
+    newest = read(later.past, slot)
+    totals = [*sums[0], *write(later.past, slot, jax.tree.map(jnp.zeros_like, newest), active)]
+    totals, state = accumulated(totals, lambda: through_trial((later.step_state, sums[1], newest)))
+    return remaining, Cotangents(totals[:count_of_parameters], state, totals[count_of_parameters:])
 
 
 def _through_entries(

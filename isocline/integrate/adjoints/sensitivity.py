@@ -16,7 +16,7 @@ from ...system.mass import Mass
 from ..events.handler import ConditionHandler
 from ..loop.state import LoopState
 from ..setup.integrator import Integrator, Outputs
-from .base import AbstractSweepingAdjoint, Primal, require_no_controls
+from .base import AbstractSweepingAdjoint, Primal, require_no_controls, require_no_delays
 from .continuous import (
     Method,
     block_form_of,
@@ -41,6 +41,7 @@ class AbstractContinuousAdjoint(AbstractSweepingAdjoint):
                 "adjoint, or for a steady state `ImplicitAdjoint()`."
             )
         self._check_controls(integrator)
+        require_no_delays(integrator, self)
         if not integrator.problem.solver.splitting.takes_one_term:
             raise ValueError(
                 f"`adjoint={type(self).__name__}()` cannot use `SemiImplicitEuler`. Use the "

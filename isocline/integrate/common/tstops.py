@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from ..._plumbing import epsilon, row, select
 from ...errors import causes
+from ...solvers.stepper import within
 from ...system.dtypes import time_rounding
 from .input_checks import Fault, fault_where
 from .time import Interval, Time
@@ -48,6 +49,11 @@ def limits_before(tstops: TStops | None, index: Array | None) -> Array | None:
     if tstops is None or tstops.limits is None or index is None:
         return None
     return row(tstops.limits, index)
+
+
+def one_sided(tstops: TStops | None, index: Array | None, t: Array) -> Array:
+    """The time `t` as the field sees it on the way to a tstop."""
+    return within(limits_before(tstops, index), t)
 
 
 def stage_limits_before(tstops: TStops | None, index: Array | None) -> Array | None:

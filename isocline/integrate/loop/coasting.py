@@ -30,6 +30,7 @@ def can_coast(problem: Problem) -> bool:
         is_plain
         and solver.order(None) <= _HIGHEST_ORDER
         and system.controls is None
+        and problem.delays is None
         and problem.events.is_empty
         and not system.domain.is_bounded
         and all(type(recorder) is AtTimes for recorder in problem.recorders)

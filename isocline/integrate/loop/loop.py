@@ -10,6 +10,7 @@ from ..._plumbing import batch_min, masked_loop, select
 from ..common.time import Time
 from ..output.progress import AbstractProgressMeter
 from ..output.recorders import Recording, SaveHorizon
+from . import delayed
 from .acceptance import error_test, status_after
 from .problem import Problem
 from .state import LoopState, is_running
@@ -34,8 +35,12 @@ def advance(
 
     trial = try_step(problem, loop_state, running, needs_dense_output)
     estimate, decision = error_test(problem, loop_state, trial)
-    trial, decision = problem.events.after_step(problem, loop_state, trial, decision, running)
+    seen = delayed.as_in(problem, trial)
+    trial, decision = problem.events.after_step(seen, loop_state, trial, decision, running)
     accept = running & decision.accept
+    if problem.delays is not None:
+        past, trial, decision = delayed.finish(problem, loop_state, trial, decision, accept)
+        loop_state = loop_state._replace(past=past)  # too large to choose between
     horizon = problem.events.save_horizon(problem, trial.candidate, steps, trial.is_last)
     recordings = [r.record(own, trial.step, horizon, accept) for r, own in recorders]
 
@@ -49,6 +54,7 @@ def advance(
         accepted=loop_state.accepted + accept.astype(jnp.int32),
         stats=loop_state.stats.plus(trial.result.stats),
         walk=select(accept, trial.walk, loop_state.walk),
+        past=loop_state.past,
     )
     h_abs = lax.stop_gradient(jnp.abs(trial.step.segment.h))
     return select(running, advanced, loop_state), recordings, h_abs

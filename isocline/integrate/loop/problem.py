@@ -13,6 +13,7 @@ from ...system.system import System
 from ..common.time import Interval
 from ..common.tstops import TStops
 from ..controllers.base import BoundController, StepDecision
+from ..delays.equation import Delays
 from ..output.recorders import Recorder, Recording, SaveHorizon, Step
 from .state import InitialState, LoopState, StepState, TrialStep
 
@@ -26,6 +27,7 @@ class Problem(eqx.Module):
     tstops: TStops | None
     events: "EventHandler"
     max_steps: int = eqx.field(static=True)
+    delays: Delays | None = None
 
     def by_name(self, recordings: list[Recording]) -> dict[str, Recording]:
         return {recorder.name: own for recorder, own in zip(self.recorders, recordings)}

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from ...solvers.stepper import Stats, StepResult
 from ...system.controls import Walk
 from ..common.time import Time
+from ..delays.past import Past
 from ..output.recorders import EventOutcome, Step
 
 RUNNING = -1  # a status; any other is a cause
@@ -30,6 +31,7 @@ class StepState(NamedTuple):
     tstop: Array | None = None  # the index of the next one
     event_state: Any = None  # the `EventHandler`'s own
     chord: Chord | None = None  # if an event can act within a step that has controls
+    position: Any = None  # of any delays among their breaking points
 
 
 class InitialState(NamedTuple):
@@ -50,6 +52,7 @@ class LoopState(NamedTuple):
     accepted: Array
     stats: Stats
     walk: Walk | None = None  # along the system's controls
+    past: Past | None = None  # that any delays read
 
 
 class TrialStep(NamedTuple):
@@ -61,6 +64,7 @@ class TrialStep(NamedTuple):
     hits_tstop: Array  # or the end
     is_last: Array
     walk: Walk | None
+    outlook: Any = None  # on the past, if there are delays
 
     def with_evaluations(self, more: ArrayLike) -> "TrialStep":
         stats = self.result.stats.with_evaluations(more)

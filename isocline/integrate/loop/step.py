@@ -12,9 +12,9 @@ from ...solvers.interpolant import Interpolant
 from ...solvers.stepper import StepResult, StepSpan, dense_output_if_read, within
 from ...system.dtypes import time_rounding
 from ..common.time import Time
-from ..common.tstops import limits_before, stage_limits_before
+from ..common.tstops import limits_before, one_sided, stage_limits_before
 from ..output.recorders import Segment, Step
-from . import increments
+from . import delayed, increments
 from .problem import Problem
 from .project import project
 from .state import LoopState, StepState, TrialStep
@@ -30,13 +30,32 @@ def try_step(
     needs_dense_output: Callable[[Time], list[Array]],
 ) -> TrialStep:
     """Attempts the next step. Its dense output is worked out only if something would read it."""
-    system, solver, current = problem.system, problem.solver, loop_state.step_state
     h, end, hits_tstop = next_step(problem, loop_state, running)
+    if problem.delays is None:
+        return _attempt(problem, loop_state, running, needs_dense_output, h, end, hits_tstop)
+    current, outlook, evaluations = delayed.begin(problem, loop_state)
+    tstop = next_tstop(problem, current)[0]
+    outlook, h, end, hits_tstop = delayed.aimed(problem, outlook, h, end, hits_tstop, tstop)
+    own = delayed.seeing(problem, outlook.view), loop_state._replace(step_state=current)
+    trial = _attempt(*own, running, needs_dense_output, h, end, hits_tstop)
+    return delayed.judged(problem, outlook, trial).with_evaluations(evaluations)
+
+
+def _attempt(
+    problem: Problem,
+    loop_state: LoopState,
+    running: Array,
+    needs_dense_output: Callable[[Time], list[Array]],
+    h: Array,
+    end: Time,
+    hits_tstop: Array,
+) -> TrialStep:
+    system, solver, current = problem.system, problem.solver, loop_state.step_state
     is_last = hits_tstop & next_tstop(problem, current)[1]
     limits = limits_before(problem.tstops, current.tstop)
     first, last = within(limits, current.t.value), within(limits, end.value)
     of_stages = stage_limits_before(problem.tstops, current.tstop)
-    is_read = problem.events.locates_roots
+    is_read = problem.events.locates_roots or problem.delays is not None
     if not is_read and (needs := needs_dense_output(end)):
         is_read = running & functools.reduce(jnp.logical_or, needs)
     span = StepSpan(first, current.t.offset, h, last, is_last, of_stages, is_read)
@@ -112,4 +131,4 @@ def _errs_beyond_rounding(problem: Problem) -> bool:
 
 def one_sided_time(problem: Problem, step_state: StepState) -> Array:
     """The time at which the next step first evaluates the field."""
-    return within(limits_before(problem.tstops, step_state.tstop), step_state.t.value)
+    return one_sided(problem.tstops, step_state.tstop, step_state.t.value)

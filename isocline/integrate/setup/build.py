@@ -23,6 +23,7 @@ from ..output.saving import Saving
 from ..output.step_log import AttemptLog
 from .arguments import NO_STEP_LIMIT, SolveArguments
 from .controlled import faults_of_trees, with_controls_prepared
+from .delayed import with_delays
 from .equation import build_system
 from .integrator import Integrator
 from .lockstep import schedule_for
@@ -42,11 +43,12 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
     grid = options.controller.given_times()
     tstops, event_tstops = make_tstops(interval, grid, given, known_times)
     t0 = within(limits_before(tstops, jnp.int32(1)), interval.start.value)
+    max_steps = NO_STEP_LIMIT if arguments.max_steps is None else arguments.max_steps
+    term, delays, faults_of_delays = with_delays(arguments, term, interval, max_steps)
     system, solver, given_y0, y0, faults = build_system(arguments, term, interval, t0)
     arguments, system = scaled_to_state(arguments, system, interval, t0, y0)
     options = arguments.options
 
-    max_steps = NO_STEP_LIMIT if arguments.max_steps is None else arguments.max_steps
     savings = [
         Saving(f"subs[{i}]", sub, interval, system, y0, arguments.args, max_steps)
         for i, sub in enumerate(jax.tree.leaves(arguments.subs, is_leaf=is_sub))
@@ -61,7 +63,9 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
         recorders.append(AttemptLog("attempts", max_steps))
     controller = options.controller.bind(system, solver, interval, y0, dt0)
     controller = for_controls(controller, system.controls)
-    problem = Problem(system, solver, controller, interval, recorders, tstops, events, max_steps)
+    problem = Problem(
+        system, solver, controller, interval, recorders, tstops, events, max_steps, delays
+    )
 
     faults = [
         *_faults_of_ends(
@@ -69,6 +73,7 @@ def _build_integrator(arguments: SolveArguments) -> Integrator:
         ),
         *faults,
         *faults_of_paths,
+        *faults_of_delays,
         *map(nan_fault, (*given.steps, *given.jumps, *known_times)),
         *faults_of_dt0(interval, dt0),
         *controller.faults(interval),

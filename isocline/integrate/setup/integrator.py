@@ -22,7 +22,8 @@ from ...system.consistent_init import slope_at
 from ...system.system import System
 from ..common.input_checks import Fault
 from ..common.time import Interval
-from ..loop import increments
+from ..delays.breaking_points import Position
+from ..loop import delayed, increments
 from ..loop.coasting import can_coast, coast_until_done
 from ..loop.loop import advance, until_done
 from ..loop.problem import Problem
@@ -82,6 +83,7 @@ class Integrator(eqx.Module):
         tstop = None if problem.tstops is None else jnp.int32(1)
         state = StepState(interval.start, y0, jnp.zeros_like(y0), None, tstop)
         state = state._replace(chord=increments.first_chord(problem, state))
+        state = state._replace(position=problem.delays and Position.first(problem.delays))
         t = one_sided_time(problem, state)
         slope = slope_at(self.system, t, interval.probe, y0)
         own = solver.start(self.system, t, y0, slope)
@@ -109,6 +111,7 @@ class Integrator(eqx.Module):
             accepted=zero,
             stats=Stats.none_like(zero)._replace(evaluations=jnp.int32(1 + evaluations)),
             walk=increments.walk_from(self.problem, initial.step_state),
+            past=delayed.first_past(self.problem.delays),
         )
         return loop_state, [recorder.empty(start) for recorder in self.problem.recorders]
 

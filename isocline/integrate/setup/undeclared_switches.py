@@ -1,5 +1,7 @@
 """The warning that adaptive steps may pass over an input that switches with time."""
 
+import dataclasses
+
 from ..._plumbing.arguments import warn_user
 from ...system.switches import may_hide_a_pulse
 from .integrator import Integrator
@@ -21,5 +23,8 @@ def warn_of_switches(integrator: Integrator) -> None:
         or getattr(options.controller, "dtmax", None) is not None
         or not integrator.problem.controller.is_adaptive
     )
-    if not is_handled and may_hide_a_pulse(integrator.system):
+    system, delays = integrator.system, integrator.problem.delays
+    if delays is not None:  # its lookups of the past are no switches
+        system = dataclasses.replace(system, field=delays.undelayed)
+    if not is_handled and may_hide_a_pulse(system):
         warn_user(_MESSAGE)

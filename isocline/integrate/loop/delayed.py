@@ -1,0 +1,209 @@
+"""What a step of a delay equation does before and after the stepper's attempt."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._plumbing import cond_any, row, select, straight_through
+from ...errors import causes
+from ...system.consistent_init import slope_at
+from ..common.time import Time
+from ..common.tstops import one_sided
+from ..controllers.base import StepDecision
+from ..delays.breaking_points import Ends, Position, entered, next_breaking_point
+from ..delays.equation import Delays
+from ..delays.past import OPEN, SMOOTH, Past, Rows, View
+from .problem import Problem
+from .state import LoopState, StepState, TrialStep
+
+# A step is stretched to a breaking point that it would miss by less than this share.
+_MOST_STRETCH = 2**-10
+# Of the step. Below it the change over a delay is extrapolated better than the delayed value is.
+_SHORT = 0.25
+# Of the step: how far below zero its error may take a delay that reads the state.
+_NEGATIVE_SHARE = 1e-3
+_SLIVER = 0.25  # a step that was cut to this share of its size says nothing about the next
+
+
+class Outlook(NamedTuple):
+    """The past as one step sees it."""
+
+    view: View
+    level: Array  # of its start
+    lags: Array  # there
+    ends: Ends
+    aim: Array  # a mask of the end that the step is to reach, if any
+
+
+def view_from(problem: Problem, loop_state: LoopState) -> View:
+    assert problem.delays is not None and loop_state.past is not None
+    (t, y, *_), pieces = loop_state.step_state, loop_state.step_state.position.pieces
+    times, values, _ = loop_state.past.ring
+    none = jnp.zeros_like(problem.delays.blank.is_short)
+    return View(times, values, jnp.stack(t), y, loop_state.accepted[None], pieces, none)
+
+
+def as_in(problem: Problem, trial: TrialStep) -> Problem:
+    """With the past that the attempt saw, if it has any."""
+    return problem if problem.delays is None else seeing(problem, trial.outlook.view)
+
+
+def seeing(problem: Problem, view: View) -> Problem:
+    assert problem.delays is not None
+    return dataclasses.replace(problem, system=problem.delays.seen_by(problem.system, view))
+
+
+def begin(problem: Problem, loop_state: LoopState) -> tuple[StepState, Outlook, Array]:
+    """The state once the delays have passed any breaking points, and the evaluations that took."""
+    delays, current, interval = problem.delays, loop_state.step_state, problem.interval
+    assert delays is not None and loop_state.past is not None
+    before, levels = view_from(problem, loop_state), loop_state.past.ring.levels
+    lags = delays.lags(current.t.value, current.y)
+    pieces, level = entered(delays, interval, before, levels, current.position, lags)
+    view, evaluations = before._replace(pieces=pieces), jnp.int32(0)
+
+    def afresh() -> tuple[Array, Any, Array]:
+        t = one_sided(problem.tstops, current.tstop, current.t.value)
+        y = _with_saltation(problem, before, pieces, current.position.reached, t)
+        system, history = seeing(problem, view._replace(y=y)).system, problem.solver.history
+        fresh = problem.solver.start(system, t, y, slope_at(system, t, interval.probe, y))
+        return y, history.restored(fresh, history.of(current.solver_state), False), jnp.int32(1)
+
+    if delays.may_jump:  # and then the slope does, a delay later
+        same = current.y, current.solver_state, evaluations
+        has_jumped = (level <= 1) & jnp.any(pieces != before.pieces)
+        y, solver_state, evaluations = cond_any(has_jumped, afresh, same, current.y)
+        current, view = current._replace(y=y, solver_state=solver_state), view._replace(y=y)
+    ends = Ends.of(view, interval)
+    return current, Outlook(view, level, lags, ends, jnp.zeros_like(ends.exist)), evaluations
+
+
+def _with_saltation(problem: Problem, view: View, pieces: Array, reached: Array, t: Array) -> Array:
+    """The state, with the derivative that a jump of the slope gives it if that moves in time.
+
+    The last step followed one breaking point. Others that coincide with it move in their own ways.
+    """
+    delays, y = problem.delays, view.y
+    assert delays is not None
+
+    def slope(count: Array) -> Array:
+        has_passed = jnp.arange(len(pieces), dtype=np.int32) < count
+        own = view._replace(pieces=jnp.where(has_passed[:, None], pieces, view.pieces))
+        return seeing(problem, own).system.field(t, y)
+
+    slopes = lax.stop_gradient(jax.vmap(slope)(jnp.arange(len(pieces) + 1, dtype=np.int32)))
+    lags, rates = jax.jvp(delays.lags, (t, y), (jnp.ones_like(t), slopes[0]))
+    excess = Ends.of(view, problem.interval).excess(view.now, lags)
+    excess, speed = (
+        jnp.sum(jnp.where(reached, excess, 0), axis=1),
+        lax.stop_gradient(abs(1 - rates)),
+    )
+    lateness = straight_through(-excess / jnp.where(speed > 0, speed, 1), jnp.zeros_like(excess))
+    jumps = jnp.nan_to_num(slopes[:-1] - slopes[1:], posinf=0, neginf=0)
+    return y + jnp.sum(lateness.astype(y.dtype)[:, None] * jumps, axis=0)
+
+
+def aimed(
+    problem: Problem, outlook: Outlook, h: Array, end: Time, hits_tstop: Array, tstop: Time
+) -> tuple[Outlook, Array, Time, Array]:
+    """The step, ended at any breaking point on its way. A tstop there stands for both."""
+    delays, view = problem.delays, outlook.view
+    assert delays is not None
+    room = tstop.since(view.now) - problem.interval.slack(
+        2 * (abs(end.value) + jnp.max(outlook.lags))
+    )
+    horizon = jnp.minimum(h * (1 + _MOST_STRETCH), room)
+    own, aim = next_breaking_point(delays, view, outlook.ends, outlook.lags, horizon)
+    is_aimed = jnp.any(aim)
+    h, end = jnp.where(is_aimed, own, h), select(is_aimed, view.now.plus(own), end)
+    is_short = delays.follows_state & (outlook.lags < _SHORT * h) & (view.pieces[:, 1] == OPEN)
+    outlook = outlook._replace(view=view._replace(is_short=is_short), aim=aim)
+    return outlook, h, end, hits_tstop & ~is_aimed
+
+
+def judged(problem: Problem, outlook: Outlook, trial: TrialStep) -> TrialStep:
+    """The attempt, with the errors and failures that come of its delays."""
+    delays, view, result, end = problem.delays, outlook.view, trial.result, trial.step.end
+    assert delays is not None
+    (_, h, interpolant), ends = trial.step.segment, outlook.ends
+    lags = delays.lags(end.value, interpolant.y1)
+    before, after = ends.excess(view.now, outlook.lags), ends.excess(end, lags)
+    is_there = (after >= -ends.slack(problem.interval, end, lags)) & (after > before)
+    reached = outlook.aim | is_there
+
+    error = result.error
+    if error is not None:
+        error = jnp.maximum(abs(error), _error_of_overlap(problem, view, trial, lags))
+    if error is not None and delays.lags.reads(1):  # then the aim was taken from an extrapolation
+        miss = jnp.where(reached, abs(after) / jnp.maximum(abs(after - before), abs(after)), 0)
+        miss = jnp.max(jnp.nan_to_num(miss)).astype(error.dtype)
+        error = jnp.maximum(error, lax.stop_gradient(miss * abs(interpolant.increment)))
+
+    least = problem.interval.slack(end.value) + delays.lags.reads(1) * _NEGATIVE_SHARE * h
+    is_lost = jax.vmap(view.is_forgotten)(
+        view.pieces, Time(view.now.value - outlook.lags, 0 * lags)
+    )
+    is_lost |= jax.vmap(view.is_forgotten)(view.pieces, Time(end.value - lags, 0 * lags))
+    failure = jnp.where(jnp.any(lags < -least), causes.DELAY_TURNS_NEGATIVE, result.failure)
+    failure = jnp.where(jnp.any(is_lost), causes.PAST_FORGOTTEN, failure)
+    position = Position(view.pieces, reached, SMOOTH + 0 * outlook.level)
+    return trial._replace(
+        result=result._replace(error=error, failure=failure),
+        candidate=trial.candidate._replace(position=position),
+        outlook=outlook,
+    )
+
+
+def _error_of_overlap(problem: Problem, view: View, trial: TrialStep, lags: Array) -> Array:
+    """A delay that is shorter than the step read an extrapolation, which the step can now test."""
+    gauge, end = problem.system.gauge, trial.step.end
+    head, segment, lags, end = gauge.tracked((view.head, trial.step.segment, lags, end))
+    y, _, increment, _ = segment.interpolant
+    overlaps = (lags < segment.h) & (view.pieces[:, 1] == OPEN)
+
+    def miss(t: Time) -> Array:
+        return head.value(t) - segment.value(t)
+
+    def of_delay(lag: Array, is_short: Array, overlaps: Array) -> Array:
+        own = miss(end.plus(-jnp.where(overlaps, lag, 0))) - jnp.where(is_short, miss(end), 0)
+        return jnp.where(overlaps, own, 0)
+
+    def largest() -> Array:
+        estimates = jax.vmap(of_delay)(lags, view.is_short, overlaps)
+        return jnp.max(abs(gauge.error(estimates, y, increment)), axis=0)
+
+    return cond_any(jnp.any(overlaps), largest, jnp.zeros_like(y), y)
+
+
+def newest_row(trial: TrialStep) -> Rows:
+    return Rows.of(trial.step.segment, trial.outlook.level)
+
+
+def finish(
+    problem: Problem, loop_state: LoopState, trial: TrialStep, decision: StepDecision, accept: Array
+) -> tuple[Past, TrialStep, StepDecision]:
+    """Once its events are known: the past with this step, and what that hands to the next."""
+    assert loop_state.past is not None
+    candidate, tstops, event = trial.candidate, problem.tstops, trial.step.event
+    pieces, reached, level = candidate.position
+    if tstops is not None and tstops.is_jump is not None:
+        level = jnp.where(
+            trial.hits_tstop & row(tstops.is_jump, loop_state.step_state.tstop), 1, level
+        )
+    if event is not None:
+        level = jnp.where(event.has_acted, 0, level)
+        reached &= ~jnp.asarray(problem.events.landing(candidate).is_truncated)
+    trial = trial._replace(candidate=candidate._replace(position=Position(pieces, reached, level)))
+    if problem.controller.is_adaptive and not problem.solver.history.is_multistep:
+        is_sliver = jnp.any(trial.outlook.aim) & (trial.step.segment.h < _SLIVER * loop_state.h_abs)
+        unchanged = decision._replace(h_abs=loop_state.h_abs, state=loop_state.controller_state)
+        decision = select(accept & is_sliver, unchanged, decision)
+    return loop_state.past.with_row(loop_state.accepted, newest_row(trial), accept), trial, decision
+
+
+def first_past(delays: Delays | None) -> Past | None:
+    return delays and Past.of(delays.empty_ring)
