@@ -90,9 +90,9 @@ def with_past(
     def on_past(t: Any, state: PyTree, args: Any) -> PyTree:
         y, time = layout.flatten(state), jnp.asarray(t, t0.dtype)
 
-        def delayed(lag: Array, piece: Array, is_short: Array) -> Array:
+        def delayed(lag: Array, piece: Array, is_short: Array, offset: Array) -> Array:
             then, is_history = Time(time, -lag), piece[0] < 0
-            own = blank.value(piece, then)
+            own = blank.value(piece, then) + offset
             if follows_state:  # as the delay vanishes, this becomes the ordinary equation
                 drift = y - blank.head.value(Time(time, jnp.zeros_like(time)))
                 own += jnp.where(is_short, drift, 0)
@@ -100,7 +100,7 @@ def with_past(
                 jnp.where(is_history, before_start(time - lag, is_history), own)
             )
 
-        given = lags(time, y), blank.pieces, blank.is_short
+        given = lags(time, y), blank.pieces, blank.is_short, blank.offsets
         past = (
             delayed(*(x[0] for x in given))[None] if field.count == 1 else jax.vmap(delayed)(*given)
         )
@@ -130,6 +130,7 @@ def _blank(start: Time, y: Array, delays: int, capacity: int, width: int) -> Vie
         counts=jnp.zeros(1, np.int32),
         pieces=jnp.tile(jnp.array([[-1, 0]], np.int32), (delays, 1)),
         is_short=jnp.zeros(delays, bool),
+        offsets=jnp.zeros((delays, y.size), y.dtype),
     )
     # The barrier makes each an array of its own, whose value the compiler does not know.
     return lax.optimization_barrier(vary_like(lax.stop_gradient(view), y))

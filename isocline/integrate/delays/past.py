@@ -23,6 +23,7 @@ SMOOTH = np.int32(2**30)  # the level of a start that is no breaking point
 OPEN = np.int32(2**31 - 1)  # the end of a piece that goes on into the present step
 # A step's polynomial is continued by so many times its length, and from there by its tangent.
 _FARTHEST = 12
+_CONTINUED_DEGREE = 4  # into the present step, where higher terms would make the method unstable
 
 
 class Rows(NamedTuple):
@@ -77,6 +78,7 @@ class View(NamedTuple):
     counts: Array  # of the steps so far
     pieces: Array  # for each delay, its first row and the one after its last; the history is row −1
     is_short: Array  # for each delay, whether it is far shorter than the step
+    offsets: Array  # added to each delayed value, to see what its error would do
 
     @property
     def now(self) -> Time:
@@ -99,14 +101,18 @@ class View(NamedTuple):
         return select(number >= self.count, self.now, Time(own[0], own[1]))
 
     def segment(self, number: Array) -> Segment:
+        """For the present step, the last one as it is to be continued."""
+        is_continued, number = number >= self.count, jnp.minimum(number, self.count - 1)
         own, values = (row(x, number % self.capacity) for x in (self.times, self.values))
         values = values.reshape(-1, self.y.size)
+        if len(values) > (kept := 1 + _CONTINUED_DEGREE):
+            values = jnp.concatenate([values[:kept], jnp.where(is_continued, 0, values[kept:])])
         interpolant = Interpolant(values[0], values[0] + values[1], values[1], values[2:])
         return Segment(Time(own[0], own[1]), jnp.where(own[2] == 0, 1, own[2]), interpolant)
 
     @property
     def head(self) -> Head:
-        return Head(self.now, self.y, self.segment(self.count - 1))
+        return Head(self.now, self.y, self.segment(self.count))
 
     def is_forgotten(self, piece: Array, t: Time) -> Array:
         is_cut = (piece[0] >= 0) & (piece[0] < self.oldest)
@@ -115,7 +121,7 @@ class View(NamedTuple):
     def value(self, piece: Array, t: Time) -> Array:
         """The solution at `t`, on a `piece` that is not the history."""
         number = lax.stop_gradient(self)._row_at(piece, lax.stop_gradient(t))
-        segment = self.segment(jnp.minimum(number, self.count - 1))
+        segment = self.segment(number)
         beyond = self.y - _change(segment, self.now)
         return jnp.where(number < self.count, segment.interpolant.y0, beyond) + _change(segment, t)
 

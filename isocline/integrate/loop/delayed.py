@@ -26,6 +26,7 @@ _MOST_STRETCH = 2**-10
 _SHORT = 0.25
 # Of the step: how far below zero its error may take a delay that reads the state.
 _NEGATIVE_SHARE = 1e-3
+_MEAN_MISS = 0.25  # of an extrapolation over a step, as a share of that at its end
 _SLIVER = 0.25  # a step that was cut to this share of its size says nothing about the next
 
 
@@ -43,8 +44,8 @@ def view_from(problem: Problem, loop_state: LoopState) -> View:
     assert problem.delays is not None and loop_state.past is not None
     (t, y, *_), pieces = loop_state.step_state, loop_state.step_state.position.pieces
     times, values, _ = loop_state.past.ring
-    none = jnp.zeros_like(problem.delays.blank.is_short)
-    return View(times, values, jnp.stack(t), y, loop_state.accepted[None], pieces, none)
+    others = map(jnp.zeros_like, (problem.delays.blank.is_short, problem.delays.blank.offsets))
+    return View(times, values, jnp.stack(t), y, loop_state.accepted[None], pieces, *others)
 
 
 def as_in(problem: Problem, trial: TrialStep) -> Problem:
@@ -135,7 +136,7 @@ def judged(problem: Problem, outlook: Outlook, trial: TrialStep) -> TrialStep:
     is_there = (after >= -ends.slack(problem.interval, end, lags)) & (after > before)
     reached = outlook.aim | is_there
 
-    error = result.error
+    error = result.error if problem.controller.is_adaptive else None
     if error is not None:
         error = jnp.maximum(abs(error), _error_of_overlap(problem, view, trial, lags))
     if error is not None and delays.lags.reads(1):  # then the aim was taken from an extrapolation
@@ -172,11 +173,20 @@ def _error_of_overlap(problem: Problem, view: View, trial: TrialStep, lags: Arra
         own = miss(end.plus(-jnp.where(overlaps, lag, 0))) - jnp.where(is_short, miss(end), 0)
         return jnp.where(overlaps, own, 0)
 
-    def largest() -> Array:
-        estimates = jax.vmap(of_delay)(lags, view.is_short, overlaps)
-        return jnp.max(abs(gauge.error(estimates, y, increment)), axis=0)
+    def smaller() -> Array:
+        misses = jax.vmap(of_delay)(lags, view.is_short, overlaps)
+        t = one_sided(problem.tstops, trial.candidate.tstop, end.value)
+        used, right = (
+            seeing(problem, own).system.field(t, y + increment)
+            for own in (view, view._replace(offsets=-misses))
+        )
+        effect = _MEAN_MISS * segment.h.astype(y.dtype) * gauge.tracked(used - right)
+        effect, misses = (abs(gauge.error(x, y, increment)) for x in (effect, misses))
+        # A stiff field forgets that effect. Delayed values within the tolerance are enough for any.
+        scale, miss = problem.controller.scale(y, y + increment), jnp.max(misses, axis=0)
+        return jnp.where(jnp.max(effect / scale) < jnp.max(miss / scale), effect, miss)
 
-    return cond_any(jnp.any(overlaps), largest, jnp.zeros_like(y), y)
+    return cond_any(jnp.any(overlaps), smaller, jnp.zeros_like(y), y)
 
 
 def newest_row(trial: TrialStep) -> Rows:
