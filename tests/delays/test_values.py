@@ -53,7 +53,7 @@ def test_a_stiff_term_with_a_vanishing_delay_is_treated_implicitly():
 def test_many_delays_make_few_breaking_points(count):
     delays = np.array([0.1, 0.2, 0.3]) if count == 3 else np.random.default_rng(0).uniform(0, 2, 50)
     solution = iso.solve_dde(decaying, exponential, [0, 5.0], delays, delays=delays)
-    close(solution.ys[-1], np.exp(-5), 1e-5)
+    close(solution.ys[-1], np.exp(-5), 0, 1e-6)
     assert steps_of(solution) < 40 + 2 * count
 
 
@@ -147,7 +147,7 @@ def test_a_dense_solution_is_the_history_of_the_next_and_an_event_ends_that():
 
 def test_the_past_is_kept_in_a_ring_that_need_only_span_the_delay():
     def solve(t1, **options):
-        options |= dict(delays=np.pi / 2, rtol=1e-8, throw=False)
+        options |= dict(delays=np.pi / 2, rtol=1e-8, atol=1e-8, throw=False)
         return iso.solve_dde(negative_feedback, lambda t, _: jnp.sin(t), [0, t1], 1.0, **options)
 
     long = solve(500.0, history_steps=40)

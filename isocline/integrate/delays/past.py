@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import repeat, row, select
+from ..._plumbing import repeat, select
 from ...solvers.interpolant import Interpolant
 from ..common.time import Time
 from ..output.buffers import read, write
@@ -96,14 +96,19 @@ class View(NamedTuple):
     def oldest(self) -> Array:
         return jnp.maximum(self.count - self.capacity, 0)
 
+    def _row(self, table: Array, number: Array) -> Array:
+        """Not by `row`, whose form for several delays would hide that this is a lookup."""
+        slot = lax.rem(number + self.capacity, np.int32(self.capacity))
+        return lax.dynamic_index_in_dim(table, slot, keepdims=False, allow_negative_indices=False)
+
     def start_of(self, number: Array) -> Time:
-        own = row(self.times, number % self.capacity)
+        own = self._row(self.times, number)
         return select(number >= self.count, self.now, Time(own[0], own[1]))
 
     def segment(self, number: Array) -> Segment:
         """For the present step, the last one as it is to be continued."""
         is_continued, number = number >= self.count, jnp.minimum(number, self.count - 1)
-        own, values = (row(x, number % self.capacity) for x in (self.times, self.values))
+        own, values = (self._row(x, number) for x in (self.times, self.values))
         values = values.reshape(-1, self.y.size)
         if len(values) > (kept := 1 + _CONTINUED_DEGREE):
             values = jnp.concatenate([values[:kept], jnp.where(is_continued, 0, values[kept:])])
@@ -120,7 +125,7 @@ class View(NamedTuple):
 
     def value(self, piece: Array, t: Time) -> Array:
         """The solution at `t`, on a `piece` that is not the history."""
-        number = lax.stop_gradient(self)._row_at(piece, lax.stop_gradient(t))
+        number = self._row_at(piece, t)
         segment = self.segment(number)
         beyond = self.y - _change(segment, self.now)
         return jnp.where(number < self.count, segment.interpolant.y0, beyond) + _change(segment, t)
