@@ -37,7 +37,8 @@ def kept_nonnegative(
     """The system, continued below zero so that no stage sees what its field would do there.
 
     An explicit step gets f(y⁺). A stiff one gets 2 f(y⁺) − f(|y|), which is odd about zero, so that
-    a fast rate has no kink there. Sums that the field conserves stay conserved.
+    a fast rate has no kink there. Sums that the field conserves stay conserved, but with noise
+    only those of the state that is hidden below zero.
     """
     if system.layout.complex_entries.size:
         raise ValueError("`nonnegative` needs a real state. Split complex leaves into their parts.")
@@ -73,6 +74,8 @@ def kept_nonnegative(
 
     explicit = resting(clipped(system.field))
     field = resting(odd(system.field)) if is_stiff else explicit
+    if is_stiff and system.controls is not None:  # noise starts Newton below zero, across that jump
+        field = Traced(odd(system.field), t0, y0)
     if is_stiff and system.terms:  # the explicit term takes up what stops a component at zero
         stiff = Traced(odd(system.implicit.field), t0, y0)
         fields = [Traced(lambda t, y: field(t, y) - stiff(t, y), t0, y0), stiff]
@@ -97,7 +100,8 @@ def _at_the_edge(field: Traced, t: Array, y: Array, *dx: Array) -> Array:
         frozen, at, state, *fixed = lax.stop_gradient(point)
         probe = linear_map(lambda y: frozen(at, y, *fixed), state)(jnp.ones_like(y))
         is_rough = (y == 0) & ~all_finite(probe)
-        beside = jnp.where(is_rough, tiny(y, 0.5), y)
+        # Noise has the root of a product of amounts, which must not underflow.
+        beside = jnp.where(is_rough, tiny(y, 0.25 if dx else 0.5), y)
         changes = d_field, d_t, jnp.where(is_rough, 0, d_y), *d_dx
         return jax.jvp(lambda field, *own: field(*own), (field, t, beside, *dx), changes)[1]
 

@@ -104,3 +104,50 @@ def test_milstein_takes_a_root_that_is_guarded_at_zero():
 def test_a_theta_that_is_not_stable_is_refused(theta):
     with pytest.raises(ValueError, match="`theta`"):
         iso.DriftImplicitEuler(theta)
+
+
+@sliced(
+    "method",
+    ["DriftImplicitMilstein", "DriftImplicitEuler", "Euler"],
+    quick=["DriftImplicitEuler"],
+)
+def test_a_reaction_may_start_with_both_reactants_absent_in_float32(method):
+    """C splits into A + B, which join again. Nothing changes the difference of those two."""
+    stoichiometry = np.float32([[-1, 1], [-1, 1], [1, -1]])
+
+    def rates(y, k):
+        return jnp.stack([k[0] * y[0] * y[1], k[1] * y[2]])
+
+    def end(k, key):
+        terms = sde(
+            lambda t, y, k: stoichiometry @ rates(y, k),
+            lambda t, y, k: stoichiometry * jnp.sqrt(rates(y, k))[None],
+            tree(key, (2,), 0.01, levy_area=iso.BrownianIncrement),
+        )
+        y = last(terms, getattr(iso, method)(), np.float32([0, 0, 5]), k, 0.01, nonnegative=True)
+        return y[2], y
+
+    k = jnp.float32([0.1, 1])
+    if "Milstein" in method:  # its gradient needs a root's second derivative, which overflows
+        _, ys = over_keys(lambda key: end(k, key), 200)
+    else:
+        gradients, ys = over_keys(lambda key: jax.grad(end, has_aux=True)(k, key), 200)
+        assert np.all(np.isfinite(gradients))
+    assert ys.min() == 0
+    close(ys[:, 0], ys[:, 1], 0, 1e-4)
+    close(ys[:, 2].mean(), 2.177, 0.15)  # that of the master equation
+
+
+@sliced("theta", [(1.0,), (0.5,)], thorough=[(1.0,)])
+def test_newton_converges_where_noise_has_emptied_a_chain(theta):
+    stoichiometry, y0 = np.eye(6, k=-1) - np.eye(6), np.array([30.0, 0, 0, 0, 0, 0])
+
+    def end(key):
+        terms = sde(
+            lambda t, y, _: stoichiometry @ (2 * y),
+            lambda t, y, _: stoichiometry * jnp.sqrt(2 * y)[None],
+            tree(key, (6,), 0.01, levy_area=iso.BrownianIncrement),
+        )
+        return last(terms, iso.DriftImplicitEuler(theta), y0, dt0=0.01, nonnegative=True)
+
+    close(over_keys(end, 1000).mean(0)[:3], 30 * np.exp(-2) * np.array([1, 2, 2]), 0.05)
