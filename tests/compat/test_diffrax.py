@@ -345,9 +345,7 @@ THOROUGH = (
 )
 
 
-@sliced("name", PROGRAMS, quick=QUICK, thorough=THOROUGH)
-def test_both_libraries_agree(name):
-    function, rtol = PROGRAMS[name]
+def assert_agree(function, rtol):
     ours, theirs = function(isocline), function(diffrax)
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for (path, own), other in zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(theirs)):
@@ -355,9 +353,15 @@ def test_both_libraries_agree(name):
         np.testing.assert_allclose(own, other, rtol, rtol * 1e-3, err_msg=where, strict=True)
 
 
+@sliced("name", PROGRAMS, quick=QUICK, thorough=THOROUGH)
+def test_both_libraries_agree(name):
+    assert_agree(*PROGRAMS[name])
+
+
 def test_every_name_of_diffrax_is_compared_or_explained():
     names = {name for name in dir(diffrax) if not name.startswith("_")} - {"importlib"}
-    compared = set(re.findall(r"lib\.(\w+)", Path(__file__).read_text())) | PROGRAMS.keys()
+    files = Path(__file__).parent.glob("test_diffrax*.py")
+    compared = set(re.findall(r"lib\.(\w+)", "".join(map(Path.read_text, files)))) | PROGRAMS.keys()
     assert names & set(isocline.__all__) <= compared
     assert names - set(isocline.__all__) == ABSENT.keys()
 
@@ -365,6 +369,6 @@ def test_every_name_of_diffrax_is_compared_or_explained():
 def test_an_absent_name_says_what_to_use():
     with pytest.raises(AttributeError, match=r"Event\(steady_state_event"):
         _ = isocline.SteadyStateEvent
-    with pytest.raises(ImportError, match="stochastic"):
-        from isocline import VirtualBrownianTree  # noqa: F401
-    assert not hasattr(isocline, "ControlTerm") and not hasattr(isocline, "anything")
+    with pytest.raises(ImportError, match="DiagonalControlTerm"):
+        from isocline import WeaklyDiagonalControlTerm  # noqa: F401
+    assert not hasattr(isocline, "AbstractSRK") and not hasattr(isocline, "anything")

@@ -22,6 +22,7 @@ def programs():
     yield test_elementwise.exact_cases("float64") | test_elementwise.ROUNDED, x, x
     yield test_elementwise.exact_cases("int64"), i, i
     yield test_elementwise.COMPLEX, x + 1j, x + 1j
+    yield test_elementwise.RANDOM, i.astype("uint32"), i.astype("uint32")
     yield test_arrays.MOVES | test_arrays.PRODUCTS, x, x
     yield test_arrays.reductions("int64"), x.astype(int)
     yield {"windows": test_indexing.windows, "scatters": test_indexing.scatters}, x, i

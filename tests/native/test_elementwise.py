@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.random import threefry2x32_p
 
 from ..support import sliced
 from .support import FORMS, assert_agrees, awkward, compiled, differences, sample, together
@@ -82,6 +83,11 @@ COMPLEX = {
     "to bool": lambda x, y: x.astype(bool),
     "select": lambda x, y: jnp.where(x.real < y.imag, x, y),
 }
+RANDOM = {
+    "threefry": lambda x, y: threefry2x32_p.bind(x, y, x[::-1], ~y),
+    "one key": lambda x, y: threefry2x32_p.bind(x[-1], y[-2], x, y),
+    "one counter": lambda x, y: threefry2x32_p.bind(x[-1], y[-1], x[0], y[1]),
+}
 
 
 def pairs(dtype):
@@ -97,6 +103,10 @@ def test_exact_operations(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_rounded_operations(dtype):
     assert_agrees(ROUNDED, *pairs(dtype), ulps=256, floor=0.1)
+
+
+def test_random_bits():
+    assert_agrees(RANDOM, *pairs("uint32"))
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])

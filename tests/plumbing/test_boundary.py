@@ -15,6 +15,7 @@ BY_VERSION = {"_plumbing/primitives.py", "native/jaxprs.py"}
 READING = {
     *BY_VERSION,
     "_plumbing/accumulation.py",
+    "_plumbing/dependence.py",
     "_plumbing/grouping.py",
     "_plumbing/hoisting.py",
     "_plumbing/lookups.py",
@@ -23,6 +24,7 @@ READING = {
     "_plumbing/precision.py",
     "_plumbing/prelude.py",
     "_plumbing/programs.py",
+    "_plumbing/random_bits.py",
     "_plumbing/rewriting.py",
     "_plumbing/scalars.py",
     "_plumbing/snapshot.py",
