@@ -12,6 +12,7 @@ import optax
 import isocline as iso
 
 PID = iso.PIDController(1e-4, 1e-6)
+FIXED = iso.ConstantStepSize(), 0.1
 EVERYTHING = iso.SaveAt(t0=True, ts=[0.2, 0.5], steps=2, t1=True, dense=True)
 
 
@@ -122,6 +123,51 @@ def driven_by_data(y0, throw):
     return solving(iso.HalfSolver(iso.runge_kutta(tableau)), controller, term=term)(y0, throw)
 
 
+def noisy(solver, *steps, area=iso.BrownianIncrement, is_tree=True, **more):
+    """The key comes from the input, so that the path is drawn on the device."""
+
+    def run(y0, throw):
+        path = brownian(y0, area, is_tree)
+        term = iso.MultiTerm(iso.ODETerm(field), iso.DiagonalControlTerm(field, path))
+        return solving(solver, *steps, term=term, **more)(y0, throw)
+
+    return run
+
+
+def brownian(y0, area, is_tree=True):
+    key = jax.random.key(y0[0].astype(jnp.int32))
+    if is_tree:
+        return iso.VirtualBrownianTree(0.0, 1.0, 1e-4, y0.shape, key, area)
+    return iso.UnsafeBrownianPath(y0.shape, key, area)
+
+
+def langevin(solver):
+    def run(y0, throw):
+        term = iso.MultiTerm(
+            iso.UnderdampedLangevinDriftTerm(y0, 1.0, lambda x, args: jnp.outer(x, x) @ x),
+            iso.UnderdampedLangevinDiffusionTerm(y0, 1.0, brownian(y0, iso.SpaceTimeTimeLevyArea)),
+        )
+        saveat = iso.SaveAt(t1=True, fn=lambda t, y, args: y[0])
+        return solving(solver, *FIXED, saveat, lambda y: (y, y), term)(y0, throw)
+
+    return run
+
+
+def controlled(solver, *steps):
+    def run(y0, throw):
+        ts, xs = jnp.cumsum(jnp.abs(y0)), jnp.outer(y0, y0)
+        path = iso.CubicInterpolation(ts, iso.backward_hermite_coefficients(ts, xs))
+        term = iso.ControlTerm(lambda t, y, args: jnp.outer(y, y), path)
+        return solving(solver, *steps, term=term)(y0, throw)
+
+    return run
+
+
+def increments(y0, throw):
+    paths = [brownian(y0, iso.SpaceTimeTimeLevyArea, is_tree) for is_tree in (True, False)]
+    return [path.evaluate(y0[0], y0[1], use_levy=True) for path in paths]
+
+
 def by_hand_and_resumed(y0, throw):
     terms, solver = (iso.ODETerm(field),) * 2, iso.SemiImplicitEuler()
     state = solver.init(terms, 0.0, 0.1, (y0, y0), None)
@@ -212,6 +258,8 @@ CASES = {
     "BacksolveAdjoint": (gradient(solving(iso.Heun(), adjoint=iso.BacksolveAdjoint())), 2),
     "events gradient": (gradient(with_events(iso.Heun())), 2),
     "data gradient": (gradient(driven_by_data), 3),
+    "adaptive noise gradient": (gradient(noisy(iso.SPaRK(), area=iso.SpaceTimeLevyArea)), 2),
+    "unsafe noise gradient": (gradient(noisy(iso.Euler(), *FIXED, is_tree=False)), 2),
     "by hand, ImplicitAdjoint": (gradient(by_hand_and_resumed), 2),
     "solve, spectrum, gradient": (rightmost_at_the_end, 2),
     "error_if": (checked, 3),
@@ -243,6 +291,16 @@ VARIANTS = {
     "blocks gradient": (gradient(solving(iso.BDF(), term=IN_BLOCKS)), 140),
     "banded Radau gradient": (gradient(solving(iso.Radau5(), term=BANDED)), 3),
     "GMRES ESDIRK gradient": (gradient(solving(iso.TRBDF2(linear_solver=GMRES))), 3),
+    "Brownian increments": (increments, 2),
+    "batched noise": (batched(noisy(iso.HalfSolver(iso.ItoMilstein()))), 3),
+    "drift-implicit gradient": (gradient(noisy(iso.DriftImplicitMilstein(), *FIXED)), 2),
+    "noise, BacksolveAdjoint": (
+        gradient(noisy(iso.ReversibleHeun(), *FIXED, adjoint=iso.BacksolveAdjoint())),
+        2,
+    ),
+    "Langevin gradient": (gradient(langevin(iso.QUICSORT())), 2),
+    "CDE gradient": (gradient(controlled(iso.Heun(), *FIXED)), 3),
+    "stiff CDE gradient": (gradient(controlled(iso.Rodas3P())), 3),
     "large BDF gradient": (gradient(solving(iso.BDF())), 40),
     "large Radau gradient": (gradient(solving(iso.Radau5())), 40),
 }

@@ -35,6 +35,8 @@ JUNK = {
 }
 TERM, Y, TS, A = iso.ODETerm(decay), np.ones(2), np.array([0.0, 0.5, 1.0]), np.eye(2) + 0.25
 PID = iso.PIDController(1e-3, 1e-3)
+KEY = jax.random.key(0)
+TREE = iso.VirtualBrownianTree(-2.0, 2.0, 0.1, (2,), KEY)
 CALL = dict(terms=TERM, solver=iso.Heun(), t0=0.0, t1=1.0, dt0=0.1, y0=Y)
 
 # The wrong values that an argument takes, since for it they are right.
@@ -61,8 +63,20 @@ def path(kind):
     return lambda **arguments: kind(**arguments).evaluate(0.25)
 
 
+def langevin(gamma=1.0, u=1.0, grad_f=lambda x, args: x, bm=TREE, of_noise=False):
+    """Only one of the two terms gets the given `gamma` and `u`."""
+    given, usual = (gamma, u), (1.0, 1.0)
+    terms = iso.MultiTerm(
+        iso.UnderdampedLangevinDriftTerm(*(usual if of_noise else given), grad_f),
+        iso.UnderdampedLangevinDiffusionTerm(*(given if of_noise else usual), bm),
+    )
+    return solving(terms=terms, y0=(Y, Y))
+
+
 SCALAR = f"{NUMBERS} nan inf"  # for a traced call
 ANALYSIS = dict(term=(decay, "function"), method=("auto", ""), throw=(True, FLAG))
+BROWNIAN = dict(shape=((2,), "empty tensor"), key=(KEY, ""), levy_area=(iso.BrownianIncrement, ""))
+FRICTION = dict(gamma=(1.0, f"{SCALAR} true"), u=(1.0, f"{SCALAR} true"))
 
 # For each call, each argument's good value, and the wrong ones that it takes.
 CALLS = {
@@ -178,6 +192,37 @@ CALLS = {
     "CubicInterpolation": (
         path(iso.CubicInterpolation),
         dict(ts=(TS, ""), coeffs=(np.ones((4, 2)), "")),
+    ),
+    "VirtualBrownianTree": (
+        iso.VirtualBrownianTree,
+        dict(t0=(0.0, NUMBERS), t1=(1.0, "fraction"), tol=(0.1, "fraction"), **BROWNIAN),
+    ),
+    "UnsafeBrownianPath": (iso.UnsafeBrownianPath, BROWNIAN),
+    "evaluate": (TREE.evaluate, dict(t0=(0.0, NUMBERS), t1=(1.0, f"{NUMBERS} none"))),
+    "ControlTerm": (
+        traced(with_a("terms", iso.ControlTerm)),
+        dict(vector_field=(lambda t, y, args: A, ""), control=(TREE, "")),
+    ),
+    "DiagonalControlTerm": (
+        traced(with_a("terms", iso.DiagonalControlTerm)),
+        dict(vector_field=(decay, "function"), control=(TREE, "")),
+    ),
+    "UnderdampedLangevinDriftTerm": (
+        traced(langevin),
+        dict(grad_f=(lambda x, args: x, ""), **FRICTION),
+    ),
+    "UnderdampedLangevinDiffusionTerm": (
+        traced(lambda **arguments: langevin(of_noise=True, **arguments)),
+        dict(bm=(TREE, ""), **FRICTION),
+    ),
+    "DriftImplicitEuler": (
+        iso.DriftImplicitEuler,
+        dict(
+            theta=(1.0, "fraction"),
+            root_finder=(None, "none"),
+            root_find_max_steps=(None, "none"),
+            linear_solver=(None, "none"),
+        ),
     ),
     "from_matrix": (
         iso.ButcherTableau.from_matrix,
