@@ -85,9 +85,7 @@ ORDERS = {
 WITH_AREAS = "SEA SRA1 ShARK GeneralShARK SlowRK SPaRK".split()
 CLAIMED = [(name, noise, order) for name, own in ORDERS.items() for noise, order in own.items()]
 # Noise of each of these kinds is also of the wider kinds listed, and gets their order.
-WIDER = dict(
-    additive="commutative general", diagonal="commutative general", commutative="general"
-)
+WIDER = dict(additive="commutative general", diagonal="commutative general", commutative="general")
 IMPLIED = [
     (name, noise, max(own.get(kind, 0) for kind in wider.split()))
     for name, own in ORDERS.items()
