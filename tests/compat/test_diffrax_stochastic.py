@@ -109,7 +109,7 @@ def langevin_terms(lib, x, gamma, u):
 
 def problem(lib, kind):
     if kind == "langevin":
-        return langevin_terms(lib, Y0, jnp.array([0.3, 11.0]), 1.5), (Y0, -Y0)
+        return langevin_terms(lib, Y0, jnp.array([2.0, 11.0]), 1.5), (Y0, -Y0)
     field = general if kind == "general" else additive
     return lib.MultiTerm(lib.ODETerm(drift), lib.ControlTerm(field, tabulated(lib))), Y0
 
@@ -120,7 +120,7 @@ def run(lib, terms, y0, solver, rate=0.7, t0=0.0, t1=1.0, dt0=DT, **options):
 
 
 def made(lib, name):
-    # At its usual threshold, Diffrax's short Taylor series are off by 1e-9.
+    # Near its usual threshold, Diffrax's coefficients are off by 1e-9.
     options = dict(taylor_threshold=0.01) if KINDS[name] == "langevin" else {}
     return getattr(lib, name)(**options)
 

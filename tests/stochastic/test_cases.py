@@ -109,6 +109,30 @@ def test_each_calculus_gives_its_own_exponential_on_the_same_path(name):
     close(end, exact, 0.03 if is_rough else 1e-3)
 
 
+@sliced("name", ["ItoMilstein", "DriftImplicitMilstein"], thorough=["ItoMilstein"])
+def test_a_signal_gets_no_ito_correction(name):
+    line, options = iso.LinearInterpolation([0.0, 1.0], np.array([0.0, 2.0])), dict(args=0.5)
+    signal, noise = (iso.ControlTerm(proportional, own) for own in (line, tree()))
+    options |= dict(dt0=2**-10, solver=named(name))
+    both = euler(iso.MultiTerm(signal, noise), 1.0, **options).ys
+    close(both, np.exp(1 + tree().evaluate(1.0) / 2 - 1 / 8), 3e-3)
+    close(euler(signal, 1.0, **options).ys, np.e, 3e-3)
+
+
+@pytest.mark.exhaustive
+def test_the_ito_correction_of_shared_complex_and_many_noises():
+    def end(terms, y0=1.0):
+        return euler(terms, y0, dt0=2**-10, args=0.4, solver=iso.ItoMilstein()).ys
+
+    twice = iso.MultiTerm(*(iso.ControlTerm(proportional, tree()) for _ in range(2)))
+    close(end(twice), np.exp(0.8 * tree().evaluate(1.0) - 0.32), 1e-3)
+    path = tree(shape=jax.ShapeDtypeStruct((), "complex128"))
+    close(end(iso.ControlTerm(proportional, path), 1 + 0j), np.exp(0.4 * path.evaluate(1.0)), 1e-3)
+    path, sizes = tree(shape=(40,)), np.linspace(0, 0.2, 40)
+    exact = np.exp(sizes @ path.evaluate(1.0) - sizes @ sizes / 2)
+    close(end(iso.ControlTerm(lambda t, y, args: y * sizes, path)), exact, 1e-3)
+
+
 @sliced("name", ["Heun", "SPaRK"], thorough=["Heun"])
 def test_rejected_steps_do_not_bias_the_levy_area(name):
     def field(t, y, args):

@@ -181,14 +181,13 @@ def observed_order(terms, solver, y0, exact, halvings):
 
     ends, steps = jax.jit(jax.vmap(end, (0, None))), 0.5 ** np.array(halvings)
     errors = [np.sqrt(np.mean((np.asarray(ends(keys(), h)) - exact) ** 2)) for h in steps]
-    slope = np.polyfit(np.log(steps), np.log(errors), 1)[0]
-    print(f"slope {slope:.2f}, errors from {errors[0]:.1e} to {errors[-1]:.1e}")
-    return slope
+    return np.polyfit(np.log(steps), np.log(errors), 1)[0]
 
 
 def order_on(noise, solver, area, is_ito):
     terms = functools.partial(terms_of, noise, area=area)
-    return observed_order(terms, solver, Y0, reference(noise, area, is_ito), range(3, 8))
+    halvings = np.arange(3, 8) - isinstance(solver, iso.HalfSolver)  # its steps count twice
+    return observed_order(terms, solver, Y0, reference(noise, area, is_ito), halvings)
 
 
 @sliced("name, noise, order", CLAIMED + IMPLIED, thorough=CLAIMED)
