@@ -110,13 +110,14 @@ def test_each_calculus_gives_its_own_exponential_on_the_same_path(name):
 
 
 @sliced("name", ["ItoMilstein", "DriftImplicitMilstein"], thorough=["ItoMilstein"])
-def test_a_signal_gets_no_ito_correction(name):
+def test_a_signal_beside_noise_gets_no_ito_correction_and_one_alone_is_warned_of(name):
     line, options = iso.LinearInterpolation([0.0, 1.0], np.array([0.0, 2.0])), dict(args=0.5)
     signal, noise = (iso.ControlTerm(proportional, own) for own in (line, tree()))
     options |= dict(dt0=2**-10, solver=named(name))
     both = euler(iso.MultiTerm(signal, noise), 1.0, **options).ys
     close(both, np.exp(1 + tree().evaluate(1.0) / 2 - 1 / 8), 3e-3)
-    close(euler(signal, 1.0, **options).ys, np.e, 3e-3)
+    with pytest.warns(UserWarning, match="takes a control for standard Brownian motion"):
+        euler(signal, 1.0, **options)
 
 
 @pytest.mark.exhaustive
