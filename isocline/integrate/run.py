@@ -30,6 +30,7 @@ from .output.saveat import is_sub
 from .route import Route, RouteChoice, has_whole_derivatives
 from .setup.arguments import SolveArguments
 from .setup.build import build_integrator
+from .setup.controlled import warn_of_long_steps
 from .setup.integrator import Integrator, Outputs
 from .setup.undeclared_switches import warn_of_switches
 from .solution import Solution
@@ -52,6 +53,7 @@ class _Prepared(NamedTuple):
     def of(cls, arguments: SolveArguments, adjoint: AbstractAdjoint) -> "_Prepared":
         integrator = build_integrator(arguments)
         warn_of_switches(integrator)
+        warn_of_long_steps(integrator.problem, integrator.options)
         adjoint.check(integrator)
         return cls(integrator, adjoint, parameters_in(arguments.args))
 

@@ -26,7 +26,7 @@ ExactTime = tuple[Array, Array]
 
 
 class AbstractBrownianPath(AbstractPath):
-    """A sample of Brownian motion.
+    """A sample of standard Brownian motion, whose entries are independent.
 
     A subclass has `t0`, `t1` and `levy_area`, and defines `evaluate`.
     """
@@ -205,7 +205,7 @@ class UnsafeBrownianPath(GeneratedPath):
         high = lax.optimization_barrier(value.astype(np.float32))  # or a GPU skips the rounding
         low = (value - high.astype(value.dtype)).astype(np.float32)
         words = (lax.bitcast_convert_type(jnp.where(x == 0, 0, x), np.uint32) for x in (high, low))
-        key = jnp.stack(random_words(self.key, *words))
+        key = jnp.stack(random_words(key_words(self.key), *words))
         # Steps below the spacing of floats differ only in their offsets.
         counter = jnp.round(offset / jnp.where(h == 0, 1, h)).astype(np.int32)
         noise = normals(key, counter, self._moments_shape, self._dtype, abs(h).astype(self._dtype))

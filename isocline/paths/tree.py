@@ -21,7 +21,7 @@ from .._plumbing import epsilon, is_tracer, row, set_row, while_loop
 from .brownian import ExactTime, GeneratedPath, elapsed, exact, scalar_time
 from .levy import BrownianIncrement
 from .moments import first_part, half, lifted, oriented, unconditioned
-from .normals import normals
+from .normals import key_words, normals
 
 _MOST_HALVINGS = 30  # so that the nodes can be numbered in 32 bits
 _SPANS = 1e-27, 1e30  # for which single precision holds the lengths of the root and of a leaf
@@ -143,7 +143,9 @@ class VirtualBrownianTree(GeneratedPath):
         return jnp.clip(leaf, 0, last), share.astype(self._dtype)
 
     def _noise(self, number: Array, rows: int, variance: Any = 1) -> Array:
-        return normals(self.key, number, (rows, self._moments_shape[1]), self._dtype, variance)
+        return normals(
+            key_words(self.key), number, (rows, self._moments_shape[1]), self._dtype, variance
+        )
 
     def _cursor(self, t: ExactTime) -> _Cursor:
         (halvings, _), shape, dtype = self._grid, self._moments_shape, self._dtype

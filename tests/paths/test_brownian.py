@@ -6,6 +6,7 @@ W, H and K are integrals of a kernel against dW, so a covariance is the integral
 import itertools
 import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -347,3 +348,16 @@ def test_a_time_outside_the_tree_raises_or_if_traced_gives_nan():
 def test_a_brownian_path_has_no_derivative(path):
     with pytest.raises(TypeError, match="no derivative"):
         path().derivative(0.5)
+
+
+def test_a_path_takes_a_new_key_in_place_of_its_own():
+    first, second = (iso.VirtualBrownianTree(0, 1, 0.1, (), jax.random.key(i)) for i in (0, 1))
+    assert eqx.tree_at(lambda own: own.key, first, jax.random.key(1)).evaluate(
+        0.3
+    ) == second.evaluate(0.3)
+
+
+@pytest.mark.parametrize("span", [2.0**-130, 2.0**140])
+def test_a_span_that_the_tree_cannot_number_is_refused(span):
+    with pytest.raises(ValueError, match="unit of time"):
+        iso.VirtualBrownianTree(0, span, span / 8, (), jax.random.key(0))

@@ -85,3 +85,14 @@ def test_doses_add_to_a_path_that_is_otherwise_the_same():
     path, doses = tree(), iso.doses(jnp.array([0.123, 0.5]), jnp.array([1.0, 2.0]))
     found = last(drifting(path), iso.ShARK(), 0.0, P, 0.1, event=doses)
     close(found, 3 + P[0] + P[1] * path.evaluate(1.0), 1e-12)
+
+
+@pytest.mark.parametrize("options", [dict(event=FIRE), dict(saveat=iso.SaveAt(dense=True))])
+def test_adaptive_steps_with_no_bound_warn_of_what_they_miss(options):
+    def solve(p):
+        return iso.diffeqsolve(
+            drifting(tree()), iso.Heun(), 0, 1, 0.1, 0.0, p, **options | adaptive(1e-3)
+        )
+
+    with pytest.warns(UserWarning, match="`dtmax`"):
+        jax.eval_shape(solve, P)

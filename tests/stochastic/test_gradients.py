@@ -176,3 +176,21 @@ def test_an_ensemble_and_a_mesh_give_the_same_paths_and_gradients():
     spec = jax.sharding.PartitionSpec
     on_mesh = sharded(jax.vmap(member, (0, None)), (spec("device"), spec()))
     close(of(lambda p: on_mesh(keys, p)), expected, 1e-10)
+
+
+class Scaled(iso.AbstractBrownianPath):
+    scale: float
+    t0, t1, levy_area = 0.0, 1.0, iso.BrownianIncrement
+
+    def evaluate(self, t0, t1=None, left=True, use_levy=False):
+        return self.scale * tree().evaluate(t0, t1)
+
+
+def test_the_backsolve_adjoint_does_not_drop_the_gradient_in_a_path():
+    def end(scale):
+        return last(
+            geometric(Scaled(scale)), iso.Heun(), 1.0, P, 0.1, adjoint=iso.BacksolveAdjoint()
+        )
+
+    with pytest.raises(ValueError, match="differentiate in a control"):
+        jax.grad(end)(1.0)

@@ -21,7 +21,7 @@ from ..._plumbing import Traced, epsilon, scan, select, vary_like
 from ..._plumbing.derivatives import Leaves, as_function_of
 from ...errors import causes
 from ...system.consistent_init import ConsistencyEquations
-from ...system.controls import Controls
+from ...system.controls import Controls, Evaluated
 from ...system.driven import FlatTerm
 from ..common.time import Time
 from ..controllers import StepTo
@@ -273,7 +273,7 @@ class AbstractBackwardAdjoint(AbstractContinuousAdjoint):
 
 
 def _require_fixed_controls(controls: Controls, parameters: Leaves) -> None:
-    evaluated = [own for own in controls.sources if not own.is_brownian]
+    evaluated = [own for own in controls.sources if isinstance(own, Evaluated)]
     if any(p is x for p in parameters for x in jax.tree.leaves(evaluated)):
         raise ValueError(
             "`BacksolveAdjoint` cannot differentiate in a control that is taken by its increments. "

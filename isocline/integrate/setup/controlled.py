@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._plumbing import Traced, epsilon
+from ..._plumbing.arguments import warn_user
 from ...errors import causes
 from ...paths.piecewise import Piecewise
 from ...solvers.implicit.esdirk import ImplicitEuler
@@ -23,9 +24,10 @@ from ...terms.drivers import checked_rates, driven_terms, unseen_change
 from ..common.input_checks import Fault, fault_where
 from ..common.time import Interval, Time
 from ..controllers import AbstractAdaptiveStepSizeController
+from ..events.handler import ConditionHandler
 from ..loop.problem import Problem
 from ..output.saveat import is_sub
-from .arguments import SolveArguments
+from .arguments import Options, SolveArguments
 
 _ROUNDING_ULPS = 8
 _MOST_UNRESOLVED = 0.1  # of the interval, between tstops that happen to lie close together
@@ -138,3 +140,19 @@ def faults_of_trees(problem: Problem) -> list[Fault]:
         is_common = jnp.sum(jnp.where(is_close, gaps, 0)) > _MOST_UNRESOLVED * interval.length
         faults.append(fault_where(causes.COARSE_TREE, is_close & is_common, gaps))
     return faults
+
+
+def warn_of_long_steps(problem: Problem, options: Options) -> None:
+    """No error estimate says how far the noise strays from the line through a step."""
+    controls, events = problem.system.controls, problem.events
+    if controls is None or not (controls.is_stochastic and problem.controller.is_adaptive):
+        return
+    watches = isinstance(events, ConditionHandler) and (
+        events.locates_roots or events.conditions.nothing().boolean.size
+    )
+    if (watches or options.dense) and getattr(options.controller, "dtmax", None) is None:
+        warn_user(
+            "With noise, events and dense output see only the straight line through each step, and "
+            "no tolerance keeps the steps short enough for that: crossings are missed, and the "
+            "variance is too small. Give the `PIDController` a `dtmax`, or take fixed steps."
+        )
