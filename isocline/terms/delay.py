@@ -37,3 +37,6 @@ class DelayedField(eqx.Module):
 
 class TermOnPast(ODETerm):
     """Its field closes over arrays that change from step to step, so nothing may be hoisted."""
+
+    def __init__(self, vector_field: Callable[[Any, Any, Any], PyTree], jac_sparsity: Any):
+        super().__init__(vector_field, jac_sparsity=jac_sparsity)

@@ -32,7 +32,7 @@ class Position(NamedTuple):
 
     @classmethod
     def first(cls, delays: Delays) -> "Position":
-        pieces, level = delays.blank.pieces, delays.first_level + 0 * delays.blank.count
+        pieces, level = delays.blank.pieces, delays.first_level + 0 * delays.blank.taken
         return cls(pieces + 0, jnp.zeros_like(pieces, bool), level)
 
 
@@ -45,7 +45,7 @@ class Ends(NamedTuple):
     @classmethod
     def of(cls, view: View, interval: Interval) -> "Ends":
         numbers = view.pieces
-        times = jax.vmap(jax.vmap(view.start_of))(jnp.minimum(numbers, view.count))
+        times = jax.vmap(jax.vmap(view.start_of))(jnp.minimum(numbers, view.taken))
         is_kept = (numbers == 0) | ((numbers >= view.oldest) & (numbers != OPEN))
         return cls(select(numbers == 0, interval.start, times), is_kept)
 
@@ -75,20 +75,20 @@ def entered(
         # state takes one back unseen.
         goes_back = (excess[:, 0] > slack[:, 0]) & (position.level == 0) & ~position.reached[:, 1]
         goes_on = (excess[:, 1] >= -slack[:, 1]) & ~position.reached[:, 0]
-        return jnp.stack([goes_back, goes_on & (pieces[:, 1] < view.count)], axis=1)
+        return jnp.stack([goes_back, goes_on & (pieces[:, 1] < view.taken)], axis=1)
 
     def passed(piece: Array, is_due: Array) -> tuple[Array, Array]:
         goes_on, moves = is_due[1], is_due[0] | is_due[1]
         point, step = jnp.where(goes_on, piece[1], piece[0]), jnp.where(goes_on, 1, np.int32(-1))
 
         def is_inside(number: Array) -> Array:
-            is_held = (number >= view.oldest) & (number < view.count)
+            is_held = (number >= view.oldest) & (number < view.taken)
             return moves & is_held & (level_of(number) > delays.last_level)
 
         other = while_loop(is_inside, lambda number: number + step, point + step, (piece, is_due))
-        other = jnp.where(goes_on & (other >= view.count), OPEN, other)
+        other = jnp.where(goes_on & (other >= view.taken), OPEN, other)
         after = jnp.where(goes_on, jnp.stack([point, other]), jnp.stack([other, point]))
-        return select(moves, (after, level_of(point) + 1), (piece, SMOOTH))
+        return select(moves, (after, level_of(point) + 1), (piece, jnp.asarray(SMOOTH)))
 
     def turn(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         pieces, own = jax.vmap(passed)(*carry[:2])
@@ -98,9 +98,9 @@ def entered(
     pieces, _, level = while_loop(lambda carry: jnp.any(carry[1]), turn, start, (view, lags))
 
     first, last = pieces.T
-    last = jnp.where((last == OPEN) & (level <= delays.last_level), view.count, last)
-    is_passed = (last == view.count) & (lags <= interval.slack(2 * view.now.value))
-    pieces = jnp.where(is_passed, view.count, first), jnp.where(is_passed, OPEN, last)
+    last = jnp.where((last == OPEN) & (level <= delays.last_level), view.taken, last)
+    is_passed = (last == view.taken) & (lags <= interval.slack(2 * view.now.value))
+    pieces = jnp.where(is_passed, view.taken, first), jnp.where(is_passed, OPEN, last)
     return jnp.stack(pieces, axis=1), level
 
 

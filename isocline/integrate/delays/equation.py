@@ -109,7 +109,7 @@ def with_past(
     may_jump = field.starts_apart or has_effects or history.has_branches
     last_level = _last_level(field.count, 0 if may_jump else 1, solver.order(None))
     delays = Delays(lags, undelayed, blank, may_jump, last_level, follows_state)
-    return TermOnPast(on_past, jac_sparsity=term.jac_sparsity), delays
+    return TermOnPast(on_past, term.jac_sparsity), delays
 
 
 def _last_level(delays: int, first: int, order: int) -> int:
@@ -146,7 +146,7 @@ def _before(history: Traced, t0: Array, is_overshot: bool) -> Callable[[Array, A
         if not is_overshot:
             return history(inside)
         # The stages of a step are inexact, so a delay that reads them may pass the start a little.
-        return sum(jax.jvp(history, (inside,), (lax.stop_gradient(t - inside),)))
+        return jnp.add(*jax.jvp(history, (inside,), (lax.stop_gradient(t - inside),)))
 
     return value
 
@@ -155,7 +155,7 @@ def _lags(field: DelayedField, t: Array, shown: Array, y: PyTree, args: Any) -> 
     def of(own: Any) -> Array:
         if not callable(own):
             return jnp.asarray(own).astype(t.dtype)
-        lag = own(shown, y, args)
+        lag: Any = own(shown, y, args)
         if not eqx.is_array_like(lag) or np.size(lag) != 1 or np.iscomplexobj(lag):
             raise ValueError(f"A function in `delays` must return one real number, not {lag!r}.")
         return jnp.ravel(lag).astype(t.dtype)

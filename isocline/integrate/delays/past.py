@@ -85,7 +85,8 @@ class View(NamedTuple):
         return Time(self.present[0], self.present[1])
 
     @property
-    def count(self) -> Array:
+    def taken(self) -> Array:
+        """How many steps have been."""
         return self.counts[0]
 
     @property
@@ -94,7 +95,7 @@ class View(NamedTuple):
 
     @property
     def oldest(self) -> Array:
-        return jnp.maximum(self.count - self.capacity, 0)
+        return jnp.maximum(self.taken - self.capacity, 0)
 
     def _row(self, table: Array, number: Array) -> Array:
         """Not by `row`, whose form for several delays would hide that this is a lookup."""
@@ -103,11 +104,11 @@ class View(NamedTuple):
 
     def start_of(self, number: Array) -> Time:
         own = self._row(self.times, number)
-        return select(number >= self.count, self.now, Time(own[0], own[1]))
+        return select(number >= self.taken, self.now, Time(own[0], own[1]))
 
     def segment(self, number: Array) -> Segment:
         """For the present step, the last one as it is to be continued."""
-        is_continued, number = number >= self.count, jnp.minimum(number, self.count - 1)
+        is_continued, number = number >= self.taken, jnp.minimum(number, self.taken - 1)
         own, values = (self._row(x, number) for x in (self.times, self.values))
         values = values.reshape(-1, self.y.size)
         if len(values) > (kept := 1 + _CONTINUED_DEGREE):
@@ -117,7 +118,7 @@ class View(NamedTuple):
 
     @property
     def head(self) -> Head:
-        return Head(self.now, self.y, self.segment(self.count))
+        return Head(self.now, self.y, self.segment(self.taken))
 
     def is_forgotten(self, piece: Array, t: Time) -> Array:
         is_cut = (piece[0] >= 0) & (piece[0] < self.oldest)
@@ -128,7 +129,7 @@ class View(NamedTuple):
         number = self._row_at(piece, t)
         segment = self.segment(number)
         beyond = self.y - _change(segment, self.now)
-        return jnp.where(number < self.count, segment.interpolant.y0, beyond) + _change(segment, t)
+        return jnp.where(number < self.taken, segment.interpolant.y0, beyond) + _change(segment, t)
 
     def _row_at(self, piece: Array, t: Time) -> Array:
         def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -138,7 +139,7 @@ class View(NamedTuple):
             return jnp.where(has_begun, middle, low), jnp.where(has_begun, high, middle)
 
         low = jnp.maximum(piece[0], self.oldest)
-        bounds = low, jnp.maximum(jnp.minimum(piece[1], self.count + 1), low + 1)
+        bounds = low, jnp.maximum(jnp.minimum(piece[1], self.taken + 1), low + 1)
         return repeat(0, self.capacity.bit_length(), halve, bounds, (self, t))[0]
 
 

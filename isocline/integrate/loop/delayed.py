@@ -200,10 +200,9 @@ def finish(
     assert loop_state.past is not None
     candidate, tstops, event = trial.candidate, problem.tstops, trial.step.event
     pieces, reached, level = candidate.position
-    if tstops is not None and tstops.is_jump is not None:
-        level = jnp.where(
-            trial.hits_tstop & row(tstops.is_jump, loop_state.step_state.tstop), 1, level
-        )
+    index = loop_state.step_state.tstop
+    if tstops is not None and tstops.is_jump is not None and index is not None:
+        level = jnp.where(trial.hits_tstop & row(tstops.is_jump, index), 1, level)
     if event is not None:
         level = jnp.where(event.has_acted, 0, level)
         reached &= ~jnp.asarray(problem.events.landing(candidate).is_truncated)
