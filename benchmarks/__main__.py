@@ -11,6 +11,7 @@ import jax
 from . import (
     combustion,
     compile_time,
+    delays,
     ensembles,
     events,
     everyday,
@@ -47,6 +48,7 @@ SUITES = {
     "events": events,
     "ensembles": ensembles,
     "stochastic": stochastic,
+    "delays": delays,
     "tpu": tpu_costs,
     "linalg": linear_algebra,
 }

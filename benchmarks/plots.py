@@ -29,6 +29,7 @@ _METHOD_STYLES = {
     "pydiffsol BDF": ("#009E73", ".-"),
     "Diffrax Kvaerno5": ("#D55E00", ".-"),
     "Diffrax Kvaerno5+PI": ("#D55E00", ".--"),
+    "JiTCDDE": ("#D55E00", ".-"),
 }
 
 

@@ -15,6 +15,7 @@ NETWORK, EVERYDAY, SCALING, LINEAR_ALGEBRA = "network", "everyday", "scaling", "
 PUBLISHED, REACTIONS, METHANE = "published", "reactions", "methane"
 LARGE = ("brusselator_1d", "brusselator_2d")
 SDES, NEURAL_CDE = ("ornstein_uhlenbeck", "three_noises"), "neural_cde"
+DDES = ("mackey_glass", "delayed_oregonator")
 PROBLEM_NAMES = (
     *SMALL,
     NETWORK,
@@ -28,6 +29,7 @@ PROBLEM_NAMES = (
     LARGE_STATE,
     *SDES,
     NEURAL_CDE,
+    *DDES,
     LINEAR_ALGEBRA,
 )
 STIFF_TARGET_PROBLEMS = ("robertson", "hires", "orego", "pollution")
