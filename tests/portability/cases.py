@@ -163,6 +163,19 @@ def controlled(solver, *steps):
     return run
 
 
+def delayed(solver, reads_state=False):
+    """The history, the start and the delay all come from the input."""
+
+    def run(y0, throw):
+        delay = (lambda t, y, args: y[0] ** 2) if reads_state else y0[0] ** 2
+        options = dict(delays=[delay], y0=2 * y0, solver=solver, max_steps=999, throw=throw)
+        return iso.solve_dde(
+            lambda t, y, past, args: field(t, y, args) - past[0], y0, [0.0, 0.5, 1.0], **options
+        )
+
+    return run
+
+
 def increments(y0, throw):
     paths = [brownian(y0, iso.SpaceTimeTimeLevyArea, is_tree) for is_tree in (True, False)]
     return [path.evaluate(y0[0], y0[1], use_levy=True) for path in paths]
@@ -260,6 +273,7 @@ CASES = {
     "data gradient": (gradient(driven_by_data), 3),
     "adaptive noise gradient": (gradient(noisy(iso.SPaRK(), area=iso.SpaceTimeLevyArea)), 2),
     "unsafe noise gradient": (gradient(noisy(iso.Euler(), *FIXED, is_tree=False)), 2),
+    "delay gradient": (gradient(delayed(iso.Bosh3())), 2),
     "by hand, ImplicitAdjoint": (gradient(by_hand_and_resumed), 2),
     "solve, spectrum, gradient": (rightmost_at_the_end, 2),
     "error_if": (checked, 3),
@@ -301,6 +315,7 @@ VARIANTS = {
     "Langevin gradient": (gradient(langevin(iso.QUICSORT())), 2),
     "CDE gradient": (gradient(controlled(iso.Heun(), *FIXED)), 3),
     "stiff CDE gradient": (gradient(controlled(iso.Rodas3P())), 3),
+    "stiff, delay of the state": (delayed(iso.Rodas3P(), reads_state=True), 2),
     "large BDF gradient": (gradient(solving(iso.BDF())), 40),
     "large Radau gradient": (gradient(solving(iso.Radau5())), 40),
 }

@@ -115,6 +115,17 @@ CALLS = {
             jump_ts=(None, "none empty"),
         ),
     ),
+    "solve_dde": (
+        traced(lambda **arguments: iso.solve_dde(solver=iso.Heun(), **arguments)),
+        dict(
+            f=(lambda t, y, past, args: jax.tree.map(jnp.negative, past[0]), ""),
+            history=(Y, f"{SCALAR} ragged empty tensor complex true"),
+            ts=(TS, ""),
+            delays=([1.0], SCALAR),
+            y0=(None, "none"),
+            history_steps=(None, "none"),
+        ),
+    ),
     "PIDController": (
         with_a("stepsize_controller", iso.PIDController),
         dict(
