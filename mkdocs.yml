@@ -31,6 +31,7 @@ nav:
       - errors.md
       - events.md
       - stochastic.md
+      - delays.md
       - compiled.md
       - large.md
       - ensembles.md

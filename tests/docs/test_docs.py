@@ -34,6 +34,13 @@ PRINTS = {
     "docs/bayesian.md": [-36.890, 751.66, "-inf", -(1 + np.log(2)) / 2],
     "docs/choosing.md": [np.exp(-1)],
     "docs/compiled.md": ["It ran on the compiled route."],
+    "docs/delays.md": [
+        -1 / 6,
+        4 + 2 * np.log(1.5),
+        2 * np.exp(0.25),
+        -1.25,
+        (r"-1\.2\d* +([-.\d]+)", -0.5, 1e-4),
+    ],
     "docs/ensembles.md": ["143 of 1,000"],
     "docs/errors.md": ["Batch member 1: The step size vanished"],
     "docs/events.md": [2.6, 3.88, 49.617],
@@ -129,6 +136,14 @@ def test_the_parameters_of_the_sde_are_recovered():
     true, found = np.array([row.split()[-2:] for row in rows], float).T
     assert len(found) == 3
     np.testing.assert_allclose(found, true, rtol=0.1)
+
+
+@pytest.mark.thorough
+def test_the_delay_is_recovered():
+    rows = run(ROOT / "examples" / "fit_delay.py").splitlines()[1:]
+    true, found = np.array([row.split()[-2:] for row in rows], float).T
+    assert len(found) == 2
+    np.testing.assert_allclose(found, true, rtol=0.02)
 
 
 @pytest.mark.thorough
