@@ -17,6 +17,8 @@ NAMES = "delay", "production"
 TRUE, FIRST_GUESS = np.array([17.0, 0.2]), np.array([11.0, 0.3])
 TIMES, HISTORY, NOISE = np.linspace(0, 200, 101), 1.2, 0.05
 HORIZONS, NUM_STEPS = np.array([40.0, 80.0, 200.0]), 60
+# Descent needs no error control of the gradient, which takes longer to compile.
+ADJOINT = isocline.RecursiveCheckpointAdjoint(error_control=False)
 
 
 def mackey_glass(t, y, past, production):
@@ -27,9 +29,8 @@ def mackey_glass(t, y, past, production):
 @functools.partial(jax.grad, has_aux=True)
 def slope_and_curve(log_parameters, measured, horizon):
     delay, production = jnp.exp(log_parameters)
-    ys = isocline.solve_dde(
-        mackey_glass, HISTORY, TIMES, production, delays=[delay], solver=isocline.Tsit5()
-    ).ys
+    options = dict(delays=[delay], solver=isocline.Tsit5(), adjoint=ADJOINT)
+    ys = isocline.solve_dde(mackey_glass, HISTORY, TIMES, production, **options).ys
     return jnp.mean((ys - measured) ** 2, where=TIMES <= horizon), ys
 
 
