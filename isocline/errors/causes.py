@@ -384,3 +384,9 @@ PAST_FORGOTTEN = _cause(
     "A delay reached back over more steps than are kept. Raise `history_steps`, or take longer "
     "steps with a method of higher order.",
 )
+NONFINITE_HISTORY = _cause(
+    RESULTS.nonfinite_input,
+    "delays[{index}] reads it at t = {value}.",
+    "`history` is non-finite, or is a path that does not reach back far enough. It must cover the "
+    "longest delay before `ts[0]`.",
+)

@@ -5,10 +5,18 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._plumbing import as_any_array, as_integer, as_time_array, require_arguments, require_real
+from .._plumbing import (
+    as_any_array,
+    as_integer,
+    as_time_array,
+    require_arguments,
+    require_real,
+    standard_promotion,
+)
 from ..solvers.auto import Auto
 from ..solvers.base import AbstractSolver
 from ..system.dtypes import as_state
@@ -17,6 +25,7 @@ from ..terms.delay import DelayedField
 from .solution import Solution
 from .solve import solve_with
 
+_OUTSIDE_SHARE = 1e-5  # of a path's span, by which rounding may put a time outside it
 _REFUSED = {
     "mass_matrix": "Algebraic equations can make a delay equation neutral, which is out of scope.",
     "jac": "The Jacobian is found by differentiation, with the delayed values in it.",
@@ -59,7 +68,8 @@ def solve_dde(
         history_steps: How many of the latest steps are kept. They must span the longest delay. By
             default 4,096, or fewer if they would take over 128 MB.
         **options: As in `solve`, but for `mass_matrix`, `jac` and `solver_state`. A `saveat`
-            takes the place of saving at `ts`, as for steps or dense output.
+            takes the place of saving at `ts`, as for steps or dense output. `jump_ts` may
+            hold times at which the history jumps, which the constant delays then pass on.
     """
     require_arguments(f, "f", "t", "y", "past", "args")
     if refused := sorted(options.keys() & _REFUSED.keys()):
@@ -70,6 +80,9 @@ def solve_dde(
     field = DelayedField(f, history, _as_delays(delays), y0 is not None, history_steps)
     if y0 is None and len(ts):
         y0 = as_state(history(ts[0] + 0.0, args), [ts], "history")
+    if len(ts) and "stepsize_controller" not in options:
+        jumps = _with_jumps_passed_on(options.get("jump_ts"), history, field.delays, ts[0])
+        options |= {} if jumps is None else {"jump_ts": jumps}
     term = ODETerm(field, jac_sparsity=options.pop("jac_sparsity", None))
     return solve_with(term, y0, ts, args, rtol, atol, solver, options)
 
@@ -85,7 +98,28 @@ class _Path(eqx.Module):
     path: Any
 
     def __call__(self, t: Any, args: Any) -> PyTree:
-        return self.path.evaluate(t)
+        # An interpolation would extrapolate in silence.
+        first, last = (
+            jnp.asarray(x, jnp.result_type(t, 0.0)) for x in (self.path.t0, self.path.t1)
+        )
+        slack = _OUTSIDE_SHARE * (last - first)
+        is_inside = (t >= first - slack) & (t <= last + slack)
+        return jax.tree.map(lambda x: jnp.where(is_inside, x, jnp.nan), self.path.evaluate(t))
+
+
+def _with_jumps_passed_on(given: Any, history: Any, delays: list, t0: Any) -> Any:
+    """`jump_ts`, and the times at which a constant delay reads a jump in the history."""
+    own = [] if given is None else [as_time_array(given, "jump_ts")]
+    of_events = jax.tree.leaves(getattr(getattr(history, "path", None), "event_ts", None))
+    constants = [lag for lag in delays if not callable(lag)]
+    if not (own + of_events and constants):
+        return given
+    on_device = any(isinstance(x, jax.Array) for x in (*own, *of_events, *constants, t0))
+    xp = jnp if on_device else np  # times on the host keep their digits
+    with standard_promotion():
+        jumps = xp.concatenate([*own, *of_events])[:, None]
+        later = xp.where(jumps < t0, jumps + xp.concatenate(constants)[None], np.inf)
+        return xp.concatenate([*own, later.ravel()])
 
 
 def _as_history(history: Any) -> Callable[[Any, Any], PyTree]:

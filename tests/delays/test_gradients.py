@@ -128,3 +128,15 @@ def test_a_gradient_of_more_steps_than_it_can_keep_says_so():
 
     with pytest.raises(Exception, match="`checkpoints`"):
         jax.grad(end)(jnp.ones(4))
+
+
+@pytest.mark.exhaustive
+def test_a_dose_in_a_dense_history_keeps_its_part_in_the_derivative():
+    def end(delay):
+        options = dict(delays=delay, solver=iso.Tsit5(), rtol=1e-8)
+        dosed = dict(event=iso.doses([2.5], 1.0), saveat=iso.SaveAt(dense=True), max_steps=500)
+        first = iso.solve_dde(negative_feedback, 1.0, [0, 3.0], 1.0, **options | dosed)
+        return iso.solve_dde(negative_feedback, first, [3, 5.0], 1.0, **options).ys[-1]
+
+    exact = jax.grad(lambda d: by_series(5, d, 1, 1, 1) + by_series(2.5, d, 1, 0, 1))(1.1)
+    close(jax.jacfwd(end)(1.1), exact, 1e-4)

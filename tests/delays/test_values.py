@@ -203,3 +203,55 @@ def test_a_bad_argument_is_named(changes, words):
     usual = dict(f=negative_feedback, history=1.0, ts=[0, 1.0], args=1.0, delays=[1.0])
     with pytest.raises((TypeError, ValueError), match=words):
         iso.solve_dde(**usual | changes)
+
+
+def by_small_steps(lag, rate, t1, count=200_000):
+    """y' = −rate y(t − lag) from 1, after a history of 0, by the midpoint rule."""
+    h, ys = t1 / count, [1.0]
+    for i in range(count):
+        place = i + 0.5 - lag((i + 0.5) * h) / h
+        k = min(int(place), i - 1)
+        ys.append(ys[-1] - h * rate * (place >= 0 and ys[k] + (place - k) * (ys[k + 1] - ys[k])))
+    return ys[-1]
+
+
+@pytest.mark.parametrize("jump_ts", [[], [2.0]])
+def test_a_delay_that_jumps_up_goes_back_over_breaking_points(jump_ts):
+    delays = [lambda t, y, _: jnp.where(t < 2, 0.5, 2.5)]
+    options = dict(delays=delays, y0=1.0, rtol=1e-8, atol=1e-8, jump_ts=jump_ts)
+    found = iso.solve_dde(negative_feedback, 0.0, [0, 5.0], 1.0, **options).ys[-1]
+    close(found, by_small_steps(lambda t: 0.5 if t < 2 else 2.5, 1, 5), 0, 1e-5)
+
+
+def test_a_delayed_time_that_passes_a_breaking_point_and_returns_is_seen():
+    options = dict(delays=[lambda t, y, _: 2 + 1.5 * jnp.sin(3 * t)], y0=1.0, atol=1e-6)
+    found = iso.solve_dde(negative_feedback, 0.0, [0, 10.0], 0.5, **options).ys[-1]
+    close(found, by_small_steps(lambda t: 2 + 1.5 * np.sin(3 * t), 0.5, 10), 0, 1e-4)
+
+
+def test_a_sample_that_is_held_halves_the_state_each_time():
+    options = dict(delays=[lambda t, y, _: t - jnp.floor(t)], jump_ts=np.arange(1.0, 6))
+    found = iso.solve_dde(negative_feedback, 1.0, np.arange(7.0), 0.5, **options).ys
+    close(found, 0.5 ** np.arange(7), 1e-5)
+
+
+def test_a_declared_pulse_in_the_history_is_not_passed_over():
+    def history(t, _):
+        return jnp.where((t > -6) & (t < -5), 1.0, 0.0)
+
+    options = dict(delays=10, jump_ts=[-6, -5], atol=1e-8)
+    close(iso.solve_dde(negative_feedback, history, [0, 9.0], -1.0, **options).ys[-1], 1)
+
+
+def test_a_history_path_that_is_too_short_is_named():
+    history = iso.LinearInterpolation([-1, 0], np.array([3.0, 1]))
+    with pytest.raises(iso.SolverError, match="reach back"):
+        iso.solve_dde(negative_feedback, history, [0, 1.0], 1.0, delays=2.0)
+
+
+def test_float32_keeps_its_accuracy_far_from_the_time_zero():
+    with jax.enable_x64(False):
+        options = dict(delays=0.7, y0=1.0, rtol=1e-5)
+        solution = iso.solve_dde(negative_feedback, 0.0, [1e5, 1e5 + 6], 1.0, **options)
+    close(solution.ys[-1], by_series(6, 0.7, 1, 0, 1), 0, 2e-5)
+    assert steps_of(solution) < 40

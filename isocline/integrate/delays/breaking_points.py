@@ -71,9 +71,8 @@ def entered(
     def is_beyond(pieces: Array) -> Array:
         ends = Ends.of(view._replace(pieces=pieces), interval)
         excess, slack = ends.excess(view.now, lags), ends.slack(interval, view.now, lags)
-        # One that has just passed an end may be located a little short of it. Only a jump of the
-        # state takes one back unseen.
-        goes_back = (excess[:, 0] > slack[:, 0]) & (position.level == 0) & ~position.reached[:, 1]
+        # One that has just passed an end may be located a little short of it.
+        goes_back = (excess[:, 0] > slack[:, 0]) & ~position.reached[:, 1]
         goes_on = (excess[:, 1] >= -slack[:, 1]) & ~position.reached[:, 0]
         return jnp.stack([goes_back, goes_on & (pieces[:, 1] < view.taken)], axis=1)
 

@@ -35,6 +35,7 @@ _MOST_BREAKING_POINTS = 512
 
 class Delays(eqx.Module):
     lags: Traced  # of `(t, y)`
+    history: Traced  # of `t`
     undelayed: Traced  # the field with all of them zero
     blank: View  # which shows the history alone
     may_jump: bool = eqx.field(static=True)  # whether the solution itself may
@@ -88,27 +89,29 @@ def with_past(
     before_start = _before(history, t0, is_overshot=lags.reads(1))
 
     def on_past(t: Any, state: PyTree, args: Any) -> PyTree:
-        y, time = layout.flatten(state), jnp.asarray(t, t0.dtype)
+        y, origin = layout.flatten(state), blank.origin
+        exact = Time(origin.value, origin.offset + jnp.asarray(t, t0.dtype))
+        time = exact.value + exact.offset
 
         def delayed(lag: Array, piece: Array, is_short: Array, offset: Array) -> Array:
-            then, is_history = Time(time, -lag), piece[0] < 0
+            then, is_history = exact._replace(offset=exact.offset - lag), piece[0] < 0
             own = blank.value(piece, then) + offset
             if follows_state:  # as the delay vanishes, this becomes the ordinary equation
-                drift = y - blank.head.value(Time(time, jnp.zeros_like(time)))
+                drift = y - blank.head.value(exact)
                 own += jnp.where(is_short, drift, 0)
             return domain.clip_value(
-                jnp.where(is_history, before_start(time - lag, is_history), own)
+                jnp.where(is_history, before_start(then.value + then.offset, is_history), own)
             )
 
         given = lags(time, y), blank.pieces, blank.is_short, blank.offsets
         past = (
             delayed(*(x[0] for x in given))[None] if field.count == 1 else jax.vmap(delayed)(*given)
         )
-        return field.with_past(t, state, jax.vmap(layout.unflatten)(past), args)
+        return field.with_past(layout.time(time), state, jax.vmap(layout.unflatten)(past), args)
 
     may_jump = field.starts_apart or has_effects or history.has_branches
     last_level = _last_level(field.count, 0 if may_jump else 1, solver.order(None))
-    delays = Delays(lags, undelayed, blank, may_jump, last_level, follows_state)
+    delays = Delays(lags, history, undelayed, blank, may_jump, last_level, follows_state)
     return TermOnPast(on_past, term.jac_sparsity), delays
 
 
@@ -125,7 +128,7 @@ def _blank(start: Time, y: Array, delays: int, capacity: int, width: int) -> Vie
     view = View(
         times=jnp.zeros((capacity + 1, 3), start.value.dtype),
         values=jnp.zeros((capacity + 1, width), y.dtype),
-        present=jnp.stack(start),
+        present=jnp.pad(jnp.stack(start), (0, 2)),
         y=y,
         counts=jnp.zeros(1, np.int32),
         pieces=jnp.tile(jnp.array([[-1, 0]], np.int32), (delays, 1)),

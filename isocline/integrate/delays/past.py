@@ -73,7 +73,7 @@ class View(NamedTuple):
 
     times: Array
     values: Array
-    present: Array  # the time, and its offset
+    present: Array  # the time and its offset; and those from which the field's own time counts
     y: Array
     counts: Array  # of the steps so far
     pieces: Array  # for each delay, its first row and the one after its last; the history is row −1
@@ -83,6 +83,14 @@ class View(NamedTuple):
     @property
     def now(self) -> Time:
         return Time(self.present[0], self.present[1])
+
+    @property
+    def origin(self) -> Time:
+        return Time(self.present[2], self.present[3])
+
+    def counting_from_now(self) -> "View":
+        """For a stepper whose times do too. Late in a solve, they then keep their digits."""
+        return self._replace(present=jnp.stack([*self.now, *self.now]))
 
     @property
     def taken(self) -> Array:

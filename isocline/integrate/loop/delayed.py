@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from ..._plumbing import cond_any, row, select, straight_through
 from ...errors import causes
+from ...solvers.stepper import StepSpan, within
 from ...system.consistent_init import slope_at
 from ..common.time import Time
 from ..common.tstops import one_sided
@@ -17,6 +18,7 @@ from ..controllers.base import StepDecision
 from ..delays.breaking_points import Ends, Position, entered, next_breaking_point
 from ..delays.equation import Delays
 from ..delays.past import OPEN, SMOOTH, Past, Rows, View
+from ..output.recorders import Segment
 from .problem import Problem
 from .state import LoopState, StepState, TrialStep
 
@@ -27,6 +29,7 @@ _SHORT = 0.25
 # Of the step: how far below zero its error may take a delay that reads the state.
 _NEGATIVE_SHARE = 1e-3
 _MEAN_MISS = 0.25  # of an extrapolation over a step, as a share of that at its end
+_SAMPLES = 8  # of a variable delay, in a step that has been taken
 _SLIVER = 0.25  # a step that was cut to this share of its size says nothing about the next
 
 
@@ -45,7 +48,9 @@ def view_from(problem: Problem, loop_state: LoopState) -> View:
     (t, y, *_), pieces = loop_state.step_state, loop_state.step_state.position.pieces
     times, values, _ = loop_state.past.ring
     others = map(jnp.zeros_like, (problem.delays.blank.is_short, problem.delays.blank.offsets))
-    return View(times, values, jnp.stack(t), y, loop_state.accepted[None], pieces, *others)
+    return View(
+        times, values, jnp.pad(jnp.stack(t), (0, 2)), y, loop_state.accepted[None], pieces, *others
+    )
 
 
 def as_in(problem: Problem, trial: TrialStep) -> Problem:
@@ -58,25 +63,33 @@ def seeing(problem: Problem, view: View) -> Problem:
     return dataclasses.replace(problem, system=problem.delays.seen_by(problem.system, view))
 
 
+def counted_from(now: Time, span: StepSpan) -> StepSpan:
+    """For a view that is `counting_from_now`."""
+    zero = jnp.zeros_like(span.h)
+    limits = None if span.limits is None else (span.limits - now.value) - now.offset
+    return span._replace(start=within(limits, zero), offset=zero, end=span.h, limits=limits)
+
+
 def begin(problem: Problem, loop_state: LoopState) -> tuple[StepState, Outlook, Array]:
     """The state once the delays have passed any breaking points, and the evaluations that took."""
     delays, current, interval = problem.delays, loop_state.step_state, problem.interval
     assert delays is not None and loop_state.past is not None
     before, levels = view_from(problem, loop_state), loop_state.past.ring.levels
-    lags = delays.lags(current.t.value, current.y)
+    t = one_sided(problem.tstops, current.tstop, current.t.value)
+    lags = delays.lags(t, current.y)
     pieces, level = entered(delays, interval, before, levels, current.position, lags)
     view, evaluations = before._replace(pieces=pieces), jnp.int32(0)
 
     def afresh() -> tuple[Array, Any, Array]:
-        t = one_sided(problem.tstops, current.tstop, current.t.value)
         y = _with_saltation(problem, before, pieces, current.position.reached, t)
         system, history = seeing(problem, view._replace(y=y)).system, problem.solver.history
         fresh = problem.solver.start(system, t, y, slope_at(system, t, interval.probe, y))
         return y, history.restored(fresh, history.of(current.solver_state), False), jnp.int32(1)
 
-    if delays.may_jump:  # and then the slope does, a delay later
+    # The slope jumps a delay after the solution does, or with the delay itself.
+    if delays.may_jump or delays.lags.has_branches:
         same = current.y, current.solver_state, evaluations
-        has_jumped = (level <= 1) & jnp.any(pieces != before.pieces)
+        has_jumped = ((level <= 1) | delays.lags.has_branches) & jnp.any(pieces != before.pieces)
         y, solver_state, evaluations = cond_any(has_jumped, afresh, same, current.y)
         current, view = current._replace(y=y, solver_state=solver_state), view._replace(y=y)
     ends = Ends.of(view, interval)
@@ -131,7 +144,7 @@ def judged(problem: Problem, outlook: Outlook, trial: TrialStep) -> TrialStep:
     delays, view, result, end = problem.delays, outlook.view, trial.result, trial.step.end
     assert delays is not None
     (_, h, interpolant), ends = trial.step.segment, outlook.ends
-    lags = delays.lags(end.value, interpolant.y1)
+    lags = delays.lags(one_sided(problem.tstops, trial.candidate.tstop, end.value), interpolant.y1)
     before, after = ends.excess(view.now, outlook.lags), ends.excess(end, lags)
     is_there = (after >= -ends.slack(problem.interval, end, lags)) & (after > before)
     reached = outlook.aim | is_there
@@ -143,6 +156,9 @@ def judged(problem: Problem, outlook: Outlook, trial: TrialStep) -> TrialStep:
         miss = jnp.where(reached, abs(after) / jnp.maximum(abs(after - before), abs(after)), 0)
         miss = jnp.max(jnp.nan_to_num(miss)).astype(error.dtype)
         error = jnp.maximum(error, lax.stop_gradient(miss * abs(interpolant.increment)))
+    if error is not None and not delays.are_constant:
+        given = lax.stop_gradient((problem, ends, trial.step.segment, before, after, lags))
+        error = jnp.where(_strays(*given), jnp.nan, error)  # which asks for a shorter step
 
     least = problem.interval.slack(end.value) + delays.lags.reads(1) * _NEGATIVE_SHARE * h
     is_lost = jax.vmap(view.is_forgotten)(
@@ -159,6 +175,30 @@ def judged(problem: Problem, outlook: Outlook, trial: TrialStep) -> TrialStep:
     )
 
 
+def _strays(
+    problem: Problem, ends: Ends, segment: Segment, before: Array, after: Array, lags: Array
+) -> Array:
+    """Whether a delayed time left its piece within the step. The field would not have shown it."""
+    delays = problem.delays
+    assert delays is not None
+
+    def excess(share: Array) -> Array:
+        t = segment.start.plus(share * segment.h)
+        return ends.excess(t, delays.lags(t.value, segment.value(t)))
+
+    shares = (np.arange(1, _SAMPLES) / _SAMPLES).astype(segment.h.dtype)
+    inner = highest = jax.vmap(excess)(shares)
+    if not delays.lags.has_branches:  # the top of the parabola through each three
+        samples = jnp.concatenate([before[None], inner, after[None]])
+        slope, bend = (samples[2:] - samples[:-2]) / 2, 2 * inner - samples[2:] - samples[:-2]
+        has_top = abs(slope) < bend
+        highest = inner + jnp.where(has_top, slope**2 / (2 * jnp.where(has_top, bend, 1)), 0)
+    allowed = jnp.maximum(before, 0) + ends.slack(
+        problem.interval, segment.start.plus(segment.h), lags
+    )
+    return jnp.any(highest > allowed[None])
+
+
 def _error_of_overlap(problem: Problem, view: View, trial: TrialStep, lags: Array) -> Array:
     """A delay that is shorter than the step read an extrapolation, which the step can now test."""
     gauge, end = problem.system.gauge, trial.step.end
@@ -170,8 +210,8 @@ def _error_of_overlap(problem: Problem, view: View, trial: TrialStep, lags: Arra
         return head.value(t) - segment.value(t)
 
     def of_delay(lag: Array, is_short: Array, overlaps: Array) -> Array:
-        own = miss(end.plus(-jnp.where(overlaps, lag, 0))) - jnp.where(is_short, miss(end), 0)
-        return jnp.where(overlaps, own, 0)
+        own = jnp.where(overlaps, miss(end.plus(-jnp.where(overlaps, lag, 0))), 0)
+        return own - jnp.where(is_short, miss(end), 0)
 
     def smaller() -> Array:
         misses = jax.vmap(of_delay)(lags, view.is_short, overlaps)
@@ -186,7 +226,7 @@ def _error_of_overlap(problem: Problem, view: View, trial: TrialStep, lags: Arra
         scale, miss = problem.controller.scale(y, y + increment), jnp.max(misses, axis=0)
         return jnp.where(jnp.max(effect / scale) < jnp.max(miss / scale), effect, miss)
 
-    return cond_any(jnp.any(overlaps), smaller, jnp.zeros_like(y), y)
+    return cond_any(jnp.any(overlaps | view.is_short), smaller, jnp.zeros_like(y), y)
 
 
 def newest_row(trial: TrialStep) -> Rows:

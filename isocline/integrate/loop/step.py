@@ -36,7 +36,10 @@ def try_step(
     current, outlook, evaluations = delayed.begin(problem, loop_state)
     tstop = next_tstop(problem, current)[0]
     outlook, h, end, hits_tstop = delayed.aimed(problem, outlook, h, end, hits_tstop, tstop)
-    own = delayed.seeing(problem, outlook.view), loop_state._replace(step_state=current)
+    own = (
+        delayed.seeing(problem, outlook.view.counting_from_now()),
+        loop_state._replace(step_state=current),
+    )
     trial = _attempt(*own, running, needs_dense_output, h, end, hits_tstop)
     return delayed.judged(problem, outlook, trial).with_evaluations(evaluations)
 
@@ -60,6 +63,8 @@ def _attempt(
         is_read = running & functools.reduce(jnp.logical_or, needs)
     span = StepSpan(first, current.t.offset, h, last, is_last, of_stages, is_read)
 
+    if problem.delays is not None:
+        span = delayed.counted_from(current.t, span)
     moments, chord, walk, failure = increments.over_step(problem, loop_state, h, end)
     span = span._replace(moments=moments)
 

@@ -1,5 +1,6 @@
 """What a delay equation adds to the setup."""
 
+import jax
 import jax.numpy as jnp
 
 from ...errors import causes
@@ -28,10 +29,12 @@ def with_delays(
     has_effects = spec is not None and any(own.affect is not None for own in spec.entries)
     term, delays = with_past(term, arguments.solver, *start, domain, max_steps, has_effects)
     lags = delays.lags(t0, y0)
+    is_missing = ~jnp.all(jnp.isfinite(jax.vmap(delays.history)(t0 - lags)), axis=1)
     faults = [
         fault_where(causes.DELAYS_BACKWARDS, interval.direction < 0, t0),
         fault_where(
             causes.NEGATIVE_DELAY, (lags < -interval.slack(t0)) | ~jnp.isfinite(lags), lags
         ),
+        fault_where(causes.NONFINITE_HISTORY, is_missing & (lags > 0), t0 - lags),
     ]
     return term, delays, faults
