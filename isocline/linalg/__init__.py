@@ -12,6 +12,7 @@ SciPy's `overwrite_a`, `overwrite_b`, `check_finite` and `lwork` are accepted an
 
 from .core.failures import LinAlgError
 from .functions.exponential import expm
+from .functions.matrix_equations import solve_continuous_lyapunov, solve_sylvester
 from .functions.square_root import sqrtm
 from .orthogonal.least_squares import lstsq
 from .orthogonal.polar import polar
@@ -20,7 +21,7 @@ from .orthogonal.svd import svd
 from .sparse.gmres import GMRES
 from .spectral.balancing import balance
 from .spectral.general import eig, eig_condition, eigvals
-from .spectral.hermitian import eigh
+from .spectral.hermitian import eigh, eigvalsh
 from .spectral.hessenberg import hessenberg
 from .spectral.schur import schur
 from .systems.banded import solve_banded
@@ -41,6 +42,7 @@ __all__ = [
     "eig_condition",
     "eigh",
     "eigvals",
+    "eigvalsh",
     "expm",
     "hessenberg",
     "inv",
@@ -53,6 +55,8 @@ __all__ = [
     "slogdet",
     "solve",
     "solve_banded",
+    "solve_continuous_lyapunov",
+    "solve_sylvester",
     "solve_triangular",
     "sqrtm",
     "svd",

@@ -36,7 +36,7 @@ def complete_qr(a, **options):
 
 
 def schur(a, output="real", **options):
-    t, z = linalg.schur(a, output, **options)
+    t, z, *_ = linalg.schur(a, output, **options)
     if jnp.iscomplexobj(z):  # each column has a phase of its own
         phases = z[0] / abs(z[0])
         return t * phases[:, None] / phases, z / phases
@@ -74,17 +74,40 @@ FUNCTIONS = {
     "hessenberg": (SQUARE, lambda a, **o: linalg.hessenberg(a, calc_q=True, **o)),
     "schur": (SQUARE, schur),
     "schur, complex": (SQUARE, lambda a, **o: schur(a, "complex", **o)),
+    "schur, sorted": (SQUARE, lambda a, **o: schur(a, sort="rhp", **o)),
+    "schur, complex and sorted": (SQUARE, lambda a, **o: schur(a, "complex", sort="lhp", **o)),
     "eig": (SQUARE, lambda a, **o: linalg.eig(a, left=True, **o)),
     "eig, broadened": (SQUARE, lambda a, **o: linalg.eig(a, left=True, broadening=1e-7, **o)),
     "eig_condition": (SQUARE, linalg.eig_condition),
     "eigh": (SQUARE, linalg.eigh),
     "eigh, broadened": (SQUARE, lambda a, **o: linalg.eigh(a, "U", broadening=1e-7, **o)),
+    "eigh, pencil": (SQUARE, lambda a, **o: linalg.eigh(a * a, definite(a), **o)),
+    "eigh, broadened pencil": (
+        SQUARE,
+        lambda a, **o: linalg.eigh(a * a, definite(a), "U", broadening=1e-7, **o),
+    ),
+    "eigvalsh": (SQUARE, linalg.eigvalsh),
+    "solve_sylvester": (
+        SQUARE,
+        lambda a, **o: linalg.solve_sylvester(a, a[2:, :3], a[:, :3] ** 2, **o),
+    ),
+    "solve_continuous_lyapunov": (
+        SQUARE,
+        lambda a, **o: linalg.solve_continuous_lyapunov(definite(a), a * a, **o),
+    ),
     "expm": (SQUARE, linalg.expm),
     "sqrtm": (SQUARE, lambda a, **o: linalg.sqrtm(definite(a), **o)),
 }
 QUICK = ["solve", "eig", "expm", "sqrtm", "eigh"]
 # These repeat the rules of others, or have a test of their own, so CI leaves them out.
 REPEATS = ["tiny solve", "lu_solve", "qr, r", "polar, wide", "eig, broadened", "eigh, broadened"]
+REPEATS += [
+    "schur, sorted",
+    "schur, complex and sorted",
+    "eigh, broadened pencil",
+    "eigvalsh",
+    "solve_continuous_lyapunov",
+]
 
 
 def variants():

@@ -25,7 +25,7 @@ SINGULAR = np.array([[1.0, 2], [2, 4]])
 
 
 def test_every_function_has_a_portability_case():
-    assert set(CALLS) == set(linalg.__all__) - {"LinAlgError", "GMRES"}
+    assert {name.split(",")[0] for name in CALLS} == set(linalg.__all__) - {"LinAlgError", "GMRES"}
 
 
 @pytest.mark.thorough
@@ -50,7 +50,7 @@ def test_empty_matrices_and_batches():
 
     results = jax.jit(run)(np.zeros((0, 0)))
     assert results.pop("det") == 1 and tuple(results.pop("slogdet")) == (1, 0)
-    assert results.pop("lstsq")[2] == 0
+    assert results.pop("lstsq")[2] == 0 and results.pop("schur, sorted")[2] == 0
     assert all(x.size == 0 for x in jax.tree.leaves(results))
     assert linalg.eigvals(np.zeros((0, 3, 3)), method="portable").shape == (0, 3)
 
@@ -111,6 +111,20 @@ FAILURES = [
     (linalg.cholesky, -GOOD, "not_positive_definite", "not positive definite"),
     (linalg.eigvals, GOOD * np.nan, "nonfinite_input", "`a` is not finite"),
     (linalg.expm, 1e3 * GOOD, "nonfinite", "overflowed"),
+    (
+        lambda b, **o: linalg.eigvalsh(GOOD, b, **o),
+        -GOOD,
+        "not_positive_definite",
+        "`b` is not pos",
+    ),
+    (lambda b, **o: linalg.eigvalsh(GOOD, b, **o), GOOD * np.nan, "nonfinite_input", "`b` is not"),
+    (lambda b, **o: linalg.solve_sylvester(GOOD, b, GOOD, **o), -GOOD, "singular", "`a` and `-b`"),
+    (
+        lambda b, **o: linalg.solve_sylvester(GOOD, b, GOOD, **o),
+        GOOD * np.inf,
+        "nonfinite_input",
+        "`b` is not",
+    ),
     (linalg.sqrtm, np.eye(2, k=1), "singular", "no accurate square root"),
     (lambda a, **o: linalg.solve_triangular(a, a, **o), np.eye(2, k=1), "singular", "singular"),
 ]
@@ -189,8 +203,12 @@ def test_on_a_tpu_the_failed_member_and_its_gradient_are_nan(as_on_tpu):
         lambda a, **o: linalg.lu_solve(linalg.lu_factor(a, **o), jnp.ones(2), **o),
         linalg.cholesky,
         linalg.expm,
+        pytest.param(lambda a, **o: linalg.eigh(GOOD * a, a, **o)[1], marks=pytest.mark.exhaustive),
+        pytest.param(
+            lambda a, **o: linalg.solve_sylvester(a, a, a * a, **o), marks=pytest.mark.exhaustive
+        ),
     ],
-    ids=["lu_solve", "cholesky", "expm"],
+    ids=["lu_solve", "cholesky", "expm", "pencil", "solve_sylvester"],
 )
 def test_a_failed_member_spoils_a_shared_gradient_only_if_it_is_used(function):
     def loss(shift, a, used):
@@ -218,7 +236,7 @@ def test_a_failed_member_spoils_a_shared_gradient_only_if_it_is_used(function):
         (lambda: linalg.lu_solve(GOOD, GOOD), TypeError, "the pair that `lu_factor` returns"),
         (lambda: linalg.lu_solve((GOOD, GOOD[0]), GOOD), ValueError, "`piv` must hold an integer"),
         (lambda: linalg.qr(GOOD, "economic"), ValueError, "`mode` must be one of"),
-        (lambda: linalg.schur(GOOD, sort="lhp"), NotImplementedError, "Leave `sort`"),
+        (lambda: linalg.schur(GOOD, sort="left"), ValueError, "`sort` must be one of 'lhp'"),
         (lambda: jax.jit(linalg.svd)(GOOD, True), TypeError, "`full_matrices` must be known"),
         (lambda: jax.jacfwd(linalg.qr)(GOOD, "raw"), NotImplementedError, 'mode="raw"'),
     ],

@@ -41,6 +41,13 @@ CALLS = {
     "eigvals": linalg.eigvals,
     "eig_condition": linalg.eig_condition,
     "eigh": linalg.eigh,
+    "eigvalsh": linalg.eigvalsh,
+    "solve_sylvester": lambda a, **options: linalg.solve_sylvester(a, a * a, a.mT, **options),
+    "solve_continuous_lyapunov": lambda a, **options: linalg.solve_continuous_lyapunov(
+        a, a.mT, **options
+    ),
+    "eigh, pencil": lambda a, **options: linalg.eigh(a.mT, a, **options),
+    "schur, sorted": lambda a, **options: linalg.schur(a, sort="iuc", **options),
     "expm": linalg.expm,
     "sqrtm": linalg.sqrtm,
 }

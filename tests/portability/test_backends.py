@@ -25,6 +25,8 @@ REPEATS = [
     "schur",
     "hessenberg",
     "balance",
+    "eigvalsh",
+    "solve_continuous_lyapunov",
 ]
 LINALG = [name for name in CALLS if name not in REPEATS]
 

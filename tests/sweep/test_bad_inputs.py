@@ -232,6 +232,12 @@ CALLS = {
             method=("auto", ""),
         ),
     ),
+    "eigh": (
+        linalg.eigh,
+        dict(a=(A, ""), b=(A, "none"), UPLO=("L", ""), lower=(None, f"none {FLAG}")),
+    ),
+    "schur": (linalg.schur, dict(a=(A, ""), sort=("lhp", "none"))),
+    "solve_sylvester": (linalg.solve_sylvester, dict(a=(A, ""), b=(A, ""), q=(A, ""))),
     "lstsq": (linalg.lstsq, dict(a=(A, ""), b=(Y, ""), rcond=(None, f"{NUMBERS} none true"))),
     "solve_banded": (linalg.solve_banded, dict(l_and_u=((0, 1), ""), ab=(A, ""), b=(Y, ""))),
 }

@@ -16,7 +16,7 @@ class LinAlgError(SolverError, np.linalg.LinAlgError):
 
 class _Failure(NamedTuple):
     result: RESULTS
-    message: str  # a template over the names of the first and the last argument
+    message: str  # a template over the names of the first, second and last argument
 
 
 _FAILURES: list[_Failure] = []
@@ -30,6 +30,7 @@ def _failure(result: RESULTS, message: str) -> np.int32:
 NONE = _failure(RESULTS.successful, "")
 _NOT_FINITE = "is not finite: it holds NaN or infinity. Look at what computed it."
 MATRIX_NOT_FINITE = _failure(RESULTS.nonfinite_input, "`{first}` " + _NOT_FINITE)
+SECOND_NOT_FINITE = _failure(RESULTS.nonfinite_input, "`{second}` " + _NOT_FINITE)
 RIGHT_NOT_FINITE = _failure(RESULTS.nonfinite_input, "`{last}` " + _NOT_FINITE)
 OVERFLOW = _failure(
     RESULTS.nonfinite,
@@ -50,6 +51,27 @@ NOT_POSITIVE_DEFINITE = _failure(
     "`{first}` is not positive definite. If rounding made it so, add a small multiple of the "
     "identity; otherwise use `solve` or `eigh`.",
 )
+PENCIL_NOT_DEFINITE = _failure(
+    RESULTS.not_positive_definite,
+    "`{second}` is not positive definite to working precision. If rounding made it so, add a small "
+    "multiple of the identity; otherwise use `eig(solve({second}, {first}))`.",
+)
+SINGULAR_SYLVESTER = _failure(
+    RESULTS.singular,
+    "the equation is singular to working precision: within rounding, `{first}` and `-{second}` "
+    "share an eigenvalue. Shift one by a multiple of the identity, or use a wider dtype.",
+)
+SINGULAR_LYAPUNOV = _failure(
+    RESULTS.singular,
+    "the equation is singular to working precision: within rounding, an eigenvalue of `{first}` "
+    "lies on the imaginary axis, or mirrors another in it. Shift `{first}` by a multiple of the "
+    "identity, or use a wider dtype.",
+)
+INSEPARABLE = _failure(
+    RESULTS.singular,
+    "`sort` parts eigenvalues of `{first}` that are too ill-conditioned to be swapped. Select all "
+    'of a cluster or none of it, or use `output="complex"`.',
+)
 NOT_CONVERGED = _failure(
     RESULTS.not_converged,
     "the iteration has not converged within its limit of sweeps. Try another `method` or a wider "
@@ -68,7 +90,7 @@ def if_else(failed: Array, cause: Any, otherwise: Any = NONE) -> Array:
 
 def messages(function: str, arguments: list[str]) -> list[str]:
     """The message for each cause."""
-    names = {"first": arguments[0], "last": arguments[-1]}
+    names = {"first": arguments[0], "second": arguments[:2][-1], "last": arguments[-1]}
     return [f"`linalg.{function}`: {failure.message.format(**names)}" for failure in _FAILURES]
 
 

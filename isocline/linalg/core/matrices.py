@@ -52,6 +52,13 @@ def identity(rows: int, columns: int, like: Array) -> Array:
     return cast(jnp.eye(rows, columns, dtype=bool), like.dtype)
 
 
+def probe(like: Array) -> Array:
+    """A fixed matrix of entries near ±1, with no pattern that a singular direction could avoid."""
+    rows, columns = (x.astype(like.real.dtype) for x in grid(like))
+    wave = jnp.sin((rows + 1.3) * (rows + 2.7 * columns + 0.7) + columns * columns)
+    return cast(wave / 2 + jnp.where(wave < 0, -0.5, 0.5), like.dtype)
+
+
 def diagonal(a: Array, offset: int = 0) -> Array:
     """Entry i is `a[i, i + offset]`, or zero if there is none."""
     if 0 < a.size <= _MOST_WRITTEN_OUT and offset == 0:

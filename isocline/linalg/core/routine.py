@@ -31,14 +31,15 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Routine(abc.ABC):
-    """A function of one matrix, and perhaps a right-hand side. Its fields are its options."""
+    """A function of a matrix or two, and perhaps a right-hand side. Its fields are its options."""
 
     method: Method
     # NaN would keep an iteration from ever converging, and can hang LAPACK, so it gets zeros.
     iterates: ClassVar[bool] = True
+    matrices: ClassVar[int] = 1  # how many of the arguments are matrices: the first, or two
 
     def read(self, matrix: Array) -> Array:
-        """The part of the first argument that counts."""
+        """The part of a matrix that counts."""
         return matrix
 
     @abc.abstractmethod
@@ -118,8 +119,9 @@ def _broadcast(function: Callable, arrays: tuple, batches: list[tuple[int, ...]]
     )(*(x[0] if has and not mapped else x for x, has, mapped in zip(arrays, has_axis, is_mapped)))
 
 
-def _member(routine: Routine, given: Any, matrix: Array, *others: Array) -> tuple[Any, Array]:
-    inputs = (routine.read(matrix), *others)
+def _member(routine: Routine, given: Any, *arrays: Array) -> tuple[Any, Array]:
+    matrices, others = arrays[: routine.matrices], arrays[routine.matrices :]
+    inputs = (*map(routine.read, matrices), *others)
     values = lax.stop_gradient(inputs)
     safe = [where(jnp.isfinite(x), x, 0) for x in values] if routine.iterates else values
     outputs, frozen, cause, has_no_derivative = routine.compute(*safe)
@@ -131,6 +133,8 @@ def _member(routine: Routine, given: Any, matrix: Array, *others: Array) -> tupl
         is_narrowed = jnp.finfo(given).bits < 32 and jnp.issubdtype(x.dtype, jnp.floating)
         return x.astype(given) if is_narrowed else x
 
+    if len(matrices) > 1:
+        cause = failures.if_else(~is_finite(values[1]), failures.SECOND_NOT_FINITE, cause)
     cause = matrix_cause = failures.if_else(
         ~is_finite(values[0]), failures.MATRIX_NOT_FINITE, cause
     )
@@ -148,7 +152,7 @@ def _member(routine: Routine, given: Any, matrix: Array, *others: Array) -> tupl
 
     # A shared matrix is not blamed for one right-hand side, or its tangent would be batched too.
     is_blamed = (matrix_cause != failures.NONE if others else failed) | has_no_derivative
-    blamed = [is_blamed, *[failed] * len(others)]
+    blamed = [is_blamed] * len(matrices) + [failed] * len(others)
     outputs = implicit(rule, inputs, jax.tree.map(blank, outputs), frozen, blamed)
     return jax.tree.map(as_given, outputs), vary_like(cause, inputs)
 

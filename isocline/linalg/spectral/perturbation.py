@@ -7,7 +7,6 @@ order whatever the other eigenvalues do. Magnus, On differentiating eigenvalues 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,25 +14,56 @@ from jax import Array, lax
 
 from ..._plumbing import implicit, linear_solve, scan
 from ..core.gaps import inverse_gaps
-from ..core.matrices import diagonal, identity, indices, largest, on_diagonal, product
+from ..core.matrices import (
+    adjoint,
+    diagonal,
+    hermitian_part,
+    identity,
+    indices,
+    largest,
+    on_diagonal,
+    product,
+)
 from ..core.routes import Method
-from ..core.scalars import cast, epsilon, reciprocal, size, tiny, where
+from ..core.scalars import cast, epsilon, reciprocal, scaled, size, tiny, where
 from ..systems.substitution import substitute
 from .eigenvectors import separated_gaps, ties, triangular_eigenvectors
 
 
 def near_diagonal(b: Array, values: Array, noise: Array) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors of `b`, whose value is diag(values)."""
-    weights = cast(where(on_diagonal(b), -1, inverse_gaps(values, noise)), b.dtype)
-    pairs = cast(values, b.dtype), identity(len(b), len(b), b)
-    return implicit(functools.partial(_tangent, jnp.multiply), (b,), pairs, weights)
+    eye = identity(len(b), len(b), b)
+    m, x = implicit(
+        _hermitian_tangent, (b,), (scaled(eye, values), eye), inverse_gaps(values, noise)
+    )
+    return diagonal(m), x
+
+
+def _hermitian_tangent(inputs: tuple, outputs: tuple, weights: Array, tangents: tuple) -> tuple:
+    """B X = X M, where M has a full block for each repeated eigenvalue.
+
+    A change of B splits such an eigenvalue along directions of its own. With a diagonal M, the
+    second derivative of the eigenspace would miss that.
+    """
+    (b,), (m, x), is_tied = inputs, outputs, weights == 0
+
+    def apply(unknowns: Array) -> Array:
+        dm, dx = where(is_tied, unknowns, 0), where(is_tied, 0, unknowns)
+        return product(b, dx) - product(dx, m) - product(x, dm)
+
+    solve = functools.partial(scaled, factor=jnp.where(is_tied, -1, weights))
+    unknowns = linear_solve(apply, -product(tangents[0], x), solve)
+    dx = where(is_tied, 0, unknowns)
+    # The vectors of one eigenspace must stay orthogonal.
+    overlaps = where(is_tied & ~on_diagonal(b), hermitian_part(product(adjoint(x), dx)), 0)
+    return where(is_tied, unknowns, 0), dx - product(x, overlaps)
 
 
 def near_triangular(b: Array, t: Array, method: Method) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors of `b`, whose value is the triangular `t`."""
     x = triangular_eigenvectors(t)
     frozen = (t, x, _weights(t, x)), _cluster_duals(t, x, method)
-    return implicit(functools.partial(_tangent, _solve), (b,), (diagonal(t), x), frozen)
+    return implicit(_tangent, (b,), (diagonal(t), x), frozen)
 
 
 def _weights(t: Array, x: Array) -> Array:
@@ -71,7 +101,7 @@ def _solve(frozen: tuple, right: Array) -> Array:
     return where(is_replaced, -jnp.sum(duals.T * right, axis=0), _substitute(equations, right))
 
 
-def _tangent(solve: Callable, inputs: tuple, outputs: tuple, frozen: Any, tangents: tuple) -> tuple:
+def _tangent(inputs: tuple, outputs: tuple, frozen: Any, tangents: tuple) -> tuple:
     (b,), (values, x) = inputs, outputs
 
     def unpacked(unknowns: Array) -> tuple[Array, Array]:
@@ -81,7 +111,9 @@ def _tangent(solve: Callable, inputs: tuple, outputs: tuple, frozen: Any, tangen
         of_values, dx = unpacked(unknowns)
         return product(b, dx) - dx * values - x * of_values
 
-    return unpacked(linear_solve(apply, -product(tangents[0], x), functools.partial(solve, frozen)))
+    return unpacked(
+        linear_solve(apply, -product(tangents[0], x), functools.partial(_solve, frozen))
+    )
 
 
 def _substitute(frozen: tuple[Array, Array, Array], right: Array) -> Array:

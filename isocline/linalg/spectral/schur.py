@@ -1,6 +1,7 @@
 """`schur`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,19 +15,23 @@ from ..core.matrices import (
     adjoint,
     grid,
     identity,
+    indices,
     is_finite,
+    largest,
     on_diagonal,
+    probe,
     product,
     rescaled,
     shifted,
 )
 from ..core.routes import Method, choose
 from ..core.routine import Outcome, Routine, call
-from ..core.scalars import as_complex, cast, reciprocal, scaled, where
+from ..core.scalars import as_complex, cast, epsilon, reciprocal, scaled, size, where
 from .balancing import find_balancing
 from .blocks import SchurForm
 from .francis import quasi_triangular
 from .hessenberg import portable_hessenberg
+from .reordering import eigenvalues, reordered, selection
 from .sylvester import solve_sylvester
 
 
@@ -35,20 +40,30 @@ def schur(
     output: str = "real",
     lwork: int | None = None,
     overwrite_a: bool = False,
-    sort: None = None,
+    sort: str | Callable[..., Any] | None = None,
     check_finite: bool = True,
     *,
     method: Method = "auto",
     throw: bool = True,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """`(T, Z)` with `Z @ T @ Zᴴ = a`, a unitary `Z` and an upper triangular `T`.
 
     The "real" `output` of a real matrix keeps each complex pair as a 2 by 2 block on the diagonal.
+
+    Args:
+        sort: The eigenvalues to put first: "lhp" (Re λ < 0), "rhp" (Re λ ≥ 0), "iuc" (|λ| ≤ 1),
+            "ouc" (|λ| > 1), or a function of λ that JAX can trace. For the real form, a function
+            of two arguments gets Re λ and Im λ, and a pair is selected if either member is. The
+            result is then `(T, Z, sdim)`, and the first `sdim` columns of `Z` span the invariant
+            subspace of the selected eigenvalues.
     """
-    if sort is not None:
-        raise NotImplementedError("`schur` does not reorder eigenvalues. Leave `sort` as None.")
     is_complex = one_of(output, "output", ("real", "complex", "r", "c")).startswith("c")
-    return call("schur", _Schur(method, is_complex), throw, a=as_square("a", a))
+    routine, a = Schur(method, is_complex), as_square("a", a)
+    if sort is None:
+        return call("schur", routine, throw, a=a)
+    # `sort` runs between two routines, so it may close over tracers, and neither depends on it.
+    t, z = call("schur", routine, throw, a=lax.stop_gradient(a))
+    return call("schur", _Sorted(method), throw, ("sort",), a=a, t=t, z=z, sort=selection(sort, t))
 
 
 def schur_form(a: Array, method: Method, with_basis: bool = True) -> tuple[SchurForm, Array]:
@@ -68,7 +83,7 @@ def schur_form(a: Array, method: Method, with_basis: bool = True) -> tuple[Schur
 
 
 @dataclasses.dataclass(frozen=True)
-class _Schur(Routine):
+class Schur(Routine):
     is_complex: bool
 
     def compute(self, *arrays: Array) -> Outcome:
@@ -79,19 +94,66 @@ class _Schur(Routine):
         return Outcome((scaled(form.t, unit), permutation.times(adjoint(form.zh))), None, cause)
 
     def tangent(self, inputs: tuple, outputs: tuple, frozen: Any, tangents: tuple) -> tuple:
-        # With dZ = Z W for a skew-Hermitian W, dT = Zᴴ dA Z + T W - W T must keep the form of T.
         t, z = outputs
-        change = product(adjoint(z), cast(tangents[0], z.dtype), z)
-        is_below = jnp.greater(*grid(t)) & (t == 0)
-        lower = _lower_turn(t, where(is_below, -change, 0), is_below, self.method)
-        turn = lower - adjoint(lower)
+        return _moved(t, z, tangents[0], _below_blocks(t), 0, self.method)
 
-        def of_t(turn: Array) -> Array:
-            return where(is_below, 0, change + product(t, turn) - product(turn, t))
 
-        if not jnp.iscomplexobj(t):
-            turn += _turn_within_blocks(t, of_t(turn))
-        return of_t(turn), product(z, turn)
+class _Sorted(Routine):
+    """Its arguments are a matrix, its T and Z, and the rows of T to put first."""
+
+    matrices = 2
+
+    def compute(self, *arrays: Array) -> Outcome:
+        _, t, z, selected = arrays
+        t, unit = rescaled(t)
+        form, is_refused = reordered(SchurForm(t, adjoint(z)), selected != 0)
+        outputs = scaled(form.t, unit), adjoint(form.zh), jnp.sum(selected, dtype=jnp.int32)
+        return Outcome(outputs, None, failures.if_else(is_refused, failures.INSEPARABLE))
+
+    def tangent(self, inputs: tuple, outputs: tuple, frozen: Any, tangents: tuple) -> tuple:
+        t, z, count = outputs
+        free, least_gap = _separated(lax.stop_gradient(t), count, self.method)
+        return *_moved(t, z, tangents[0], free, least_gap, self.method), None
+
+
+def _below_blocks(t: Array) -> Array:
+    return jnp.greater(*grid(t)) & (t == 0)
+
+
+def _moved(
+    t: Array, z: Array, change: Array, free: Array, least_gap: Any, method: Method
+) -> tuple[Array, Array]:
+    """With dZ = Z W for a skew-Hermitian W, dT = Zᴴ dA Z + T W - W T must be zero where `free`."""
+    change = product(adjoint(z), cast(change, z.dtype), z)
+    lower = _lower_turn(t, where(free, -change, 0), free, method)
+    turn = lower - adjoint(lower)
+
+    def of_t(turn: Array) -> Array:
+        return where(free, 0, change + product(t, turn) - product(turn, t))
+
+    if not jnp.iscomplexobj(t):
+        turn += _turn_within_blocks(t, of_t(turn), least_gap)
+    return of_t(turn), product(z, turn)
+
+
+def _separated(t: Array, count: Array, method: Method) -> tuple[Array, Array]:
+    """The entries below the clusters on the diagonal, and the least gap between two clusters.
+
+    A turn within a cluster leaves the span of the first `count` vectors alone, but is so fast that
+    its rounding would drown that span's derivative. A trial finds such turns: the eigenvalues of a
+    defective cluster can lie far apart.
+    """
+    t, unit = rescaled(t)
+    (rows, columns), places, is_below = grid(t), indices(len(t)), _below_blocks(t)
+    speeds = size(_lower_turn(t, where(is_below, probe(t), 0), is_below, method))
+    of_span = largest(where((rows >= count) & (columns < count), speeds, 0))
+    fastest = jnp.maximum(of_span, 1) * epsilon(t) ** (-1 / 3)
+    values = eigenvalues(t)
+    is_joined = ~is_below | ~(speeds < fastest) | (values[:, None] == values)
+    reach = jnp.max(jnp.where(is_joined, rows, 0), axis=0, initial=0)
+    is_last = (lax.cummax(reach) == places) | (places == count - 1)
+    clusters = jnp.cumsum(shifted(is_last, -1))
+    return clusters[:, None] > clusters, unit / fastest
 
 
 def _lower_turn(t: Array, right: Array, free: Array, method: Method) -> Array:
@@ -109,9 +171,9 @@ def _lower_turn(t: Array, right: Array, free: Array, method: Method) -> Array:
     return linear_solve(lambda x: where(free, product(t, x) - product(x, t), 0), right, solve)
 
 
-def _turn_within_blocks(t: Array, change: Array) -> Array:
+def _turn_within_blocks(t: Array, change: Array, least_gap: Any) -> Array:
     """The rotation of each real 2 by 2 block that keeps its diagonal entries equal."""
     (_, b, c, _), moved = SchurForm(t, t).blocks(), SchurForm(change, change).blocks()
-    angle = (moved.d - moved.a) * reciprocal(2 * (b + c), (c != 0) & (b + c != 0))
+    angle = (moved.d - moved.a) * reciprocal(2 * (b + c), (c != 0) & (size(b + c) > least_gap))
     lower = where(on_diagonal(t, -1), shifted(angle, -1)[:, None], 0)
     return lower - lower.T

@@ -27,7 +27,7 @@ def cholesky(
     a: ArrayLike, /, *, upper: bool = False, method: Method = "auto", throw: bool = True
 ) -> Array:
     """The lower L with L Lᴴ = a, or Lᴴ if `upper`. Only that triangle of `a` is read."""
-    routine = _Cholesky(method, not as_flag(upper, "upper"))
+    routine = Cholesky(method, not as_flag(upper, "upper"))
     return call("cholesky", routine, throw, a=as_square("a", a))
 
 
@@ -42,7 +42,7 @@ def cho_factor(
 ) -> tuple[Array, bool]:
     """`(c, lower)` for `cho_solve`. The other triangle of `c` is zero."""
     lower = as_flag(lower, "lower")
-    return call("cho_factor", _Cholesky(method, lower), throw, a=as_square("a", a)), lower
+    return call("cho_factor", Cholesky(method, lower), throw, a=as_square("a", a)), lower
 
 
 def cho_solve(
@@ -80,7 +80,7 @@ def _portable(a: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Cholesky(Routine):
+class Cholesky(Routine):
     iterates = False
     lower: bool
 
