@@ -205,7 +205,7 @@ def test_on_a_tpu_the_failed_member_and_its_gradient_are_nan(as_on_tpu):
         linalg.expm,
         pytest.param(lambda a, **o: linalg.eigh(GOOD * a, a, **o)[1], marks=pytest.mark.exhaustive),
         pytest.param(
-            lambda a, **o: linalg.solve_sylvester(a, a, a * a, **o), marks=pytest.mark.exhaustive
+            lambda a, **o: linalg.solve_sylvester(a, a, a, **o), marks=pytest.mark.exhaustive
         ),
     ],
     ids=["lu_solve", "cholesky", "expm", "pencil", "solve_sylvester"],

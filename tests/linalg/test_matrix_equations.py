@@ -21,8 +21,11 @@ def operator(a, b):
     return np.kron(a, np.eye(len(b))) + np.kron(np.eye(len(a)), b.T)
 
 
-@sliced("dtype, method", ROUTES, thorough=[(np.float32, "auto")])
-@pytest.mark.parametrize("equation", ["Sylvester", "Lyapunov"])
+@sliced(
+    "equation, dtype, method",
+    [(equation, *route) for equation in ["Sylvester", "Lyapunov"] for route in ROUTES],
+    thorough=[("Sylvester", np.float32, "auto")],
+)
 def test_hard_matrices_are_solved_or_refused(equation, dtype, method):
     names, a = map(np.array, zip(*families(7, dtype).items()))
     scale, eps, options = scale_of(a), np.finfo(dtype).eps, dict(method=method, throw=False)
@@ -68,7 +71,6 @@ def test_a_singular_equation_is_never_solved(dtype, method):
         for method in ["auto", "native", "portable"]
         for shape in [(1, 1), (0, 2), (2, 0), (1, 6), (20, 9)]
     ],
-    thorough=[("auto", 0, 2)],
 )
 def test_against_scipy_with_broadcasting_and_mixed_types(method, m, n):
     random = np.random.default_rng(0)

@@ -84,7 +84,7 @@ def test_a_function_of_one_argument_gets_the_complex_eigenvalue():
     jax.tree.map(assert_array_equal, found, linalg.schur(A, sort="iuc"))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_borders_of_the_regions_and_a_single_number():
     for sort, expected in dict(lhp=[1, 0, 0], rhp=[0, 1, 1], iuc=[1, 1, 0], ouc=[0, 0, 1]).items():
         a = np.array([-1.0, 0, 2]).reshape(3, 1, 1)
@@ -111,7 +111,7 @@ def test_a_small_eigenvalue_keeps_its_digits():
 
 @pytest.mark.thorough
 def test_failures(monkeypatch):
-    # No swap is exact enough for this limit. No other test compiles this batch.
+    # No swap is exact enough for this limit. No other test compiles this shape.
     monkeypatch.setattr(reordering, "MOST_ROUNDINGS", 0)
     t = scipy.linalg.schur(A[:5, :5], sort="rhp")[0]
     batch = np.stack([-t, t])

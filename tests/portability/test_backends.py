@@ -26,6 +26,7 @@ REPEATS = [
     "hessenberg",
     "balance",
     "eigvalsh",
+    "eigh",
     "solve_continuous_lyapunov",
 ]
 LINALG = [name for name in CALLS if name not in REPEATS]

@@ -54,7 +54,8 @@ def eigenvalues(t: Array) -> Array:
 
 def selection(sort: Any, t: Array) -> Array:
     """1 for each row of the forms `t` that `sort` selects, and 0 for the others."""
-    test = sort if callable(sort) else _REGIONS[one_of(sort, "sort", tuple(_REGIONS))]
+    is_function = callable(sort) and not isinstance(sort, type)
+    test = sort if is_function else _REGIONS[one_of(sort, "sort", tuple(_REGIONS))]
     takes_parts = not jnp.iscomplexobj(t) and _accepts(test, 2)
     if not takes_parts and not _accepts(test, 1):
         raise TypeError(
