@@ -98,13 +98,13 @@ def _solved(
         choices.add(as_flag(lower, "lower"))
     if len(choices) > 1:
         raise ValueError("Both triangles are named. Give only one of `UPLO` and `lower`, once.")
-    options, a = (method, all(choices), broadening), as_square("a", a)
+    options, a = (all(choices), broadening), as_square("a", a)
     if b is None:
-        return call(name, _Eigh(*options), throw, a=a)
+        return call(name, _Eigh(method, *options), throw, a=a)
     b = as_square("b", b)
     if b.shape[-1] != a.shape[-1]:
         raise ValueError(f"`b` must be of the size of `a`, {a.shape[-2:]}, but is {b.shape[-2:]}.")
-    return call(name, _Pencil(*options), throw, a=a, b=b)
+    return call(name, _Pencil(method, *options), throw, a=a, b=b)
 
 
 def _native(a: Array) -> tuple[Array, Array, Array]:
