@@ -25,6 +25,9 @@ REPEATS = [
     "schur",
     "hessenberg",
     "balance",
+    "eigvalsh",
+    "eigh",
+    "solve_continuous_lyapunov",
 ]
 LINALG = [name for name in CALLS if name not in REPEATS]
 
