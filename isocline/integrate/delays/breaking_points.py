@@ -71,9 +71,10 @@ def entered(
     def is_beyond(pieces: Array) -> Array:
         ends = Ends.of(view._replace(pieces=pieces), interval)
         excess, slack = ends.excess(view.now, lags), ends.slack(interval, view.now, lags)
-        # One that has just passed an end may be located a little short of it.
-        goes_back = (excess[:, 0] > slack[:, 0]) & ~position.reached[:, 1]
-        goes_on = (excess[:, 1] >= -slack[:, 1]) & ~position.reached[:, 0]
+        # One that has just passed an end may be located a little short of it, unless it jumped.
+        has_passed = position.reached & (not delays.lags.has_branches)
+        goes_back = (excess[:, 0] > slack[:, 0]) & ~has_passed[:, 1]
+        goes_on = (excess[:, 1] >= -slack[:, 1]) & ~has_passed[:, 0]
         return jnp.stack([goes_back, goes_on & (pieces[:, 1] < view.taken)], axis=1)
 
     def passed(piece: Array, is_due: Array) -> tuple[Array, Array]:
