@@ -3,6 +3,8 @@
 import typing as _typing
 
 from . import _absent, _moved, analysis, errors, linalg, plot  # noqa: F401
+from .boundary.solution import BVPSolution
+from .boundary.solve import solve_bvp
 from .citations import citation, citation_rules
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
 from .errors.tally import Tally, tally
@@ -133,6 +135,7 @@ __all__ = [
     "AbstractStratonovichSolver",
     "AbstractTerm",
     "Auto",
+    "BVPSolution",
     "BackendCheck",
     "BackendReport",
     "BacksolveAdjoint",
@@ -229,6 +232,7 @@ __all__ = [
     "rectilinear_interpolation",
     "runge_kutta",
     "solve",
+    "solve_bvp",
     "steady_state_event",
     "tally",
     "with_stepsize_controller_tols",

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 # The parts of each package, lowest first. A part imports only from those before it.
 LAYERS = {
     "isocline": """native _plumbing errors portability linalg paths terms nonlinear system solvers
-        integrate analysis plot citations _absent _moved""".split(),
+        integrate boundary analysis plot citations _absent _moved""".split(),
     "isocline.integrate": """common output controllers loop events setup adjoints diagnose route
         solution run diffeqsolve solve ensembles""".split(),
 }

@@ -97,7 +97,7 @@ class Sweeps(Differentiable):
 
         function = base
         for moved, v in zip(which.directions[::-1], others[::-1]):
-            function = functools.partial(_along, function, moved, v)
+            function = functools.partial(derivative_along, function, moved, v)
         return function(x)
 
 
@@ -111,14 +111,16 @@ class SweepsOfJax(Sweeps):
         return self.function(x), None
 
     def jvp(self, x: Leaves, tape: None, moved: Indices, tangents: Leaves) -> Leaves:
-        return _along(self.function, moved, tangents, x)
+        return derivative_along(self.function, moved, tangents, x)
 
     def vjp(self, x: Leaves, tape: None, cotangents: Leaves, wanted: Indices) -> Leaves:
         _, pullback = jax.vjp(as_function_of(self.function, x, wanted), [x[i] for i in wanted])
         return pullback(cotangents)[0]
 
 
-def _along(function: Callable[[Leaves], Leaves], moved: Indices, v: Leaves, x: Leaves) -> Leaves:
+def derivative_along(
+    function: Callable[[Leaves], Leaves], moved: Indices, v: Leaves, x: Leaves
+) -> Leaves:
     return jax.jvp(as_function_of(function, x, moved), ([x[i] for i in moved],), (v,))[1]
 
 
@@ -157,6 +159,27 @@ def differentiable(function: Differentiable, x: Leaves) -> tuple[Leaves, Any]:
     recording.defjvp(rule, symbolic_zeros=True)
     plain.defjvp(rule_without_tape, symbolic_zeros=True)
     return plain(x)
+
+
+def told_of_derivatives(
+    function: Callable[[tuple[Indices, ...], Leaves], Any],
+    x: Leaves,
+    directions: tuple[Indices, ...] = (),
+) -> Any:
+    """`function(directions, x)`, with no derivative. It must hold no tracer.
+
+    It is told which leaves each enclosing differentiation moves, so that it can prepare for them.
+    """
+    told = jax.custom_jvp(lambda x: function(directions, jax.lax.stop_gradient(x)))
+
+    def rule(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Any, Any]:
+        moved = tuple(i for i, tangent in enumerate(tangents[0]) if _is_live(tangent))
+        results = told_of_derivatives(function, primals[0], (*directions, moved))
+        zero = functools.partial(zero_from_primal, symbolic_zeros=True)
+        return results, jax.tree.map(zero, results)
+
+    told.defjvp(rule, symbolic_zeros=True)
+    return told(x)
 
 
 def _is_live(tangent: Any) -> bool:

@@ -357,3 +357,59 @@ NONFINITE_CONTROL = _cause(
     "The control of a `ControlTerm` is non-finite (NaN or infinity). Fill in its missing values, "
     "those at the start and the end too.",
 )
+
+# Those of `solve_bvp`.
+BOUNDARY_TIMES = _cause(
+    RESULTS.invalid_times,
+    "The first that is not is {time}.",
+    "The `ts` of a boundary-value problem must be finite, and strictly increasing or decreasing in "
+    "the precision of the state. Sort them and drop repeats. Cut an infinite interval short.",
+)
+NONFINITE_BOUNDARY_GUESS = _cause(
+    RESULTS.nonfinite_input,
+    "It is so at t = {time}.",
+    "`guess` or `unknowns` is non-finite. Give values with no NaN or infinity.",
+)
+BOUNDARY_TOLERANCE = _cause(RESULTS.invalid_tolerance, "")
+BOUNDARY_TOO_TIGHT = _cause(
+    RESULTS.tolerance_too_tight,
+    "",
+    "The tolerances ask for more digits than the state's precision holds. Keep `rtol` above about "
+    "1e-6 in float32 and 1e-14 in float64, or raise `atol`. For float64, call "
+    '`jax.config.update("jax_enable_x64", True)` and pass a float64 `guess`.',
+)
+NONFINITE_AT_GUESS = _cause(
+    RESULTS.nonfinite,
+    "",
+    "`f`, `boundary` or a derivative of theirs is non-finite (NaN or infinite) along the guess. "
+    "Check `args`, and give a `guess` inside the domain of each root, logarithm and division.",
+)
+NO_BOUNDARY_SOLUTION = _cause(RESULTS.no_boundary_solution, "The last mesh had {index} nodes.")
+BOUNDARY_SINGULAR = _cause(
+    RESULTS.singular,
+    "",
+    "The boundary-value problem is singular to working precision: near the guess it has no "
+    "solution or many. Check that the conditions are independent and fix every free constant, "
+    "amplitude and phase. An eigenvalue belongs in `unknowns`, with a condition for the amplitude "
+    "and a `guess` that is not zero. If the problem is only ill-conditioned, use float64.",
+)
+_WORST = "With {index} nodes the error was {rough_value} times that allowed, near t = {time}."
+MESH_FULL = _cause(RESULTS.max_nodes_reached, _WORST)
+MESH_FULL_FOR_DERIVATIVES = _cause(
+    RESULTS.max_nodes_reached,
+    _WORST,
+    "The solution met the tolerances, but no mesh within `max_nodes` let its derivatives do so. "
+    "Raise `max_nodes` or loosen the tolerances, and check that `f` has a finite derivative.",
+)
+MESHES_DISAGREE = _cause(
+    RESULTS.max_nodes_reached,
+    "The last mesh had {index} nodes.",
+    "The mesh reached `max_nodes` while the solution still changed from one mesh to the next. The "
+    "problem is close to singular. Raise `max_nodes`, loosen the tolerances or use float64.",
+)
+MESH_VANISHED = _cause(
+    RESULTS.step_vanished,
+    "The error was largest near t = {time}.",
+    "The mesh needed nodes closer than the precision of the time allows. The solution or `f` may "
+    "be singular there: check the model. For a thin layer, use float64 or shift it to t = 0.",
+)

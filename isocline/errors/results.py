@@ -83,6 +83,15 @@ class RESULTS(eqx.Enumeration):
         "No closed orbit was found near the guess. If there is one, start from a later state of a "
         "solve, and give a `period` within a third of the true one."
     )
+    no_boundary_solution = (
+        "No solution of the boundary-value problem was found near the guess. It may have none, as "
+        "past a fold. If it has one, give a closer `guess`: solve an easier problem first, and "
+        "change its parameter in steps, each from the last `ys`."
+    )
+    max_nodes_reached = (
+        "The mesh reached `max_nodes` before the solution met the tolerances. Raise `max_nodes` or "
+        "loosen the tolerances. If a layer is very thin, crowd `ts` there."
+    )
     NAMES.extend([name for name in locals() if not name.startswith("_")])
 
 
