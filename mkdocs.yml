@@ -30,6 +30,7 @@ nav:
       - bayesian.md
       - errors.md
       - events.md
+      - boundary.md
       - compiled.md
       - large.md
       - ensembles.md

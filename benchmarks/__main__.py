@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from . import (
+    boundary,
     combustion,
     compile_time,
     ensembles,
@@ -44,6 +45,7 @@ SUITES = {
     "compile": compile_time,
     "gradients": gradients,
     "events": events,
+    "boundary": boundary,
     "ensembles": ensembles,
     "tpu": tpu_costs,
     "linalg": linear_algebra,

@@ -67,7 +67,10 @@ def search(problem: Problem, max_nodes: int, gauge: Gauge | None) -> Search:
     start = Search(
         found, mesh, is_going, nought, zero, zero, zero, zero, is_going, cause, time, nought
     )
-    step = lambda last: _advance(problem, last, gauge)
+
+    def step(last):
+        return _advance(problem, last, gauge)
+
     return while_loop(lambda last: last.is_going, step, start, zero)
 
 
@@ -87,7 +90,10 @@ def _bad_value(problem: Problem) -> tuple[Array, Array]:
 def _with_guess(problem: Problem, found: Piecewise, wanted: Array) -> Piecewise:
     """The straight lines through the guess, if that is `wanted`."""
     given = vary_like(jnp.int32(len(problem.ts) - 1), found.mesh.count)
-    rows = lambda i: (problem.span.sign * row(problem.ts, i), as_node(row(problem.guess, i)))
+
+    def rows(i):
+        return (problem.span.sign * row(problem.ts, i), as_node(row(problem.guess, i)))
+
     arrays = found.mesh.times, found.values
     times, values = filled(arrays, jnp.where(wanted, given, -1), rows, first=0)
     return Piecewise(Mesh(times, jnp.where(wanted, given, found.mesh.count)), values)
@@ -109,12 +115,17 @@ def _advance(problem: Problem, last: Search, gauge: Gauge | None) -> Search:
         errors, is_passable = gauge(system, values, factors, scales, errors)
         error, time = _largest(mesh, errors)
 
-    agrees = jnp.all(iterate.moved <= _AGREEMENT * scales.tolerance(problem)) & ~last.starts_afresh
+    allowed = _AGREEMENT * scales.tolerance(problem) + scales.noise
+    agrees = jnp.all(iterate.moved <= allowed) & ~last.starts_afresh
     agrees &= factors.condition <= jnp.maximum(_ILL_CONDITIONED, _UNSETTLED * last.condition)
     halves = ~has_converged | (error <= 1)
     only_splits = last.meshes >= _MOST_MOVED
-    parts = lambda i: jnp.where(halves, 2, parts_for(row(errors, i), only_splits))
-    following, has_vanished = remeshed(mesh, parts, only_splits)
+
+    def parts(i):
+        return jnp.where(halves, 2, parts_for(row(errors, i), only_splits))
+
+    following, vanished = remeshed(mesh, parts, only_splits)
+    has_vanished = ~jnp.isnan(vanished)
 
     restarts = last.restarts + (~has_converged).astype(jnp.int32)
     fillings = last.fillings + (mesh.count == len(mesh.times) - 2).astype(jnp.int32)
@@ -142,7 +153,9 @@ def _advance(problem: Problem, last: Search, gauge: Gauge | None) -> Search:
     for holds, own in reversed(ends):
         cause, is_going = jnp.where(holds, own, cause), is_going & ~holds
 
-    copy = lambda target, source, count: filled(target, count, lambda i: rows_at(source, i), 0)
+    def copy(target, source, count):
+        return filled(target, count, lambda i: rows_at(source, i), 0)
+
     times, values = copy((before.mesh.times, before.values), (mesh.times, values), mesh.count)
     return Search(
         found=Piecewise(Mesh(times, mesh.count), values),
@@ -155,7 +168,7 @@ def _advance(problem: Problem, last: Search, gauge: Gauge | None) -> Search:
         fillings=fillings,
         is_going=is_going,
         cause=cause,
-        time=problem.span.sign * time,
+        time=problem.span.sign * jnp.where(has_vanished, vanished, time),
         error=error,
     )
 

@@ -17,7 +17,10 @@ from .scales import ROUNDINGS, Scales
 
 def defects_of(system: Collocation, values: Array) -> Array:
     count = system.mesh.count
-    rows = lambda i: system.defects(i, piece_of(values, i))
+
+    def rows(i):
+        return system.defects(i, piece_of(values, i))
+
     return filled(blank(values, (3, values.shape[-1]), count), count, rows)
 
 

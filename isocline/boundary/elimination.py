@@ -101,10 +101,10 @@ class Factors(NamedTuple):
 def factorise(system: Collocation, values: Array) -> Factors:
     """Of the derivative of the residuals at these `values`."""
     count = system.mesh.count
-    coupling, condensed = _condense(system, values)
-    scales = scales_of(system.problem, peaks(values, count), coupling)
-    relation, reflected = _reflect(condensed.response, scales.natural, count)
+    (coupling, drive), condensed = _condense(system, values)
     conditions = system.boundary_block(values)
+    scales = scales_of(system.problem, peaks(values, count), coupling, drive, conditions)
+    relation, reflected = _reflect(condensed.response, scales.natural, count)
 
     matrix = jnp.concatenate([relation, conditions * jnp.tile(scales.natural, 2)])
     sizes = jnp.max(abs(matrix), axis=1)
@@ -116,16 +116,16 @@ def factorise(system: Collocation, values: Array) -> Factors:
 
 
 def _condense(system: Collocation, values: Array) -> tuple[Array, _Condensed]:
-    """Also the sum of the couplings."""
+    """Also the sum of the couplings, and the same weighted by the size of each component."""
     count, n = system.mesh.count, values.shape[-1]
 
     def condense(i: Array, total: Array, _: _Condensed) -> tuple[Array, _Condensed]:
-        blocks = system.blocks(i, piece_of(values, i))
+        piece = piece_of(values, i)
+        blocks = system.blocks(i, piece)
+        total += jnp.stack([blocks.coupling, blocks.coupling * piece.size])
         own = eliminate(blocks.in_own, "auto")
         response = -own.solve(blocks.in_left, False, "auto").reshape(DEGREE, n, n)
-        return total + blocks.coupling, _Condensed(
-            own.triangles, own.order, response, blocks.coupling
-        )
+        return total, _Condensed(own.triangles, own.order, response, blocks.coupling)
 
     room = _Condensed(
         blank(values, (DEGREE * n, DEGREE * n), count),
@@ -133,7 +133,7 @@ def _condense(system: Collocation, values: Array) -> tuple[Array, _Condensed]:
         blank(values, (DEGREE, n, n), count),
         blank(values, (n, n), count),
     )
-    return sweep(count, condense, jnp.zeros((n, n), values.dtype), room)
+    return sweep(count, condense, jnp.zeros((2, n, n), values.dtype), room)
 
 
 def _reflect(responses: Array, unit: Array, count: Array) -> tuple[Array, _Reflected]:

@@ -45,7 +45,10 @@ class _Trial(NamedTuple):
 
 def minus(values: Array, correction: Array, count: Array) -> Array:
     """In place."""
-    rows = lambda i, _, x: (None, row(x, i) - row(correction, i))
+
+    def rows(i, _, x):
+        return (None, row(x, i) - row(correction, i))
+
     return sweep(count, rows, None, values, first=0)[1]
 
 
@@ -55,7 +58,10 @@ def _correction(
 ) -> Array:
     """What Newton's method would subtract from `values - damping * step`."""
     count = system.mesh.count
-    rows = lambda i: row(values, i) - damping * row(step, i)
+
+    def rows(i):
+        return row(values, i) - damping * row(step, i)
+
     trial = filled(blank(values, values.shape[1:], count), count, rows, first=0)
     return factors.solve(system.residuals(trial))
 
@@ -65,7 +71,10 @@ def newton(system: Collocation, values: Array, wanted: Array) -> Iterate:
     start = Iterate(
         values, jnp.ones((), values.dtype), jnp.int32(0), zero, zero, wanted, jnp.int32(causes.NONE)
     )
-    step = lambda last: _iterate(system, last)
+
+    def step(last):
+        return _iterate(system, last)
+
     return while_loop(lambda last: last.is_going, step, start, system.mesh.count)
 
 
@@ -79,13 +88,16 @@ def _iterate(system: Collocation, last: Iterate) -> Iterate:
 
     def advance(i: Array, _: None, x: Array) -> tuple[None, Array]:
         polish = jnp.where(trial.has_converged, row(trial.correction, i), 0)
-        return None, row(x, i) - trial.damping * row(step, i) - polish
+        new = row(x, i) - trial.damping * row(step, i) - polish
+        # What is left of a step to zero is rounding, which no relative test would ever pass.
+        return None, jnp.where(trial.has_converged & (abs(new) <= epsilon(x) * size), 0, new)
 
     values = sweep(jnp.where(trial.is_taken, count, -1), advance, None, values, first=0)[1]
     iterations = last.iterations + 1
     is_going = trial.is_taken & ~trial.has_converged & (iterations < _MOST_ITERATIONS)
-    # Where there is no solution the iteration drifts to a singular matrix, so only the first counts.
-    is_singular = (factors.condition * epsilon(values) > _SUSPECT) & (iterations <= 2)
+    # With no solution the iteration drifts to a singular matrix, so only the first counts.
+    is_singular = (factors.condition * epsilon(values) > _SUSPECT) & (iterations == 1)
+    is_singular |= last.cause == causes.BOUNDARY_SINGULAR
     cause = jnp.where(is_singular, causes.BOUNDARY_SINGULAR, causes.NO_BOUNDARY_SOLUTION)
     is_undefined = ~factors.is_finite | (~is_finite & ~is_singular)
     cause = jnp.where(is_undefined & (iterations == 1), causes.NONFINITE_AT_GUESS, cause)
@@ -109,8 +121,10 @@ def _search(
     unit = jnp.maximum(jnp.where(scales.peak > 0, scales.natural, 0), peak)
     tolerance = scales._replace(peak=peak).tolerance(system.problem)
     unit = jnp.maximum(unit, _LEAST_SHARE * jnp.minimum(jnp.max(peak), 1))
-    unit = jnp.where(unit > 0, unit, 1)
-    is_within = jnp.all(size <= tolerance)
+    unit = jnp.where(unit > 0, jnp.maximum(unit, scales.noise / _LEAST_SHARE), 1)
+    # Rounding may keep a correction that is already this small from shrinking further.
+    is_within = jnp.all(size <= tolerance + scales.noise)
+    allowed = jnp.where(is_within, tolerance + scales.noise, _CONVERGED * tolerance)
 
     def attempt(trial: _Trial) -> _Trial:
         damping = trial.damping
@@ -122,8 +136,6 @@ def _search(
 
         sums = fold(count, add, add(jnp.int32(0), jnp.zeros((3, *step.shape[1:]), step.dtype)))
         before, after, bend = jnp.sqrt(jnp.sum(sums, axis=(1, 2)))
-        # Rounding may keep a correction that is within the tolerance from shrinking further.
-        allowed = jnp.where(is_within, 1, _CONVERGED) * tolerance
         has_converged = (damping == 1) & jnp.all(peaks(correction, count) <= allowed)
         is_taken = has_converged | (after <= (1 - damping / 4) * before)
         best = jnp.nan_to_num(damping**2 * before / (2 * bend), nan=0, posinf=0)

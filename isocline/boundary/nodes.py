@@ -35,7 +35,10 @@ def sweep(
         done, carry, arrays = state
         i = jnp.maximum(count + first - done if reverse else done, first)
         new, rows = body(i, carry, arrays)
-        write = lambda array, own: set_row(array, jnp.where(going, i, len(array) - 1), own)
+
+        def write(array, own):
+            return set_row(array, jnp.where(going, i, len(array) - 1), own)
+
         return done + 1, select(going, new, carry), jax.tree.map(write, arrays, rows)
 
     start = jnp.int32(first), carry, arrays

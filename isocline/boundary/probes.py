@@ -68,7 +68,7 @@ class Probes(NamedTuple):
         ) -> tuple[Array, Array]:
             peak = problem.layout.magnitude(peaks(change, count))
             # The solution's `atol` is in other units, and may be far above a derivative.
-            own, relative = Scales(peak, peak), _without_atol(problem, scales)
+            own, relative = scales._replace(peak=peak, natural=peak), _without_atol(problem, scales)
 
             def interval(i: Array, is_passable: Array, errors: Array) -> tuple[Array, Array]:
                 size = piece_of(change, i).size

@@ -47,8 +47,8 @@ class Problem(eqx.Module):
 
 
 class _ComplexField(Exception):
-    def __init__(self, guess: PyTree):
-        self.guess = guess
+    def __init__(self, widens: list[bool]):
+        self.widens = widens  # for each leaf
 
 
 def problem_of(given: Arguments) -> Problem:
@@ -56,7 +56,12 @@ def problem_of(given: Arguments) -> Problem:
     try:
         return _problem_of(given)
     except _ComplexField as found:
-        return problem_of(given._replace(guess=found.guess))
+        leaves, structure = jax.tree.flatten(given.guess)
+        wider = [
+            cast(jnp.asarray(leaf), np.promote_types(leaf.dtype, np.complex64)) if own else leaf
+            for leaf, own in zip(leaves, found.widens)
+        ]
+    return problem_of(given._replace(guess=structure.unflatten(wider)))
 
 
 def _problem_of(given: Arguments) -> Problem:
@@ -71,7 +76,7 @@ def _problem_of(given: Arguments) -> Problem:
 
     def field(t: Array, vector: Array) -> Array:
         y, unknowns = layout.unflatten(vector)
-        slope = _as_slope(given.f(t, y, *rest(unknowns)), y, given.guess)
+        slope = _as_slope(given.f(t, y, *rest(unknowns)), y)
         return layout.flatten((slope, jax.tree.map(jnp.zeros_like, unknowns)))
 
     def boundary(start: Array, end: Array) -> Array:
@@ -83,7 +88,10 @@ def _problem_of(given: Arguments) -> Problem:
         of_state = Layout.of(first)
         own = spread_over_state(tolerance, name, of_state, of_state.flatten(first))
         if own.ndim:
-            like = lambda leaf: jnp.full(jnp.shape(leaf), jnp.min(own))
+
+            def like(leaf):
+                return jnp.full(jnp.shape(leaf), jnp.min(own))
+
             entries = of_state.split(own[: of_state.entries])
             own = layout.spread((entries, jax.tree.map(like, given.unknowns)))
         return lax.stop_gradient(jnp.broadcast_to(own.astype(layout.dtype), (layout.size,)))
@@ -114,7 +122,7 @@ def _numbers(value: PyTree, name: str) -> list[Array]:
     return leaves
 
 
-def _as_slope(slope: PyTree, y: PyTree, guess: PyTree) -> PyTree:
+def _as_slope(slope: PyTree, y: PyTree) -> PyTree:
     if eqx.is_array(y) and y.ndim and isinstance(slope, list | tuple):
         parts = _numbers(slope, "f")
         slope = jnp.stack(parts) if len({part.shape for part in parts}) == 1 else slope
@@ -122,18 +130,17 @@ def _as_slope(slope: PyTree, y: PyTree, guess: PyTree) -> PyTree:
     if jax.tree.structure(slope) != structure or any(
         own.shape != state.shape for own, state in zip(leaves, states)
     ):
-        shapes = lambda tree: jax.tree.map(lambda leaf: str(np.shape(leaf)), tree)
+
+        def shapes(tree):
+            return jax.tree.map(lambda leaf: str(np.shape(leaf)), tree)
+
         raise ValueError(
             f"`f` returned shapes {shapes(slope)}, but a state in `guess` has {shapes(y)}. Return "
             "a slope with the state's structure and shapes."
         )
     widens = [jnp.iscomplexobj(own) and jnp.isrealobj(state) for own, state in zip(leaves, states)]
     if any(widens):
-        wider = [
-            cast(jnp.asarray(leaf), np.promote_types(leaf.dtype, np.complex64)) if own else leaf
-            for leaf, own in zip(jax.tree.leaves(guess), widens)
-        ]
-        raise _ComplexField(structure.unflatten(wider))
+        raise _ComplexField(widens)
     return [
         cast(own, state.dtype) if jnp.iscomplexobj(state) else own
         for own, state in zip(leaves, states)

@@ -79,7 +79,10 @@ def _solve(
     problem = problem_of(x)
     end = search(problem, max_nodes, Probes(problem_of, x, directions) if directions else None)
     (mesh, values), failed = end.found, end.cause != causes.NONE
-    rows = lambda i: (row(mesh.times, i), jnp.where(failed, jnp.nan, row(values, i)))
+
+    def rows(i):
+        return (row(mesh.times, i), jnp.where(failed, jnp.nan, row(values, i)))
+
     clean = jnp.full_like(mesh.times, jnp.inf), jnp.zeros_like(values)
     times, values = filled(clean, mesh.count, rows, first=0)
     mesh = Mesh(times, mesh.count)
@@ -117,7 +120,10 @@ class _OnMesh(Differentiable):
     def _derivative(self, which: Derivative, x: Leaves, slots: list[Leaves]) -> Leaves:
         times, count, cause, values, _ = x[self.count :]
         mesh, order = Mesh(times, count), len(slots)
-        system_of = lambda x: Collocation(self.problem_of(x[: self.count]), mesh)
+
+        def system_of(x):
+            return Collocation(self.problem_of(x[: self.count]), mesh)
+
         factors = factorise(system_of(x), values)
 
         def outputs(x: Leaves, values: Array) -> Leaves:

@@ -24,9 +24,10 @@ def parts_for(error: Array, only_splits: Array) -> Array:
 
 
 def remeshed(mesh: Mesh, parts: Callable[[Array], Array], may_grow: Array) -> tuple[Mesh, Array]:
-    """With `parts(i)` intervals for each, as far as there is room, and whether one has no length.
+    """With `parts(i)` intervals for each, as far as there is room, and where one has no length.
 
-    Whole numbers of parts keep the old nodes, if the mesh `may_grow` as it likes.
+    Whole numbers of parts keep the old nodes, if the mesh `may_grow` as it likes. The time
+    is NaN if all have a length.
     """
     dtype = mesh.times.dtype
     total = fold(mesh.count, lambda i, total: total + parts(i), jnp.zeros((), dtype))
@@ -38,16 +39,21 @@ def remeshed(mesh: Mesh, parts: Callable[[Array], Array], may_grow: Array) -> tu
     share = total / count.astype(dtype)
 
     def place(node: Array, state: tuple, _: Array) -> tuple[tuple, Array]:
-        i, used, previous, has_vanished = state
-        is_beyond = lambda own: (own[1] > parts(own[0])) & (own[0] < mesh.count)
-        onward = lambda own: (own[0] + 1, own[1] - parts(own[0]))
+        i, used, previous, vanished = state
+
+        def is_beyond(own):
+            return (own[1] > parts(own[0])) & (own[0] < mesh.count)
+
+        def onward(own):
+            return (own[0] + 1, own[1] - parts(own[0]))
+
         i, used = while_loop(is_beyond, onward, (i, used + share), mesh.count)
         end, h = row(mesh.times, i), mesh.interval(i)[1]
         t = jnp.where(node == count, row(mesh.times, mesh.count), end - h * (1 - used / parts(i)))
-        has_vanished |= ~(t - previous > _SHORTEST * epsilon(t) * abs(t))
-        return (i, used, t, has_vanished), t
+        vanished = jnp.where(t - previous > _SHORTEST * epsilon(t) * abs(t), vanished, end)
+        return (i, used, t, vanished), t
 
-    start = jnp.int32(1), jnp.zeros((), dtype), mesh.times[0], jnp.array(False)
+    start = jnp.int32(1), jnp.zeros((), dtype), mesh.times[0], jnp.full((), jnp.nan, dtype)
     times = set_row(blank(mesh.times, (), count), 0, mesh.times[0])
     state, times = sweep(count, place, start, times)
     return Mesh(times, count), state[-1]

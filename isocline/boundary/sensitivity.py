@@ -23,7 +23,10 @@ from .piecewise import as_node, piece_of
 def attached(system: Collocation, factors: Factors, values: Array, order: int) -> Array:
     """The converged `values`, with forward derivatives in the `system` up to an `order`."""
     count = system.mesh.count
-    step = lambda _, own: minus(own, factors.solve(system.residuals(own)), count)
+
+    def step(_, own):
+        return minus(own, factors.solve(system.residuals(own)), count)
+
     return repeat(0, order + 1, step, values, count) if order else values
 
 
@@ -38,15 +41,22 @@ def pulled_back(
     """The cotangents of `x`, for that of the `values`. They have `order - 1` more derivatives."""
     system = system_of(x)
     count = system.mesh.count
-    add = lambda *trees: jax.tree.map(jnp.add, *trees)
+
+    def add(*trees):
+        return jax.tree.map(jnp.add, *trees)
 
     def transposed(multipliers: Array) -> tuple[Leaves, Array]:
         """The residuals' pullback to `x`, and that to the values plus the `cotangent`."""
-        conditions = lambda x, *ends: system_of(x).conditions(*ends)
+
+        def conditions(x, *ends):
+            return system_of(x).conditions(*ends)
+
         of_x, of_start, of_end = jax.vjp(conditions, x, *system.ends(values))[1](multipliers[0])
 
         def interval(i: Array, carry: tuple[Leaves, Array], _: Array) -> tuple[tuple, Array]:
-            equations = lambda x, piece: system_of(x).equations(i, piece)
+            def equations(x, piece):
+                return system_of(x).equations(i, piece)
+
             own, piece = jax.vjp(equations, x, piece_of(values, i))[1](row(multipliers, i))
             whole = row(cotangent, i) + piece.own + as_node(carry[1])
             return (add(carry[0], own), piece.left), whole

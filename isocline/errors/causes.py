@@ -380,9 +380,10 @@ BOUNDARY_TOO_TIGHT = _cause(
 )
 NONFINITE_AT_GUESS = _cause(
     RESULTS.nonfinite,
-    "",
+    "The error was largest near t = {time}.",
     "`f`, `boundary` or a derivative of theirs is non-finite (NaN or infinite) along the guess. "
-    "Check `args`, and give a `guess` inside the domain of each root, logarithm and division.",
+    "Check `args`, look for a pole between the ends, and give a `guess` inside the domain of each "
+    "root, logarithm and division.",
 )
 NO_BOUNDARY_SOLUTION = _cause(RESULTS.no_boundary_solution, "The last mesh had {index} nodes.")
 BOUNDARY_SINGULAR = _cause(
@@ -409,7 +410,7 @@ MESHES_DISAGREE = _cause(
 )
 MESH_VANISHED = _cause(
     RESULTS.step_vanished,
-    "The error was largest near t = {time}.",
+    "That was near t = {time}.",
     "The mesh needed nodes closer than the precision of the time allows. The solution or `f` may "
     "be singular there: check the model. For a thin layer, use float64 or shift it to t = 0.",
 )

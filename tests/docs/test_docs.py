@@ -31,6 +31,7 @@ PRINTS = {
     "docs/architecture.md": ["2.000"],
     "docs/backends.md": ["CPU: passed, compiled.", "eigvals", "True False"],
     "docs/bayesian.md": [-36.890, 751.66, "-inf", -(1 + np.log(2)) / 2],
+    "docs/boundary.md": [0.14054, 4.0915, 17.097, 0.51938, "True"],
     "docs/choosing.md": [np.exp(-1)],
     "docs/compiled.md": ["It ran on the compiled route."],
     "docs/ensembles.md": ["143 of 1,000"],
@@ -163,6 +164,13 @@ def test_methane_ignites_as_in_cantera():
     ours, theirs = map(float, re.search(r"Delay: (\S+) ms, by Cantera: (\S+) ms", output).groups())
     assert abs(ours / theirs - 1) < 1e-5
     assert float(re.search(r"over 325 reactions: (\S+)", output)[1]) < 2e-4
+
+
+@pytest.mark.thorough
+def test_the_width_of_the_boundary_layer_is_found():
+    output = run(ROOT / "examples" / "boundary_layer.py")
+    found, true = map(float, re.search(r"diffusivity: (\S+), truly (\S+),", output).groups())
+    assert abs(found / true - 1) < 0.02
 
 
 @pytest.mark.thorough

@@ -79,6 +79,19 @@ def gradient(run):
     return lambda y0, throw: jax.grad(lambda y0: jnp.sum(run(y0, throw).ys.real))(y0)
 
 
+def between_ends(y, throw):
+    """With joined ends, an unknown, and an end that moves."""
+    return iso.solve_bvp(
+        lambda t, x, y, rate: rate * field(t, x, None),
+        lambda xa, xb, y, rate: (xa + xb - y, xa[0] - 1),
+        jnp.stack([0, 0.5, 1 + y[0] ** 2]),
+        jnp.ones((3, len(y)), y.dtype),
+        y,
+        unknowns=1.0,
+        throw=throw,
+    )
+
+
 def training_step(x, throw):
     """A batch of solves, their gradient, and an Optax update."""
     weights, optimiser = jnp.outer(x, x), optax.adam(1e-3)
@@ -214,6 +227,7 @@ CASES = {
     "data gradient": (gradient(driven_by_data), 3),
     "by hand, ImplicitAdjoint": (gradient(by_hand_and_resumed), 2),
     "solve, spectrum, gradient": (rightmost_at_the_end, 2),
+    "solve_bvp gradient": (gradient(between_ends), 2),
     "error_if": (checked, 3),
 }
 
@@ -240,6 +254,7 @@ VARIANTS = {
     "Rodas events gradient": (gradient(with_events(iso.Rodas3P())), 2),
     "BDF events gradient, DAE": (gradient(with_events(iso.BDF(), SINGULAR)), 2),
     **{f"{name} gradient": (analysing(run), size) for name, (run, size) in ANALYSES.items()},
+    "batched solve_bvp": (batched(between_ends), 2),
     "blocks gradient": (gradient(solving(iso.BDF(), term=IN_BLOCKS)), 140),
     "banded Radau gradient": (gradient(solving(iso.Radau5(), term=BANDED)), 3),
     "GMRES ESDIRK gradient": (gradient(solving(iso.TRBDF2(linear_solver=GMRES))), 3),

@@ -101,6 +101,21 @@ CALLS = {
             jump_ts=(None, "none empty"),
         ),
     ),
+    "solve_bvp": (
+        traced(iso.solve_bvp),
+        dict(
+            f=(decay, "function"),
+            boundary=(lambda ya, yb, args: ya - 1, "function"),
+            ts=(TS, ""),
+            guess=(np.ones((3, 2)), ""),
+            unknowns=(None, "none"),
+            rtol=(1e-3, f"{SCALAR} none true"),
+            atol=(1e-3, f"{SCALAR} none true"),
+            max_nodes=(20, "none"),
+            throw=(True, FLAG),
+            native=("auto", FLAG),
+        ),
+    ),
     "PIDController": (
         with_a("stepsize_controller", iso.PIDController),
         dict(
