@@ -56,7 +56,9 @@ def _troesch(mu: float) -> Case:
         return 2 / mu * np.arcsinh(slope / 2 * sn / cn)
 
     def length(slope: float) -> float:
-        rate = lambda y: 1 / np.hypot(slope, 2 * np.sinh(mu * y / 2))
+        def rate(y):
+            return 1 / np.hypot(slope, 2 * np.sinh(mu * y / 2))
+
         points = np.logspace(-6, -1, 6)
         return scipy.integrate.quad(rate, 0, 1, points=points, epsabs=1e-13, epsrel=1e-13)[0]
 
@@ -85,7 +87,9 @@ def _layer(width: float) -> Case:
 
 
 def _mathieu(q: float) -> Case:
-    even = lambda t: scipy.special.mathieu_cem(4, q, np.degrees(t))[0]
+    def even(t):
+        return scipy.special.mathieu_cem(4, q, np.degrees(t))[0]
+
     ts = np.linspace(0, np.pi, 11)
     return Case(
         lambda xp, t, y, q, a: xp.stack([y[1], (2 * q * xp.cos(2 * t) - a[0]) * y[0]]),

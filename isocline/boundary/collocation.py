@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from .._plumbing import row, set_row
 from .nodes import blank, filled
 from .piecewise import DEGREE, Mesh, Piece, as_node, basis_at, piece_of
 from .problem import Problem
 
+# Cast on the host before use: JAX remembers the type that it first gave this array, if x64 changes.
 GAUSS = (np.polynomial.legendre.leggauss(DEGREE)[0] + 1) / 2
 # The defect has the shape of a Legendre polynomial, which peaks at the ends and in the middle.
-_CHECKS = np.array([0, 0.5, 1])
+_CHECKS = 0, 0.5, 1
 _INSET = 2**-7  # of a check from either end of the whole mesh, as a share of its interval
 
 
@@ -35,10 +35,10 @@ class Collocation(NamedTuple):
     problem: Problem
     mesh: Mesh
 
-    def _increments(self, i: Array, thetas: ArrayLike) -> tuple[Callable, Array]:
+    def _increments(self, i: Array, thetas: Array | np.ndarray) -> tuple[Callable, Array]:
         """h f as a function of the time and the state, and the times of these points."""
         (start, h), span = self.mesh.interval(i), self.problem.span
-        times = span.time(start + h * jnp.asarray(thetas, h.dtype))
+        times = span.time(start + h * thetas.astype(h.dtype))
         return lambda t, y: h * span.rate * self.problem.field(t, y), times
 
     def equations(self, i: Array, piece: Piece) -> Array:
@@ -60,8 +60,8 @@ class Collocation(NamedTuple):
     def defects(self, i: Array, piece: Piece) -> Array:
         """h (y' - f) between the Gauss points, where it is largest."""
         inset = jnp.stack([i == 1, jnp.zeros_like(i, bool), i == self.mesh.count])
-        thetas = jnp.where(inset, _CHECKS + _INSET * (1 - 2 * _CHECKS), _CHECKS)
-        thetas = thetas.astype(piece.left.dtype)
+        checks = np.array(_CHECKS, piece.left.dtype)
+        thetas = jnp.where(inset, checks + _INSET * (1 - 2 * checks), checks)
         increment, times = self._increments(i, thetas)
         return jax.vmap(lambda theta, t: piece.rate(theta) - increment(t, piece.value(theta)))(
             thetas, times

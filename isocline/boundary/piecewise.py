@@ -47,7 +47,7 @@ def _column(theta: Any, like: Array) -> Any:
 
 
 def _times(weight: Any, x: Array) -> Array:
-    return jnp.asarray(weight, x.dtype) * x
+    return weight.astype(x.dtype) * x
 
 
 class Piece(NamedTuple):
