@@ -89,14 +89,14 @@ def _bad_value(problem: Problem) -> tuple[Array, Array]:
 
 def _with_guess(problem: Problem, found: Piecewise, wanted: Array) -> Piecewise:
     """The straight lines through the guess, if that is `wanted`."""
-    given = vary_like(jnp.int32(len(problem.ts) - 1), found.mesh.count)
+    given = vary_like(jnp.int32(len(problem.ts) - 1), found.mesh.intervals)
 
     def rows(i):
         return (problem.span.sign * row(problem.ts, i), as_node(row(problem.guess, i)))
 
     arrays = found.mesh.times, found.values
     times, values = filled(arrays, jnp.where(wanted, given, -1), rows, first=0)
-    return Piecewise(Mesh(times, jnp.where(wanted, given, found.mesh.count)), values)
+    return Piecewise(Mesh(times, jnp.where(wanted, given, found.mesh.intervals)), values)
 
 
 def _advance(problem: Problem, last: Search, gauge: Gauge | None) -> Search:
@@ -128,7 +128,7 @@ def _advance(problem: Problem, last: Search, gauge: Gauge | None) -> Search:
     has_vanished = ~jnp.isnan(vanished)
 
     restarts = last.restarts + (~has_converged).astype(jnp.int32)
-    fillings = last.fillings + (mesh.count == len(mesh.times) - 2).astype(jnp.int32)
+    fillings = last.fillings + (mesh.intervals == len(mesh.times) - 2).astype(jnp.int32)
     is_exhausted = (fillings >= _MOST_FULL) | (last.meshes + 1 >= _MOST_MESHES)
     is_last = is_exhausted | has_vanished
     is_solved = has_converged & agrees & (own_error <= 1)
@@ -156,10 +156,10 @@ def _advance(problem: Problem, last: Search, gauge: Gauge | None) -> Search:
     def copy(target, source, count):
         return filled(target, count, lambda i: rows_at(source, i), 0)
 
-    times, values = copy((before.mesh.times, before.values), (mesh.times, values), mesh.count)
+    times, values = copy((before.mesh.times, before.values), (mesh.times, values), mesh.intervals)
     return Search(
-        found=Piecewise(Mesh(times, mesh.count), values),
-        mesh=Mesh(copy(mesh.times, following.times, following.count), following.count),
+        found=Piecewise(Mesh(times, mesh.intervals), values),
+        mesh=Mesh(copy(mesh.times, following.times, following.intervals), following.intervals),
         starts_afresh=~has_converged,
         condition=factors.condition,
         meshes=last.meshes + 1,
@@ -180,4 +180,4 @@ def _largest(mesh: Mesh, errors: Array) -> tuple[Array, Array]:
         (start, h), error = mesh.interval(i), row(errors, i)
         return jnp.maximum(error, best[0]), jnp.where(error > best[0], start + h / 2, best[1])
 
-    return fold(mesh.count, compare, (jnp.zeros((), errors.dtype), mesh.times[0]))
+    return fold(mesh.intervals, compare, (jnp.zeros((), errors.dtype), mesh.times[0]))

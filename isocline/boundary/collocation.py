@@ -49,17 +49,17 @@ class Collocation(NamedTuple):
         return as_node(self.problem.boundary(start, end))
 
     def ends(self, values: Array) -> tuple[Array, Array]:
-        return values[0, -1], row(values, self.mesh.count)[-1]
+        return values[0, -1], row(values, self.mesh.intervals)[-1]
 
     def residuals(self, values: Array) -> Array:
         """In the form of the `values`, with the boundary conditions in row 0."""
-        own = blank(values, values.shape[1:], self.mesh.count)
+        own = blank(values, values.shape[1:], self.mesh.intervals)
         own = set_row(own, 0, self.conditions(*self.ends(values)))
-        return filled(own, self.mesh.count, lambda i: self.equations(i, piece_of(values, i)))
+        return filled(own, self.mesh.intervals, lambda i: self.equations(i, piece_of(values, i)))
 
     def defects(self, i: Array, piece: Piece) -> Array:
         """h (y' - f) between the Gauss points, where it is largest."""
-        inset = jnp.stack([i == 1, jnp.zeros_like(i, bool), i == self.mesh.count])
+        inset = jnp.stack([i == 1, jnp.zeros_like(i, bool), i == self.mesh.intervals])
         checks = np.array(_CHECKS, piece.left.dtype)
         thetas = jnp.where(inset, checks + _INSET * (1 - 2 * checks), checks)
         increment, times = self._increments(i, thetas)

@@ -16,7 +16,7 @@ from .scales import ROUNDINGS, Scales
 
 
 def defects_of(system: Collocation, values: Array) -> Array:
-    count = system.mesh.count
+    count = system.mesh.intervals
 
     def rows(i):
         return system.defects(i, piece_of(values, i))
@@ -38,4 +38,4 @@ def errors_of(system: Collocation, values: Array, factors: Factors, scales: Scal
         tolerance = scales.tolerance(system.problem, piece.size)
         return error_of(system.defects(i, piece), piece.size, tolerance, factors, i)
 
-    return filled(blank(values, (), system.mesh.count), system.mesh.count, error)
+    return filled(blank(values, (), system.mesh.intervals), system.mesh.intervals, error)

@@ -45,7 +45,7 @@ class _Reflected(NamedTuple):
 
 
 class Factors(NamedTuple):
-    count: Array
+    intervals: Array
     condensed: _Condensed
     reflected: _Reflected
     for_ends: Array  # the inverse of the system that is left
@@ -62,7 +62,7 @@ class Factors(NamedTuple):
             both = row(self.reflected.forward, i) @ jnp.concatenate([side, own[-1] / unit])
             return both[n:], own.at[-1].set(both[:n])
 
-        side, x = sweep(self.count, forward, jnp.zeros_like(unit), right)
+        side, x = sweep(self.intervals, forward, jnp.zeros_like(unit), right)
         ends = self.for_ends @ jnp.concatenate([side, x[0, -1]])
 
         def backward(i: Array, node: Array, x: Array) -> tuple[Array, Array]:
@@ -71,7 +71,7 @@ class Factors(NamedTuple):
             own += row(self.condensed.response, i) @ (unit * left)
             return left, own.at[-1].set(unit * node)
 
-        x = sweep(self.count, backward, ends[n:], x, reverse=True)[1]
+        x = sweep(self.intervals, backward, ends[n:], x, reverse=True)[1]
         return set_row(x, 0, as_node(unit * ends[:n]))
 
     def solve_transposed(self, right: Array) -> Array:
@@ -85,7 +85,7 @@ class Factors(NamedTuple):
             ends = jnp.concatenate([ends[:n], unit * own[-1]])
             return ends - left @ row(self.reflected.backward, i), own.at[-1].set(left)
 
-        ends, x = sweep(self.count, backward, jnp.pad(unit * right[0, -1], (0, n)), right)
+        ends, x = sweep(self.intervals, backward, jnp.pad(unit * right[0, -1], (0, n)), right)
         sides = ends @ self.for_ends
 
         def forward(i: Array, side: Array, x: Array) -> tuple[Array, Array]:
@@ -94,13 +94,13 @@ class Factors(NamedTuple):
             own = own.at[-1].set(both[n:] / unit)
             return both[:n], rows_at(self.condensed, i).solve(own, transposed=True)
 
-        x = sweep(self.count, forward, sides[:n], x, reverse=True)[1]
+        x = sweep(self.intervals, forward, sides[:n], x, reverse=True)[1]
         return set_row(x, 0, as_node(sides[n:]))
 
 
 def factorise(system: Collocation, values: Array) -> Factors:
     """Of the derivative of the residuals at these `values`."""
-    count = system.mesh.count
+    count = system.mesh.intervals
     (coupling, drive), condensed = _condense(system, values)
     conditions = system.boundary_block(values)
     scales = scales_of(system.problem, peaks(values, count), coupling, drive, conditions)
@@ -117,7 +117,7 @@ def factorise(system: Collocation, values: Array) -> Factors:
 
 def _condense(system: Collocation, values: Array) -> tuple[Array, _Condensed]:
     """Also the sum of the couplings, and the same weighted by the size of each component."""
-    count, n = system.mesh.count, values.shape[-1]
+    count, n = system.mesh.intervals, values.shape[-1]
 
     def condense(i: Array, total: Array, _: _Condensed) -> tuple[Array, _Condensed]:
         piece = piece_of(values, i)

@@ -57,7 +57,7 @@ def _correction(
     system: Collocation, factors: Factors, values: Array, step: Array, damping: Array
 ) -> Array:
     """What Newton's method would subtract from `values - damping * step`."""
-    count = system.mesh.count
+    count = system.mesh.intervals
 
     def rows(i):
         return row(values, i) - damping * row(step, i)
@@ -75,11 +75,11 @@ def newton(system: Collocation, values: Array, wanted: Array) -> Iterate:
     def step(last):
         return _iterate(system, last)
 
-    return while_loop(lambda last: last.is_going, step, start, system.mesh.count)
+    return while_loop(lambda last: last.is_going, step, start, system.mesh.intervals)
 
 
 def _iterate(system: Collocation, last: Iterate) -> Iterate:
-    count, values = system.mesh.count, last.values
+    count, values = system.mesh.intervals, last.values
     factors = factorise(system, values)
     step = _correction(system, factors, values, values, jnp.zeros_like(last.damping))
     size = peaks(step, count)
@@ -116,7 +116,7 @@ def _search(
     system: Collocation, factors: Factors, last: Iterate, step: Array, size: Array, wanted: Array
 ) -> _Trial:
     """For the damping."""
-    count, scales = system.mesh.count, factors.scales
+    count, scales = system.mesh.intervals, factors.scales
     peak = jnp.maximum(scales.peak, size)
     unit = jnp.maximum(jnp.where(scales.peak > 0, scales.natural, 0), peak)
     tolerance = scales._replace(peak=peak).tolerance(system.problem)

@@ -55,9 +55,9 @@ def filled(arrays: Tree, count: Array, rows: Callable[[Array], Tree], first: int
     return sweep(count, lambda i, *_: (None, rows(i)), None, arrays, first=first)[1]
 
 
-def blank(like: Array, shape: tuple[int, ...], count: Array, dtype: Any = None) -> Array:
+def blank(like: Any, shape: tuple[int, ...], count: Array, dtype: Any = None) -> Array:
     """Room for as many rows of a `shape` as `like` has. The compiled route does not clear it."""
-    kind = jax.ShapeDtypeStruct((len(like), *shape), dtype or like.dtype)
+    kind = jax.ShapeDtypeStruct((like.shape[0], *shape), dtype or like.dtype)
     return by_route(
         lambda model: unwritten([kind], model)[0],
         lambda _: jnp.zeros(kind.shape, kind.dtype),

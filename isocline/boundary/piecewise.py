@@ -83,7 +83,7 @@ def as_node(y: Array) -> Array:
 
 class Mesh(NamedTuple):
     times: Array  # increasing
-    count: Array  # of intervals
+    intervals: Array  # how many are in use
 
     def interval(self, i: Array) -> tuple[Array, Array]:
         """The start and length of the one that ends at node `i`."""
@@ -99,7 +99,7 @@ class Mesh(NamedTuple):
             is_past = t > row(self.times, middle)
             return jnp.where(is_past, middle, low), jnp.where(is_past, high, middle)
 
-        bounds = jnp.zeros_like(self.count), self.count
+        bounds = jnp.zeros_like(self.intervals), self.intervals
         return repeat(0, len(self.times).bit_length(), halve, bounds, (self, t))[0] + 1
 
 
@@ -129,5 +129,7 @@ class Piecewise(NamedTuple):
             bulges = ys[:-1] - left - _times(points[:-1, None], ys[-1] - left)
             return ys[-1], jnp.concatenate([fit @ bulges, ys[-1:]])
 
-        values = set_row(blank(self.values, self.values.shape[1:], mesh.count), 0, self.values[0])
-        return sweep(mesh.count, interpolate, self.values[0, -1], values)[1]
+        values = set_row(
+            blank(self.values, self.values.shape[1:], mesh.intervals), 0, self.values[0]
+        )
+        return sweep(mesh.intervals, interpolate, self.values[0, -1], values)[1]

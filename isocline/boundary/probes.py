@@ -43,7 +43,7 @@ class Probes(NamedTuple):
     def __call__(
         self, system: Collocation, values: Array, factors: Factors, scales: Scales, errors: Array
     ) -> tuple[Array, Array]:
-        problem, count, order = system.problem, system.mesh.count, len(self.directions)
+        problem, count, order = system.problem, system.mesh.intervals, len(self.directions)
         sizes = [sum(self.x[i].size for i in moved) for moved in self.directions]
         groups = [min(size, _MOST_DIRECTIONS.get(order, 1)) for size in sizes]
         negligible = _NEGLIGIBLE * scales.tolerance(problem)
@@ -54,7 +54,7 @@ class Probes(NamedTuple):
             return [(moving, defects_of(own, moving))]
 
         def probe(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            function, excess = measured, 1
+            function, excess = measured, jnp.ones((), values.dtype)
             for moved, among in zip(self.directions, groups):
                 v, own = _direction([self.x[i] for i in moved], number % among, among)
                 function = functools.partial(_with_tangents, function, moved, v)
@@ -79,7 +79,8 @@ class Probes(NamedTuple):
                 )
                 return is_passable & (lenient <= 1), jnp.maximum(row(errors, i), strict)
 
-            return sweep(count, interval, is_passable, errors)[::-1]
+            is_passable, errors = sweep(count, interval, is_passable, errors)
+            return errors, is_passable
 
         return repeat(0, math.prod(groups), probe, (errors, jnp.array(True)), count)
 

@@ -84,10 +84,10 @@ def _solve(
         return (row(mesh.times, i), jnp.where(failed, jnp.nan, row(values, i)))
 
     clean = jnp.full_like(mesh.times, jnp.inf), jnp.zeros_like(values)
-    times, values = filled(clean, mesh.count, rows, first=0)
-    mesh = Mesh(times, mesh.count)
+    times, values = filled(clean, mesh.intervals, rows, first=0)
+    mesh = Mesh(times, mesh.intervals)
     stats = {
-        "num_nodes": mesh.count + 1,
+        "num_nodes": mesh.intervals + 1,
         "num_meshes": end.meshes,
         "num_newton_iterations": end.iterations,
     }

@@ -30,11 +30,11 @@ def remeshed(mesh: Mesh, parts: Callable[[Array], Array], may_grow: Array) -> tu
     is NaN if all have a length.
     """
     dtype = mesh.times.dtype
-    total = fold(mesh.count, lambda i, total: total + parts(i), jnp.zeros((), dtype))
+    total = fold(mesh.intervals, lambda i, total: total + parts(i), jnp.zeros((), dtype))
     room = len(mesh.times) - 2
-    most = jnp.where(may_grow, room, jnp.minimum(_MOST_GROWTH * mesh.count, room))
+    most = jnp.where(may_grow, room, jnp.minimum(_MOST_GROWTH * mesh.intervals, room))
     count = jnp.clip(
-        jnp.ceil(jnp.minimum(total, room)).astype(jnp.int32), mesh.count // 2 + 1, most
+        jnp.ceil(jnp.minimum(total, room)).astype(jnp.int32), mesh.intervals // 2 + 1, most
     )
     share = total / count.astype(dtype)
 
@@ -42,14 +42,16 @@ def remeshed(mesh: Mesh, parts: Callable[[Array], Array], may_grow: Array) -> tu
         i, used, previous, vanished = state
 
         def is_beyond(own):
-            return (own[1] > parts(own[0])) & (own[0] < mesh.count)
+            return (own[1] > parts(own[0])) & (own[0] < mesh.intervals)
 
         def onward(own):
             return (own[0] + 1, own[1] - parts(own[0]))
 
-        i, used = while_loop(is_beyond, onward, (i, used + share), mesh.count)
+        i, used = while_loop(is_beyond, onward, (i, used + share), mesh.intervals)
         end, h = row(mesh.times, i), mesh.interval(i)[1]
-        t = jnp.where(node == count, row(mesh.times, mesh.count), end - h * (1 - used / parts(i)))
+        t = jnp.where(
+            node == count, row(mesh.times, mesh.intervals), end - h * (1 - used / parts(i))
+        )
         vanished = jnp.where(t - previous > _SHORTEST * epsilon(t) * abs(t), vanished, end)
         return (i, used, t, vanished), t
 

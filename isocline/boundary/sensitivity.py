@@ -22,7 +22,7 @@ from .piecewise import as_node, piece_of
 
 def attached(system: Collocation, factors: Factors, values: Array, order: int) -> Array:
     """The converged `values`, with forward derivatives in the `system` up to an `order`."""
-    count = system.mesh.count
+    count = system.mesh.intervals
 
     def step(_, own):
         return minus(own, factors.solve(system.residuals(own)), count)
@@ -40,7 +40,7 @@ def pulled_back(
 ) -> Leaves:
     """The cotangents of `x`, for that of the `values`. They have `order - 1` more derivatives."""
     system = system_of(x)
-    count = system.mesh.count
+    count = system.mesh.intervals
 
     def add(*trees):
         return jax.tree.map(jnp.add, *trees)
