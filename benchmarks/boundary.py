@@ -22,7 +22,7 @@ from .timing import best_times
 TITLE = "Boundary-value problems"
 ERROR = 1e-6
 _TOLERANCES = 10.0 ** -np.arange(1, 11, 0.5)
-_OURS, _PLAIN, _SCIPY = "Isocline, jit", "Isocline", "SciPy solve_bvp"
+_OURS, _PLAIN, _SCIPY = "Isocline under jit", "Isocline without jit", "SciPy solve_bvp"
 
 
 class Case(NamedTuple):

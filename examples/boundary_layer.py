@@ -4,6 +4,8 @@ A flow carries a solute towards a wall that absorbs it, while it reacts on the w
 D c'' + c' = c², with c = 0 at the wall and 1 at the inlet. The layer is about D wide.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,23 +28,26 @@ def ends(wall, inlet, diffusivity):
     return wall["c"], inlet["c"] - 1
 
 
-def solve(log_diffusivity):
-    guess = {"c": XS, "slope": np.ones_like(XS)}  # it knows nothing of the layer
-    return isocline.solve_bvp(transport, ends, XS, guess, jnp.exp(log_diffusivity))
-
-
-truth = solve(np.log(TRUE))
-readings = truth.evaluate(SENSORS)["c"] + NOISE * np.random.default_rng(0).normal(size=len(SENSORS))
-
-
 @jax.jit
-@jax.value_and_grad
-def misfit(x):
-    return jnp.mean((solve(x[0]).evaluate(SENSORS)["c"] - readings) ** 2)
+@functools.partial(jax.value_and_grad, has_aux=True)
+def misfit(log_diffusivity, readings):
+    guess = {"c": XS, "slope": np.ones_like(XS)}  # it knows nothing of the layer
+    solution = isocline.solve_bvp(transport, ends, XS, guess, jnp.exp(log_diffusivity[0]))
+    levels = solution.evaluate(SENSORS)["c"]
+    return jnp.mean((levels - readings) ** 2), (levels, solution.mesh)
 
 
-fit = minimize(misfit, [np.log(FIRST_GUESS)], jac=True, bounds=np.log([[1e-5, 1e-1]]), tol=1e-12)
+(_, (levels, mesh)), _ = misfit(np.log([TRUE]), np.zeros_like(SENSORS))
+readings = np.asarray(levels) + NOISE * np.random.default_rng(0).normal(size=len(SENSORS))
 
-inside = np.sum(truth.mesh < 10 * TRUE)
-print(f"The mesh has {truth.stats['num_nodes']} nodes, {inside} of them within 10 D of the wall.")
+
+def objective(x):
+    (value, _), gradient = misfit(x, readings)
+    return value, gradient
+
+
+fit = minimize(objective, np.log([FIRST_GUESS]), jac=True, bounds=np.log([[1e-5, 0.1]]), tol=1e-12)
+
+nodes, inside = np.isfinite(mesh).sum(), np.sum(np.asarray(mesh) < 10 * TRUE)
+print(f"The mesh has {nodes} nodes, {inside} of them within 10 D of the wall.")
 print(f"Fitted diffusivity: {np.exp(fit.x[0]):.3e}, truly {TRUE:.3e}, in {fit.nfev} gradients.")

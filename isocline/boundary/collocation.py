@@ -41,7 +41,7 @@ class Collocation(NamedTuple):
         times = span.time(start + h * thetas.astype(h.dtype))
         return lambda t, y: h * span.rate * self.problem.field(t, y), times
 
-    def equations(self, i: Array, piece: Piece) -> Array:
+    def residual(self, i: Array, piece: Piece) -> Array:
         increment, times = self._increments(i, GAUSS)
         return piece.rate(GAUSS) - jax.vmap(increment)(times, piece.value(GAUSS))
 
@@ -55,7 +55,7 @@ class Collocation(NamedTuple):
         """In the form of the `values`, with the boundary conditions in row 0."""
         own = blank(values, values.shape[1:], self.mesh.intervals)
         own = set_row(own, 0, self.conditions(*self.ends(values)))
-        return filled(own, self.mesh.intervals, lambda i: self.equations(i, piece_of(values, i)))
+        return filled(own, self.mesh.intervals, lambda i: self.residual(i, piece_of(values, i)))
 
     def defects(self, i: Array, piece: Piece) -> Array:
         """h (y' - f) between the Gauss points, where it is largest."""

@@ -55,7 +55,7 @@ def pulled_back(
 
         def interval(i: Array, carry: tuple[Leaves, Array], _: Array) -> tuple[tuple, Array]:
             def equations(x, piece):
-                return system_of(x).equations(i, piece)
+                return system_of(x).residual(i, piece)
 
             own, piece = jax.vjp(equations, x, piece_of(values, i))[1](row(multipliers, i))
             whole = row(cotangent, i) + piece.own + as_node(carry[1])
