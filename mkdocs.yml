@@ -32,6 +32,7 @@ nav:
       - events.md
       - stochastic.md
       - delays.md
+      - boundary.md
       - compiled.md
       - large.md
       - ensembles.md

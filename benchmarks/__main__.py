@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from . import (
+    boundary,
     combustion,
     compile_time,
     delays,
@@ -46,6 +47,7 @@ SUITES = {
     "compile": compile_time,
     "gradients": gradients,
     "events": events,
+    "boundary": boundary,
     "ensembles": ensembles,
     "stochastic": stochastic,
     "delays": delays,

@@ -3,6 +3,8 @@
 import typing as _typing
 
 from . import _absent, _moved, analysis, errors, linalg, plot  # noqa: F401
+from .boundary.solution import BVPSolution
+from .boundary.solve import solve_bvp
 from .citations import citation, citation_rules
 from .errors import RESULTS, SolverError, is_event, is_okay, is_successful
 from .errors.tally import Tally, tally
@@ -134,6 +136,7 @@ __all__ = [
     "AbstractStratonovichSolver",
     "AbstractTerm",
     "Auto",
+    "BVPSolution",
     "BackendCheck",
     "BackendReport",
     "BacksolveAdjoint",
@@ -230,6 +233,7 @@ __all__ = [
     "rectilinear_interpolation",
     "runge_kutta",
     "solve",
+    "solve_bvp",
     "solve_dde",
     "steady_state_event",
     "tally",
