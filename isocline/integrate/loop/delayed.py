@@ -196,7 +196,9 @@ def _strays(
     allowed = jnp.maximum(before, 0) + ends.slack(
         problem.interval, segment.start.plus(segment.h), lags
     )
-    return jnp.any(highest > allowed[None])
+    # A step of a few roundings may cross a jump in the delay. The next then finds its piece.
+    is_long = segment.h > _SAMPLES * problem.interval.slack(2 * segment.start.value)
+    return is_long & jnp.any(highest > allowed[None])
 
 
 def _error_of_overlap(problem: Problem, view: View, trial: TrialStep, lags: Array) -> Array:
