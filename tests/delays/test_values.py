@@ -37,7 +37,8 @@ def test_a_short_delay_does_not_force_short_steps(method):
 
     solutions = list(map(solve, [0, 1e-16, 1e-6, 1e-3, 0.03, 0.1]))
     close([own.ys[-1] for own in solutions], [np.exp(-5)] * 6, 5e-5)
-    assert max(map(steps_of, solutions)) < 3 * steps_of(solutions[0])
+    # The extrapolation has degree 4, so a method of higher order takes the steps of one of order 5.
+    assert max(map(steps_of, solutions)) < 3 * max(steps_of(solutions[0]), 20)
 
 
 def test_a_stiff_term_with_a_vanishing_delay_is_treated_implicitly():

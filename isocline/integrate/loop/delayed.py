@@ -186,7 +186,7 @@ def _strays(
         t = segment.start.plus(share * segment.h)
         return ends.excess(t, delays.lags(t.value, segment.value(t)))
 
-    shares = (np.arange(1, _SAMPLES) / _SAMPLES).astype(segment.h.dtype)
+    shares = jnp.arange(1, _SAMPLES, dtype=segment.h.dtype) / _SAMPLES
     inner = highest = jax.vmap(excess)(shares)
     if not delays.lags.has_branches:  # the top of the parabola through each three
         samples = jnp.concatenate([before[None], inner, after[None]])
