@@ -13,18 +13,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._plumbing import repeat, row
 from .._plumbing.derivatives import Indices, Leaves, as_function_of
 from .collocation import Collocation
 from .defects import defects_of, error_of
 from .elimination import Factors
+from .jumps import warn_of_moving_jumps
 from .nodes import peaks, sweep
 from .piecewise import piece_of
 from .problem import Problem
 from .scales import Scales
 from .sensitivity import attached
+from .span import Span
 
 # For each order, the most directions in each of its slots. More parameters than that share them.
 _MOST_DIRECTIONS = {1: 8, 2: 3, 3: 2}
@@ -48,8 +50,17 @@ class Probes(NamedTuple):
         groups = [min(size, _MOST_DIRECTIONS.get(order, 1)) for size in sizes]
         negligible = _NEGLIGIBLE * scales.tolerance(problem)
 
+        warn_of_moving_jumps(
+            self.problem_of(self.x), [self.x[i] for x in self.directions for i in x]
+        )
+        # No derivative exists in a singular end, and none is asked for if only the other moves.
+        slopes = jax.vmap(problem.field)(problem.span.ends, jnp.stack(system.ends(values)))
+        may_move = jnp.all(jnp.isfinite(slopes), axis=1)
+
         def measured(x: Leaves) -> list[tuple[Array, Array]]:
-            own = system._replace(problem=self.problem_of(x))
+            moved = self.problem_of(x)
+            span = Span(jnp.where(may_move, moved.span.ends, lax.stop_gradient(moved.span.ends)))
+            own = system._replace(problem=dataclasses.replace(moved, span=span))
             moving = attached(own, factors, values, order)
             return [(moving, defects_of(own, moving))]
 

@@ -42,7 +42,7 @@ def solve_bvp(
     `args`, in `ts` and in what the functions close over come from the implicit function theorem.
 
     Args:
-        f: The vector field. It is never evaluated at the two ends, so it may be singular there.
+        f: The vector field. It may be singular at the two ends.
         boundary: Gives one number for each entry of the state and of `unknowns`, in any pytree.
         ts: The times, strictly increasing or decreasing. They are also the first mesh.
         guess: A state for each of `ts`: any pytree of real or complex arrays, with the time first.

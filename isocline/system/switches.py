@@ -11,7 +11,7 @@ from .system import System
 # A value moves with the time, depends on the state, or may turn back as the time goes on.
 _TIME, _STATE, _TURNS = 1, 2, 4
 
-_THRESHOLDS = {"lt", "le", "gt", "ge", "lt_to", "le_to", "sign"}
+THRESHOLDS = {"lt", "le", "gt", "ge", "lt_to", "le_to", "sign"}
 _STAIRS = {"floor", "ceil", "round", "rem", "argmin", "argmax"}
 _KINKS = {"max", "min", "clamp"}
 # These are monotone in each operand, or only move it.
@@ -50,7 +50,7 @@ class _Switches(Follower):
         if sum(bool(operand.flags & _TIME) for operand in operands) > 1:
             flags |= _TURNS
         turns, is_scalar = bool(flags & _TURNS), result.size == 1
-        if name in _THRESHOLDS:
+        if name in THRESHOLDS:
             self.thresholds.add(frozenset(operands))
             self.recurs |= turns or is_repeated or not is_scalar
             return 0

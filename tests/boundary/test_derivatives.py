@@ -155,3 +155,26 @@ def test_only_throwing_needs_a_callback():
     x = jnp.array([3.0, 2.0, 0.1, 1.2])
     assert not has_callback(jax.jacrev(lambda x: readings(x, throw=False)), x)
     assert has_callback(readings, x)
+
+
+def test_the_radius_of_a_pellet_is_differentiated_beside_its_singular_centre():
+    def centre(radius):
+        return iso.solve_bvp(
+            lambda t, y, _: [y[1], 4 * y[0] - 2 * y[1] / t],
+            lambda ya, yb, _: [ya[1], yb[0] - 1],
+            *(jnp.linspace(0, radius, 11), jnp.zeros((11, 2))),
+        ).ys[0, 0]
+
+    close(jax.grad(centre)(1.0), jax.grad(lambda r: 2 * r / jnp.sinh(2 * r))(1.0), 1e-5)
+
+
+def test_a_derivative_in_the_place_of_a_jump_warns():
+    def flux(place):
+        return iso.solve_bvp(
+            lambda t, y, _: [y[1] / jnp.where(t < place, 1.0, 10.0), 0 * y[0]],
+            lambda ya, yb, _: [ya[0], yb[0] - 1],
+            *(np.linspace(0, 1, 11), np.zeros((11, 2))),
+        ).ys[0, 1]
+
+    with pytest.warns(UserWarning, match="jumps there"):
+        jax.jit(jax.grad(flux)).lower(0.37)

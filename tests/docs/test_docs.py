@@ -79,8 +79,10 @@ def is_printed(expected, output):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if code_of(page) and "tutorial" not in page]
 )
-def test_the_code_of_a_page_runs_by_itself(page):
-    output = run("-c", code_of(page))
+def test_the_code_of_a_page_runs_by_itself(page, tmp_path):
+    script = tmp_path / "page.py"  # since a report quotes the lines of its file
+    script.write_text(code_of(page))
+    output = run(str(script))
     assert [own for own in PRINTS[page] if not is_printed(own, output)] == [], output
 
 

@@ -117,3 +117,13 @@ def test_shared_matrices_are_factorised_once():
         return linalg.solve_sylvester(a, a[:9, :9], q).sum()
 
     assert "77,30,30" not in str(jax.make_jaxpr(jax.grad(loss))(np.eye(30), np.ones((77, 30, 9))))
+
+
+def test_a_chain_of_stiff_springs_keeps_its_digits_in_float32():
+    """Its positions and velocities differ in size by their frequency."""
+    stiffness = 1e6 * (2 * np.eye(6) - np.eye(6, k=1) - np.eye(6, k=-1))
+    a = np.block([[0 * stiffness, np.eye(6)], [-stiffness, -20 * np.eye(6)]])
+    operator = np.kron(a, np.eye(12)) + np.kron(np.eye(12), a)
+    exact = np.linalg.solve(operator, -np.eye(12).ravel()).reshape(12, 12)
+    found = linalg.solve_continuous_lyapunov(np.float32(a), -np.eye(12, dtype=np.float32))
+    np.testing.assert_allclose(np.diag(found), np.diag(exact), 2e-4)

@@ -16,8 +16,9 @@ from ..core.gaps import uncertainties
 from ..core.matrices import adjoint, diagonal, largest, probe, product, rescaled
 from ..core.routes import Method
 from ..core.routine import Outcome, Routine, call
-from ..core.scalars import as_complex, epsilon, power_of_two, scaled, size, squared
+from ..core.scalars import as_complex, epsilon, power_of_two, scaled, size, squared, where
 from ..spectral import sylvester
+from ..spectral.balancing import Balancing, find_balancing
 from ..spectral.blocks import SchurForm
 from ..spectral.schur import Schur
 
@@ -52,20 +53,23 @@ def _as_right(value: Any, a: Array, b: Array) -> Array:
 
 
 class _Factors(NamedTuple):
-    """The Schur forms of A / unit and B / unit."""
+    """The Schur forms of A / unit and B / unit, once those are balanced."""
 
     left: SchurForm
     right: SchurForm
     unit: Any
+    sizes: Any = 1.0  # of each entry of X, in that of the balanced equation
 
     def transposed(self) -> "_Factors":
-        return _Factors(_transposed(self.left), _transposed(self.right), self.unit)
+        return _Factors(_transposed(self.left), _transposed(self.right), self.unit, 1 / self.sizes)
 
     def solve(self, q: Array, method: Method) -> Array:
         (s, uh), (t, vh) = self.left, self.right
-        turned = product(uh, as_complex(scaled(q, 1 / self.unit)), adjoint(vh))
+        turned = product(
+            uh, as_complex(scaled(scaled(q, 1 / self.unit), 1 / self.sizes)), adjoint(vh)
+        )
         solved = sylvester.solve_sylvester(s, t, turned, jnp.ones(q.shape, bool), method)
-        x = product(adjoint(uh), solved, vh)
+        x = scaled(product(adjoint(uh), solved, vh), self.sizes)
         return x if jnp.iscomplexobj(q) else x.real
 
 
@@ -81,6 +85,9 @@ class _Sylvester(Routine):
     def sides(self, arrays: tuple) -> tuple[Array, Array]:
         return arrays[0], arrays[1]
 
+    def balancings(self, a: Array, b: Array) -> tuple[Balancing, Balancing]:
+        return find_balancing(a, permute=False), find_balancing(b, permute=False)
+
     def forms(self, a: Array, b: Array) -> tuple[SchurForm, SchurForm, Array]:
         (left, cause), (right, other) = self.form(a), self.form(b)
         return left, right, jnp.maximum(cause, other)
@@ -91,13 +98,22 @@ class _Sylvester(Routine):
 
     def compute(self, *arrays: Array) -> Outcome:
         a, b = self.sides(arrays)
+        of_a, of_b = self.balancings(a, b)
+        a, b = of_a.similar(a), of_b.similar(b)
         unit = power_of_two(jnp.maximum(largest(a), largest(b)))
         a, b = scaled(a, 1 / unit), scaled(b, 1 / unit)
         left, right, cause = self.forms(a, b)
         is_singular = ~_is_regular(a, b, _Factors(left, right, 1), self.method)
         cause = failures.if_else(is_singular & (cause == failures.NONE), self.singular, cause)
-        factors = _Factors(left, right, unit)
-        return Outcome(factors.solve(arrays[-1], self.method), factors, cause)
+        factors = _Factors(left, right, unit, of_a.scales[:, None] / of_b.scales[None])
+        x = factors.solve(arrays[-1], self.method)
+        # Balancing can raise the residual in the given units. One refinement brings it back.
+        residual = arrays[-1] - _applied(*self.sides(arrays), x)
+        return Outcome(
+            x + factors.solve(where(jnp.isfinite(size(residual)), residual, 0), self.method),
+            factors,
+            cause,
+        )
 
     def tangent(self, inputs: tuple, outputs: Array, frozen: _Factors, tangents: tuple) -> Array:
         return linear_solve(
@@ -114,6 +130,10 @@ class _Lyapunov(_Sylvester):
 
     def sides(self, arrays: tuple) -> tuple[Array, Array]:
         return arrays[0], adjoint(arrays[0])
+
+    def balancings(self, a: Array, b: Array) -> tuple[Balancing, Balancing]:
+        own = find_balancing(a, permute=False)
+        return own, own.dual()
 
     def forms(self, a: Array, b: Array) -> tuple[SchurForm, SchurForm, Array]:
         form, cause = self.form(a)
@@ -133,7 +153,7 @@ def _is_regular(a: Array, b: Array, factors: _Factors, method: Method) -> Array:
         z = adjoint(form.zh)
         return uncertainties(z, as_complex(a), z, diagonal(form.t).real)
 
-    left, right, _ = factors
+    left, right, *_ = factors
     pivots = diagonal(left.t)[:, None] + diagonal(right.t)
     has_pivots = jnp.all(size(pivots) > noise(a, left)[:, None] + noise(b, right))
 
