@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -70,7 +71,7 @@ def selection(sort: Any, t: Array) -> Array:
                 "`sort` is traced by JAX. Write it with `jax.numpy`, and with `&`, `|` and `~` in "
                 "place of `and`, `or`, `not` and `if`."
             ) from error
-        is_array = isinstance(answer, jax.typing.ArrayLike)
+        is_array = eqx.is_array_like(answer)
         if not is_array or jnp.shape(answer) or jnp.result_type(answer) != jnp.bool_:
             raise TypeError("`sort` must return one boolean for each eigenvalue that it is given.")
         return jnp.asarray(answer)
