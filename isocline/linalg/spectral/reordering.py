@@ -65,13 +65,13 @@ def selection(sort: Any, t: Array) -> Array:
 
     def is_selected(value: Array) -> Array:
         try:
-            answer = test(value.real, value.imag) if takes_parts else test(value)
+            answer: Any = test(value.real, value.imag) if takes_parts else test(value)
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
             raise TypeError(
                 "`sort` is traced by JAX. Write it with `jax.numpy`, and with `&`, `|` and `~` in "
                 "place of `and`, `or`, `not` and `if`."
             ) from error
-        is_array = eqx.is_array_like(answer)
+        is_array = bool(eqx.is_array_like(answer))
         if not is_array or jnp.shape(answer) or jnp.result_type(answer) != jnp.bool_:
             raise TypeError("`sort` must return one boolean for each eigenvalue that it is given.")
         return jnp.asarray(answer)
