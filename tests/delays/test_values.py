@@ -109,7 +109,9 @@ def test_fixed_steps_keep_their_order_across_breaking_points_that_they_do_not_di
         return abs(ys[-1] - curve(3.7 * delay)[0])
 
     order = min(solver.order(None), solver.interpolant_degree + 1, 6)
-    steps = delay / (np.array([2, 3, 4, 6]) * (1 if order > 5 else 4) + 0.5)
+    steps = delay / (
+        np.array([2, 3, 4, 6]) * (0.5 if solver.order(None) > 8 else 1 if order > 5 else 4) + 0.5
+    )
     assert np.polyfit(np.log(steps), np.log(list(map(error, steps))), 1)[0] > order - 0.5
 
 
