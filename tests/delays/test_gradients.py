@@ -29,7 +29,9 @@ def test_derivatives_in_the_delay_the_rate_the_history_and_the_start(mode, metho
     """With a ring so short that it is overwritten many times."""
     ts = jnp.array([0, 1.5, 2.2, 7.3])
     options = dict(
-        solver=named(method), native=native, history_steps=200 if method == "BDF" else 30
+        solver=named(method),
+        native=native,
+        history_steps=200 if method in ("BDF", "Kvaerno5") else 30,
     )
     derivative = jax.jit(MODES[mode](lambda p: feedback(ts, p, dtmax=0.1, **options)))
     for p in jnp.array([[1.0, 1, 1, 1], [1, 1, 0, 1], [0.7, 1.3, 0.4, -1]]):
