@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from . import _absent, _moved, analysis, errors, linalg, plot  # noqa: F401
+from . import _absent, _moved, analysis, errors, linalg, plot, sbml  # noqa: F401
 from .boundary.solution import BVPSolution
 from .boundary.solve import solve_bvp
 from .citations import citation, citation_rules
@@ -232,6 +232,7 @@ __all__ = [
     "plot",
     "rectilinear_interpolation",
     "runge_kutta",
+    "sbml",
     "solve",
     "solve_bvp",
     "solve_dde",

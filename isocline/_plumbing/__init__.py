@@ -38,6 +38,7 @@ from .lanes import in_lanes
 from .layouts import by_columns
 from .limits import Limit, attainable, epsilon, limit, nan_to_num, tiny
 from .loops import cond_any, if_needed, masked_loop, repeat, scan, shortcut, while_loop
+from .named import Named
 from .precision import full_precision, is_product, matmul
 from .primitives import FUSES_LOOPS, is_outside_transformations, is_tracer
 from .programs import has_io_callback, if_possible
@@ -49,6 +50,7 @@ from .waits import masked_cond, unbranched_on_gpu
 __all__ = [
     "FUSES_LOOPS",
     "Limit",
+    "Named",
     "Traced",
     "accepted_keywords",
     "all_finite",

@@ -447,3 +447,38 @@ MESH_VANISHED = _cause(
     "The mesh needed nodes closer than the precision of the time allows. The solution or `f` may "
     "be singular there: check the model. For a thin layer, use float64 or shift it to t = 0.",
 )
+
+# Those of SBML models.
+_AT_TIME = "That was at t = {time}."
+TOO_MANY_PENDING = _cause(
+    RESULTS.too_many_events,
+    _AT_TIME,
+    "An event of the model was triggered while `max_pending` earlier firings of it were still "
+    "waiting. Raise `max_pending`.",
+)
+ENDLESS_EVENTS = _cause(
+    RESULTS.too_many_events,
+    _AT_TIME,
+    "The model switched a thousand times while no time passed. Either its events trigger each "
+    "other without end, or both sides of a `piecewise` push the state towards its threshold. In "
+    "that case smooth the switch, as `S / (K + S)` with a small `K` does for `S > 0`.",
+)
+RANDOM_EVENT_ORDER = _cause(
+    RESULTS.invalid_input,
+    _AT_TIME,
+    "Two events of the model that affect each other were due at once with equal priorities. SBML "
+    "asks for a random event order there, which is not supported. Give them different priorities.",
+)
+INVALID_EVENT_FORMULA = _cause(
+    RESULTS.invalid_input,
+    _AT_TIME,
+    "An event of the model had a negative delay, or a delay or a priority that was NaN. Check "
+    "those formulas and their parameters.",
+)
+CONSTRAINT_VIOLATED = _cause(
+    RESULTS.check_failed,
+    _AT_TIME,
+    "A constraint of the model became false, so the model is not valid from there on. If a species "
+    "only fell below zero by rounding, pass `nonnegative=True`. To solve with no such checks, use "
+    "`model.without_constraints()`.",
+)

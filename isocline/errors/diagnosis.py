@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._plumbing import is_tracer
+from .._plumbing import Named, is_tracer
 from .causes import CAUSES, NONE
 from .raising import guard, raises_on_host
 from .results import RESULTS
@@ -22,8 +22,14 @@ _MEMBERS_EXPLAINED = 3
 
 
 def labels_of(tree: Any) -> Labels:
-    leaves = jax.tree.leaves_with_path(tree)
-    return tuple((jax.tree_util.keystr(path), jnp.shape(leaf)) for path, leaf in leaves)
+    labels = []
+    for path, leaf in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Named)):
+        stem = jax.tree_util.keystr(path)
+        if isinstance(leaf, Named):
+            labels += [(f"{stem}[{name!r}]", ()) for name in leaf.names]
+        else:
+            labels.append((stem, jnp.shape(leaf)))
+    return tuple(labels)
 
 
 def result_of(cause: Array) -> RESULTS:

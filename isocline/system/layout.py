@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
+from .._plumbing import Named
+
 _FEW_LEAVES = 16
 
 
@@ -48,6 +50,16 @@ class Layout:
     def size(self) -> int:
         """The length of the vector."""
         return max(self.entries + self.complex_entries.size, 1)
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the state is one `Named` vector, each entry of which is a quantity of its own."""
+        return (self.structure.node_data() or [None])[0] is Named
+
+    @property
+    def continuous(self) -> int:
+        """The number of entries that steps can change. They come first."""
+        return self.entries - (self.structure.unflatten([None]).discrete if self.is_named else 0)
 
     @property
     def complex_entries(self) -> np.ndarray:
@@ -113,7 +125,9 @@ class Layout:
         return t if t.dtype == self.dtype else lax.full_like(0.0, t)
 
     def magnitude(self, vector: Array) -> Array:
-        """The absolute value of each entry, at both parts of a complex one."""
+        """The absolute value of each entry, at both parts of a complex one; 0 if it is discrete."""
+        if self.continuous < self.entries:
+            return jnp.where(np.arange(self.entries) < self.continuous, jnp.abs(vector), 0)
         if not any(self._is_complex):
             return jnp.abs(vector)
         return self.spread(jax.tree.map(jnp.abs, self.unflatten(vector)))

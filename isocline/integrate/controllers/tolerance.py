@@ -31,7 +31,7 @@ def rms_norm(tree: PyTree) -> Array:
 
 
 def _mean_square(vector: Array, layout: Layout) -> Array:
-    return jnp.sum(vector * vector) / max(layout.entries, 1)
+    return jnp.sum(vector * vector) / max(layout.continuous, 1)
 
 
 class ErrorEstimate(NamedTuple):
@@ -133,7 +133,7 @@ class Tolerance(eqx.Module):
             return self.norm(vector) ** 2
         squares = vector * vector if witness is None else vector * vector + 0 * witness
         # A CPU's library for long sums is slow at any arithmetic that is fused into them.
-        return jnp.sum(fence_if_long(squares)) * (1 / max(self.layout.entries, 1))
+        return jnp.sum(fence_if_long(squares)) * (1 / max(self.layout.continuous, 1))
 
     def is_below(self, finest: float, y: Array) -> Array:
         """For each component, whether it asks for less than `finest` epsilons of `y`."""

@@ -23,10 +23,11 @@ from ..._plumbing import (
     stop_gradient_unless,
     vary_like,
 )
+from ...errors import causes
 from ...system.autodiff import all_derivatives
 from ...system.layout import Layout
 from ...system.system import System
-from .event import Entry, EventSpec, KnownTimes, TabulatedEffect
+from .event import Entry, EventSpec, Failure, KnownTimes, TabulatedEffect
 
 _REAL, _BOOLEAN, _TIMED = range(3)
 
@@ -56,6 +57,7 @@ class _Condition(eqx.Module):
     shape: tuple[int, ...] = eqx.field(static=True)
     first: int = eqx.field(static=True)  # its place among those of its kind
     direction: int = eqx.field(static=True)
+    causes: tuple[int, ...] = eqx.field(static=True)  # of a `Failure`
 
     @property
     def size(self) -> int:
@@ -136,6 +138,14 @@ class Conditions(eqx.Module):
     def ends(self, fired: Fired) -> Array:
         return any_of(_joined([m.own(fired) for m in self.members if not m.effect], bool))
 
+    def failure(self, fired: Fired, cause: Array) -> Array:
+        """`cause`, or if there is none yet, that of the first `Failure` which `fired`."""
+        for member in self.members:
+            for i, own in enumerate(member.causes):
+                is_first = member.own(fired)[i] & (cause == causes.NONE)
+                cause = jnp.where(is_first, np.int32(own), cause)
+        return cause
+
     def affected(self, t: Array, y: Array, fired: Fired, tstop: Array | None) -> Array:
         """The state after the effects of all that `fired`, in the order of the pytree.
 
@@ -212,7 +222,8 @@ def trace_conditions(
         elif entry.affect is not None:
             fired = vary_like(jnp.zeros(math.prod(fired_shape), bool), y0)
             effect = Traced(_flat_effect(entry, system, args, fired_shape), t0, y0, fired)
-        form = is_tabulated, kind, shape, counts[kind], entry.direction
+        failures = entry.cond_fn.causes if isinstance(entry.cond_fn, Failure) else ()
+        form = is_tabulated, kind, shape, counts[kind], entry.direction, failures
         members.append(_Condition(test, own_tstops, groups, effect, *form))
         counts[kind] += math.prod(shape)
     return Conditions(members, event_spec.structure, event_spec.capacity, event_spec.is_limited)

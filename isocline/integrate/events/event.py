@@ -78,6 +78,16 @@ class KnownTimes(eqx.Module):
     ts: Any
 
 
+class Failure(eqx.Module):
+    """A boolean condition that ends the solve as a failure, with one of `causes` for each entry."""
+
+    cond_fn: Callable
+    causes: tuple[int, ...] = eqx.field(static=True)
+
+    def __call__(self, t: Any, y: PyTree, args: Any) -> Array:
+        return self.cond_fn(t, y, args)
+
+
 class TabulatedEffect(eqx.Module):
     """An effect at known times that can look up what to do, with no pass over all of them."""
 

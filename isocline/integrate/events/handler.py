@@ -100,6 +100,7 @@ class ConditionHandler(TStopHandler):
             cause = restart.cause
 
         cause = jnp.where(jnp.any(jnp.isnan(roots.values)), causes.NONFINITE_CONDITION, cause)
+        cause = conditions.failure(fired, cause)
         status = jnp.where((cause != causes.NONE) | conditions.ends(fired), cause, initial.status)
         event = EventOutcome(met.y, state.y, fired, jnp.array(False), zero)
         return InitialState(state._replace(event_state=own), slope, status, event)
@@ -171,6 +172,7 @@ class ConditionHandler(TStopHandler):
 
         is_full = conditions.is_limited & (own.events > conditions.capacity)
         cause = jnp.where(is_full, causes.EVENT_LIMIT, restart.cause)
+        cause = conditions.failure(info.fired, cause)
         is_nan = jnp.any(jnp.isnan(own.roots.values)) & (cause == causes.NONE)
         cause = jnp.where(stands, jnp.where(is_nan, causes.NONFINITE_CONDITION, cause), causes.NONE)
         cause = jnp.where(found.cause == causes.NONE, cause, found.cause)

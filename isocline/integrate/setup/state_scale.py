@@ -73,7 +73,8 @@ def _own_sizes(layout: Layout, magnitude: Array) -> Array:
         own = magnitude[first:end].reshape(-1, size)
         largest = jnp.max(own, axis=1, keepdims=True)
         rounding = _ZERO_ULPS * epsilon(own) * jnp.minimum(largest, 1)
-        parts.append(jnp.where((own > rounding) & (size <= _MOST_QUANTITIES), own, largest).ravel())
+        are_quantities = size <= _MOST_QUANTITIES or layout.is_named
+        parts.append(jnp.where((own > rounding) & are_quantities, own, largest).ravel())
         first = end
     sizes = jnp.concatenate(parts) if parts else magnitude
     return sizes[layout.owners] if layout.complex_entries.size else sizes

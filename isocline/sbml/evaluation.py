@@ -1,0 +1,104 @@
+"""The values of formulas, in JAX."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+from jax import Array, lax
+
+from .._plumbing import epsilon, stop_gradient_unless, tiny
+from .formulas import Formula, Rewriting, apply, leaf, ordered, rebuilt
+
+EPSILON, TINY = leaf("epsilon"), leaf("tiny")
+
+_LARGEST_PRODUCT = 64  # a whole power up to this is multiplied out
+# Their values and slopes are finite wherever their operands are.
+_TAME = {"add", "subtract", "multiply", "negative", "abs", "minimum", "maximum", "sin", "cos"}
+_TAME |= {"tanh", "floor", "sign", "where"}
+
+
+class Values:
+    """Evaluates each node once. `leaf_value` gives those of the leaves, as arrays of one shape."""
+
+    def __init__(self, leaf_value: Callable[[Formula], Any], dtype: np.dtype):
+        self._leaf_value, self._dtype = leaf_value, dtype
+        self._known: dict[Formula, Any] = {}
+
+    def __call__(self, formula: Formula) -> Any:
+        known = self._known
+        for node in ordered([formula], lambda x: () if x in known else x.args):
+            if node not in known:
+                known[node] = self._of(node, [known[arg] for arg in node.args])
+        return known[formula]
+
+    def stacked(self, formulas: Sequence[Formula], dtype: Any = None) -> Array:
+        """A vector. Each run of plain numbers in it is one constant."""
+        dtype, parts = dtype or self._dtype, []
+        for formula in formulas:
+            if not formula.is_number:
+                parts.append(lax.expand_dims(jnp.asarray(self(formula), dtype), [0]))
+            elif parts and isinstance(parts[-1], list):
+                parts[-1].append(formula.value)
+            else:
+                parts.append([formula.value])
+        parts = [jnp.asarray(np.array(x, dtype)) if isinstance(x, list) else x for x in parts]
+        return lax.concatenate(parts, 0) if parts else jnp.zeros(0, dtype)
+
+    def _of(self, node: Formula, operands: list) -> Any:
+        if node.is_number:
+            return node.value
+        if node is EPSILON or node is TINY:
+            return (epsilon if node is EPSILON else tiny)(self._dtype)
+        if not operands:
+            return self._leaf_value(node)
+        if node.op == "slope":
+            return _slope(*node.value, operands, self._dtype)
+        return _computed(node.op, operands)
+
+
+def _computed(op: str, operands: list) -> Any:
+    first, last = operands[0], operands[-1]
+    if op == "power" and isinstance(last, float) and last.is_integer():
+        return first ** (int(last) if abs(last) <= _LARGEST_PRODUCT else last)
+    if op == "frozen":  # unless a second operand is nonzero
+        return stop_gradient_unless(last != 0, first) if operands[1:] else lax.stop_gradient(first)
+    return jax.scipy.special.gamma(first) if op == "gamma" else getattr(jnp, op)(*operands)
+
+
+def _slope(op: str, place: int, operands: list, dtype: np.dtype) -> Array:
+    """The derivative of an operation in one of its operands."""
+    operands = [lax.stop_gradient(x) if isinstance(x, Array) else x for x in operands]
+    x = jnp.asarray(operands[place], dtype)
+
+    def varied(x: Array) -> Array:
+        return _computed(op, [*operands[:place], x, *operands[place + 1 :]])
+
+    return jax.jvp(varied, (x,), (jnp.ones_like(x),))[1]
+
+
+def guarding() -> Rewriting:
+    """Cuts the derivatives of each branch that is not taken, where they could be NaN.
+
+    `piecewise(sqrt(x), x > 0, 0)` would otherwise give zero times infinity at x = 0.
+    """
+
+    def guarded(branch: Formula, is_taken: Formula) -> Formula:
+        done: dict[Formula, Formula] = {}  # the nodes at and above a wild one
+
+        def cut(x: Formula) -> Formula:
+            return done.get(x) or (x if x.is_number else apply("frozen", x, is_taken))
+
+        for x in ordered([branch], lambda x: () if x.op == "where" else x.args):
+            if x.args and x.op != "where" and (x.op not in _TAME or done.keys() & x.args):
+                done[x] = rebuilt(x, list(map(cut, x.args)))
+        return done.get(branch, branch)
+
+    def rule(node: Formula, args: list[Formula]) -> Formula:
+        if node.op == "where":
+            args = [args[0], guarded(args[1], args[0]), guarded(args[2], ~args[0])]
+        return rebuilt(node, args)
+
+    return Rewriting(rule=rule)

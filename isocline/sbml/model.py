@@ -1,0 +1,252 @@
+"""The model that users hold."""
+
+import dataclasses
+import difflib
+import functools
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._plumbing import as_any_array, as_integer, require_real
+from ..integrate.solution import Solution
+from ..terms.base import ODETerm
+from .by_id import state_by_id, state_from_ids
+from .equations import require_values
+from .evaluation import guarding
+from .formulas import number
+from .outputs import Outputs
+from .simulation import simulate
+from .system import System
+
+_MAX_PENDING = 8
+_MOST_CACHED = 32
+
+
+def load(path: str | os.PathLike) -> "Model":
+    """Reads an SBML file of Level 2 or 3, which may be compressed as `.gz`.
+
+    Raises:
+        InvalidSBML: With libSBML's messages and their lines.
+        UnsupportedSBML: With the name of the feature.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be the path of an SBML file, not {type(path).__name__}.")
+    path = Path(path)
+    source = _Source(_reader()[0].text_of(path), path)
+    network = source.network
+    model = Model(source, np.array([network.values[x] for x in network.free_parameters], float), {})
+    model._system()  # which refuses what only the equations show
+    return model
+
+
+def _reader() -> tuple:
+    try:
+        from . import document, reading
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            'SBML files need python-libsbml. In a clone of Isocline: `pip install ".[sbml]"`.'
+        ) from error
+    return document, reading
+
+
+class _Source:
+    """A document, and what has been derived from it. A pickle holds only its text."""
+
+    def __init__(self, text: str, path: Path, dropped: frozenset[str] = frozenset()):
+        document, reading = _reader()
+        prepared, text = document.prepared(text, path)
+        network = reading.network_of(prepared.getModel(), text)
+        self.path, self.dropped = path, dropped
+        self.network = dataclasses.replace(network, **{name: [] for name in dropped})
+        cached = functools.lru_cache(_MOST_CACHED)
+        self.system, self.outputs = cached(functools.partial(System, self.network)), cached(Outputs)
+        self.without = cached(lambda part: _Source(text, path, dropped | {part}))
+
+    def __reduce__(self) -> tuple:
+        return _Source, (self.network.text, self.path, self.dropped)
+
+
+class Model(eqx.Module):
+    """An SBML model, from `load`. It is a pytree, whose leaves are the values of its parameters."""
+
+    _source: _Source = eqx.field(static=True)
+    _defaults: Any  # of the free parameters
+    _changes: dict[str, Any]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The values of the parameters that no formula sets, by id.
+
+        A local parameter `k` of the reaction `R` has the id `R_k`.
+        """
+        network = self._source.network
+        changed = {x: self._changes[x] for x in network.parameters if x in self._changes}
+        return dict(zip(network.free_parameters, self._defaults)) | changed
+
+    @property
+    def species(self) -> dict[str, Array]:
+        """The value of each species at time 0, before any event, as formulas read it."""
+        return self._initial(self._source.network.species)
+
+    @property
+    def compartments(self) -> dict[str, Array]:
+        """The size of each compartment at time 0."""
+        return self._initial(self._source.network.compartments)
+
+    @property
+    def y0(self) -> dict[str, Array]:
+        """The initial state: each quantity that a reaction, a rate rule or an event changes.
+
+        It includes the unknowns of nonlinear algebraic rules. A concentration `S` in a changing
+        compartment `C` is replaced by its amount over the first size, under the key `S*C/C(0)`.
+        """
+        system = self._system()
+        return state_by_id(system, system.start(self._defaults, self._changes)[0].values)
+
+    @property
+    def term(self) -> ODETerm:
+        """The equations for a state like `y0`. Its `args` are None, or a dict of changes by id."""
+        system = self._system()
+        if system.lags:
+            raise ValueError(
+                "The model has a `delay`, so no `ODETerm` holds it. Use `model.solve`."
+            )
+        if system.equations.firings:
+            raise ValueError(
+                "The model has events, which a term cannot hold. Use `model.solve`, or for the "
+                "equations between its events, `model.without_events().term`."
+            )
+        if (mass := system.mass) is not None:  # a dict is flattened in the order of its keys
+            mass = mass[np.argsort(list(system.equations.labels.values()))]
+        return ODETerm(_Field(self), mass_matrix=mass)
+
+    def with_parameters(self, parameters: Mapping[str, ArrayLike]) -> "Model":
+        """A copy with other values, as `solve` takes them."""
+        if not isinstance(parameters, Mapping):
+            raise TypeError(
+                f"`parameters` must be a dict of values by id, not {type(parameters).__name__}."
+            )
+        _require_ids(parameters, self._source.network.values, "parameters", "a quantity")
+        changes, assigned = dict(self._changes), self._system().equations.assigned
+        for name, value in parameters.items():
+            if name in assigned:
+                raise ValueError(
+                    f"`parameters` sets {name!r}, which a rule determines at all times. Change "
+                    "what that rule reads."
+                )
+            changes[name] = as_any_array(value, f"parameters[{name!r}]")
+            require_real(changes[name], f"parameters[{name!r}]")
+            if changes[name].ndim:
+                raise ValueError(
+                    f"`parameters[{name!r}]` has shape {changes[name].shape}. Give one number; for "
+                    "a batch, use `jax.vmap` or `ensemble`."
+                )
+            changes[name] = changes[name].astype(float)
+        return Model(self._source, self._defaults, changes)
+
+    def without_events(self) -> "Model":
+        """A copy in which no event fires."""
+        return Model(self._source.without("events"), self._defaults, self._changes)
+
+    def without_constraints(self) -> "Model":
+        """A copy whose solves do not check the model's `constraint` elements."""
+        return Model(self._source.without("constraints"), self._defaults, self._changes)
+
+    def solve(
+        self,
+        ts: Any,
+        parameters: Mapping[str, ArrayLike] | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
+        amounts: Iterable[str] = (),
+        concentrations: Iterable[str] = (),
+        max_pending: int = _MAX_PENDING,
+        **options: Any,
+    ) -> Solution:
+        """Solves from time 0, and saves at each of `ts`. The solution's `ys` is a dict by id.
+
+        Args:
+            ts: The times to save at, increasing and not negative.
+            parameters: New values by id: of parameters, of the sizes of compartments, and the
+                initial values of species, as formulas read them. Each replaces any initial
+                assignment, and can be differentiated.
+            outputs: The ids to report: of species, parameters, compartments and stoichiometries,
+                and of reactions for their rates. By default, all species.
+            amounts: The species to report as amounts. Any that is listed in neither this nor
+                `concentrations` is reported as formulas read it.
+            concentrations: Those to report as concentrations.
+            max_pending: How many firings of one event may wait to be executed.
+            **options: As in `isocline.solve`. A tolerance may be a dict like `y0`. `nonnegative`
+                is True for all species, or a list of ids. The functions of an `event` see the
+                state and the parameters as dicts.
+        """
+        model = self if parameters is None else self.with_parameters(parameters)
+        system, network = (
+            model._system(as_integer(max_pending, "max_pending")),
+            self._source.network,
+        )
+        names = network.species if outputs is None else outputs
+        known = network.values.keys() | network.reactions.keys()
+        names = _require_ids(names, known, "outputs", "a quantity or a reaction")
+        amounts = _require_ids(amounts, network.species, "amounts", "a species")
+        concentrations = _require_ids(
+            concentrations, network.species, "concentrations", "a species"
+        )
+        if both := sorted({*amounts} & {*concentrations}):
+            raise ValueError(f"{both} are in both `amounts` and `concentrations`. Choose one.")
+        own = self._source.outputs(system, names, frozenset(amounts), frozenset(concentrations))
+        start = system.start(model._defaults, model._changes)
+        return simulate(system, own, names, start, ts, options)
+
+    def __repr__(self) -> str:
+        network = self._source.network
+        parts = "species", "reactions", "parameters", "events"
+        counts = ", ".join(f"{part}: {len(getattr(network, part))}" for part in parts)
+        return f"Model({self._source.path.name}, {counts})"
+
+    def _system(self, max_pending: int = _MAX_PENDING) -> System:
+        """Sizes and initial values that were not changed are constants of its program."""
+        free = self._source.network.free_parameters
+        return self._source.system((*free, *sorted(self._changes.keys() - free)), max_pending)
+
+    def _initial(self, names: Collection[str]) -> dict[str, Array]:
+        system = self._system()
+        values = system.values(self._defaults, self._changes)
+        formulas = map(system.equations.initial, names)
+        known = [number(np.nan) if "unset" in x.kinds else x for x in formulas]
+        return dict(zip(names, jnp.unstack(system.constants(known, values))))
+
+
+class _Field(eqx.Module):
+    model: Model
+
+    def __call__(self, t: Any, y: Any, args: Any) -> dict[str, Array]:
+        model = self.model if args is None else self.model.with_parameters(args)
+        system = model._system()
+        values, slopes = system.values(model._defaults, model._changes), system.equations.slopes
+        require_values(slopes.values())
+        state = state_from_ids(system, y, "y", values.dtype)
+        at, guard = system.at(t, state, values), guarding()
+        own = {system.equations.labels[x]: at(guard(slope)) for x, slope in slopes.items()}
+        return {x: jnp.asarray(own.get(x, 0), jnp.result_type(y[x], 0.0)) for x in y}
+
+
+def _require_ids(given: Any, known: Collection[str], name: str, kind: str) -> tuple[str, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f"`{name}` must be a list of ids, such as `[{given!r}]`.")
+    given = tuple(given)
+    for own in given:
+        if not isinstance(own, str) or own not in known:
+            near = difflib.get_close_matches(str(own), list(known), cutoff=0.3)
+            raise ValueError(
+                f"`{name}` has {own!r}, which is not the id of {kind} in the model."
+                + (f" The nearest are {near}." if near else "")
+            )
+    return given

@@ -1,0 +1,113 @@
+"""One solve of a model."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._plumbing import Named, as_time_array, standard_promotion
+from ..errors import SolverError
+from ..integrate.controllers import ClipStepSizeController
+from ..integrate.output.saveat import SaveAt
+from ..integrate.solution import Solution
+from ..integrate.solve import solve_with
+from ..integrate.solve_dde import solve_dde
+from ..solvers.auto import Auto
+from . import by_id
+from .outputs import Outputs
+from .system import System
+
+_MOMENT = 1e-30  # a solve that ends at 0 must last long enough for the events there
+_REFUSED = ("t0", "t1", "y0", "args", "saveat", "mass_matrix", "jac", "jac_sparsity")
+
+
+def simulate(
+    system: System,
+    outputs: Outputs,
+    names: Sequence[str],
+    start: tuple[Named, Named, Array],
+    ts: Any,
+    options: dict[str, Any],
+) -> Solution:
+    if refused := sorted(options.keys() & _REFUSED):
+        raise TypeError(
+            f"`model.solve` takes no `{refused[0]}`. Give initial values in `parameters`, or for "
+            "full control pass `model.term` and `model.y0` to `diffeqsolve`."
+        )
+    ts = as_time_array(ts, "ts")
+    if not len(ts):
+        raise ValueError("`ts` is empty. Give the times to save at. The solve starts at 0.")
+    (y0, args, jumps), has_own_events = start, options.get("event") is not None
+    options = _translated(system, options, jumps)
+
+    def solve(times: Any) -> Solution:
+        return _solve(system, y0, args, times, dict(options))
+
+    def reported(solution: Solution, times: Any = None, order: Any = None) -> Solution:
+        saved, states, earlier = solution.ts, solution.ys.values, None
+        if order is not None:
+            shape = len(times) + 1, len(ts)
+            saved, states = (x[order].reshape(shape + x.shape[1:]) for x in (saved, states))
+            saved, states, earlier = saved[0], states[0], (times, states[1:])
+        ys = dict(zip(names, outputs.values(saved, states, args.values, earlier)))
+        log = _log(system, solution, has_own_events)
+        return dataclasses.replace(solution, ts=saved, ys=ys, **log)
+
+    rest = ()
+    try:
+        if not outputs.lags:
+            return reported(solve(ts))
+        # The outputs read earlier states, so those are saved too.
+        now = jnp.asarray(ts, args.values.dtype)
+        states = solve(now).ys.values if outputs.lags_read_the_state else None
+        times = outputs.earlier_times(now, states, args.values)
+        every = jnp.concatenate([now, jnp.where(times < 0, 0, times).ravel()])
+        order = jnp.argsort(every)
+        rest = times, jnp.argsort(order)
+        return reported(solve(every[order]), *rest)
+    except SolverError as error:
+        error.solution = None if outputs.lags and not rest else reported(error.solution, *rest)
+        raise
+
+
+def _translated(system: System, options: dict[str, Any], jumps: Array) -> dict[str, Any]:
+    options = options | {x: by_id.tolerance(system, options.get(x), x) for x in ("rtol", "atol")}
+    options["nonnegative"] = by_id.nonnegative(system, options.get("nonnegative", False))
+    # An effect of the user's comes first, so that the round which follows sees it.
+    options["event"] = by_id.events(system, options.get("event")), system.events
+    if (given := options.get("jump_ts")) is not None:
+        with standard_promotion():
+            options["jump_ts"] = jnp.append(as_time_array(given, "jump_ts"), jumps)
+    elif len(jumps) and (controller := options.get("stepsize_controller")) is not None:
+        options["stepsize_controller"] = ClipStepSizeController(controller, jump_ts=jumps)
+    elif len(jumps):
+        options["jump_ts"] = jumps
+    return options | ({} if system.mass is None else {"mass_matrix": system.mass})
+
+
+def _solve(system: System, y0: Named, args: Named, ts: Any, options: dict[str, Any]) -> Solution:
+    xp = jnp if isinstance(ts, jax.Array) else np  # times on the host keep their digits
+    with standard_promotion():
+        ends = xp.stack([xp.zeros_like(ts[-1]), xp.maximum(ts[-1], _MOMENT)])
+    options["saveat"] = SaveAt(ts=ts)
+    if system.lags:
+        own = {"delays": system.delays, "y0": y0 if system.rounds else None}
+        return solve_dde(system.delayed_field, system.history, ends, args, **own, **options)
+    tolerances = options.pop("rtol"), options.pop("atol")
+    solver = options.pop("solver", Auto())
+    return solve_with(system.field, y0, ends, args, *tolerances, solver, options)
+
+
+def _log(system: System, solution: Solution, has_own_events: bool) -> Mapping[str, Any]:
+    """Of the user's events. The rounds of the model's own would fill it."""
+    log = dict.fromkeys(("event_ts", "event_ys", "event_masks", "event_mask"))
+    if has_own_events:
+        log["event_mask"] = solution.event_mask[0]
+    if has_own_events and not system.events:
+        log["event_ys"] = by_id.state_by_id(system, solution.event_ys.values)
+        log |= {"event_ts": solution.event_ts, "event_masks": solution.event_masks[0]}
+    return log

@@ -1,0 +1,130 @@
+"""A model as the functions that a solve takes: its field, start, events, delays and outputs."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._plumbing import Named
+from .agenda import Agenda, formulas_of
+from .delays import lags_in
+from .equations import Equations, require_values
+from .evaluation import Values, guarding
+from .events import Rounds
+from .formulas import ZERO, Formula, Rewriting
+from .network import Network
+from .refusals import UnsupportedSBML
+from .state import Layout, Parts
+from .switches import Switches, with_kinks_as_steps
+
+
+class System:
+    """For the `network`, with values `given` for its free parameters and then for some other ids.
+
+    The state and the arguments are each one `Named` vector. The cache of programs knows a solve by
+    its functions, so those are made once.
+    """
+
+    def __init__(self, network: Network, given: tuple[str, ...], max_pending: int):
+        equations = self.equations = Equations(network, set(given))
+        self.given, self.states = given, list(equations.labels)
+        slopes = list(map(Rewriting(rule=with_kinks_as_steps), equations.slopes.values()))
+        self.lags = lags_in(slopes)
+        if self.lags and equations.unknowns:
+            raise UnsupportedSBML(
+                "`delay` is not supported together with nonlinear or coupled algebraic rules."
+            )
+        watched = [*(x.event.trigger for x in equations.firings), *equations.constraints]
+        if any("past" in x.kinds for x in equations.constraints):
+            raise UnsupportedSBML("`delay` is not supported within a constraint.")
+        self._switches = switches = Switches([*slopes, *self.lags], watched)
+        agenda, self._guard = Agenda(equations, switches, max_pending), guarding()
+        self._slopes = [self._guard(switches.in_field(x)) for x in slopes]
+        lags = [self._guard(switches.in_field(x)) for x in self.lags]
+
+        labels, has_rounds = list(equations.labels.values()), bool(watched or switches.members)
+        names = agenda.names(labels) if has_rounds else Parts(labels)
+        self.layout = Layout(self.states, names, given, len(switches.jumps))
+        self.field = lambda t, y, args: self._field(t, y, None, args)
+        self.delayed_field = lambda t, y, past, args: self._field(t, y, past, args)
+        self.history = lambda t, args: self._history(t, args)
+        self.delays = list(map(self._delay, lags))
+        self.start = jax.jit(self._start)
+        slope = None if self.lags or equations.unknowns else self.field
+        self.rounds = (
+            Rounds(equations, switches, agenda, self.layout, slope) if has_rounds else None
+        )
+        self.events = self.rounds.as_events() if self.rounds else []
+
+    @property
+    def mass(self) -> np.ndarray | None:
+        """The diagonal of the mass matrix."""
+        diagonal = np.ones(len(self.layout.blank.names))
+        diagonal[[self.layout.places[x] for x in self.equations.unknowns]] = 0
+        return diagonal if self.equations.unknowns else None
+
+    @functools.cached_property
+    def _needed(self) -> list[Formula]:
+        equations = self.equations
+        own = [x for firing in equations.firings for x in formulas_of(firing)]
+        field = *equations.slopes.values(), *self.lags
+        return [*field, *equations.history.values(), *equations.constraints, *own]
+
+    def values(self, defaults: Any, changes: Mapping[str, Any]) -> Array:
+        """Of the `given` ids, from those of the free parameters and the `changes`."""
+        dtype, places = jnp.result_type(float), {name: i for i, name in enumerate(self.given)}
+        values = jnp.pad(jnp.asarray(defaults, dtype), (0, len(places) - len(defaults)))
+        if not changes:
+            return values
+        # A gather, whose derivative is cheap where that of a scatter is not.
+        new = jnp.stack([jnp.asarray(x, dtype) for x in changes.values()])
+        sources = np.arange(len(places))
+        sources[[places[name] for name in changes]] = len(places) + np.arange(len(new))
+        return jnp.concatenate([values, new])[sources]
+
+    def at(self, t: Any, y: Array | None, args: Array, past: Callable | None = None) -> Values:
+        """`past(lag)` gives the earlier states."""
+        read = self.layout.reader(t, y, args)
+
+        def leaf_value(x: Formula) -> Any:
+            if x.op != "past":
+                return read(x)
+            assert past is not None
+            return self.layout.reader(t, past(x.value[1]), args)(x.value[0])
+
+        return Values(leaf_value, args.dtype)
+
+    def before_start(self, t: Any, args: Array) -> Array:
+        """The quantities of the state, at a time up to 0."""
+        history = [self._guard(self.equations.history[x]) for x in self.states]
+        return self.at(jnp.asarray(t, args.dtype), None, args).stacked(history)
+
+    def constants(self, formulas: Sequence[Formula], values: Array) -> Array:
+        return self.at(None, None, values).stacked(list(map(self._guard, formulas)))
+
+    def _start(self, defaults: Any, changes: Mapping[str, Any]) -> tuple[Named, Named, Array]:
+        """The first state, the arguments, and the times of the known jumps."""
+        require_values(self._needed)
+        equations, values = self.equations, self.values(defaults, changes)
+        jumps = self.constants(self._switches.jumps, values)
+        args = jnp.concatenate([values, jumps])
+        y0 = self.constants([equations.at_start(equations.history[x]) for x in self.states], values)
+        state = self.rounds.first(y0, args) if self.rounds else self.layout.blank.like(y0)
+        return state, self.layout.arguments.like(args), jumps
+
+    def _field(self, t: Any, y: Named, past: Sequence[Named] | None, args: Named) -> Named:
+        earlier = {lag: own.values for lag, own in zip(self.lags, past or ())}
+        values = self.at(t, y.values, args.values, earlier.__getitem__)
+        return y.like(values.stacked([*self._slopes, *[ZERO] * y.discrete]))
+
+    def _history(self, t: Any, args: Named) -> Named:
+        blank = self.layout.blank
+        rest = len(blank.names) - len(self.states)
+        return blank.like(jnp.pad(self.before_start(t, args.values), (0, rest)))
+
+    def _delay(self, lag: Formula) -> Callable:
+        return lambda t, y, args: self.at(t, y.values, args.values).stacked([lag])
