@@ -14,13 +14,14 @@ from jaxtyping import PyTree
 from .._plumbing import Named, accepted_keywords
 from ..integrate.events.event import Event, KnownTimes
 from ..terms.base import ODETerm
+from .state import by_name
 from .system import System
 
 
 def state_by_id(system: System, y: Array) -> dict[str, Array]:
     """`y` may have leading axes."""
     labels = system.equations.labels.values()
-    return dict(zip(labels, jnp.unstack(y[..., : len(labels)], axis=-1)))
+    return by_name(labels, y[..., : len(labels)])
 
 
 def state_from_ids(system: System, given: Any, name: str, dtype: Any) -> Array:
@@ -79,7 +80,7 @@ class _Adapter(eqx.Module):
     system: System = eqx.field(static=True)
 
     def called(self, t: Any, y: Named, args: Named, keywords: dict[str, Any]) -> Any:
-        parameters = dict(zip(self.system.given, jnp.unstack(args.values)))
+        parameters = by_name(self.system.given, args.values)
         state = state_by_id(self.system, y.values)
         return self.function(t, state, parameters, **accepted_keywords(self.function, keywords))
 

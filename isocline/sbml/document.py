@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import libsbml  # pyright: ignore[reportMissingImports]
 
 from .refusals import InvalidSBML, UnsupportedSBML
-from .screening import attribute, screen, tag
+from .screening import attribute, screen
 
 _MOST_MESSAGES = 5
 # None of these bears on the equations, and many published models fail them.
@@ -35,10 +35,9 @@ def text_of(path: Path, seen: frozenset[Path] = frozenset()) -> str:
         ) from None
     screen(root, path.name)
     seen |= {path.resolve()}
-    for element in root.iter():
-        if tag(element) == "externalModelDefinition":
-            if (source := _local(attribute(element, "source") or "", path)).resolve() not in seen:
-                text_of(source, seen)
+    for element in root.iterfind(".//{*}externalModelDefinition"):
+        if (source := _local(attribute(element, "source") or "", path)).resolve() not in seen:
+            text_of(source, seen)
     return text
 
 

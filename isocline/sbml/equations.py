@@ -5,6 +5,8 @@ state that steps change, "discrete" for one that only events change, and "unset"
 is missing. `delay` is resolved to "past".
 """
 
+import collections
+import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -85,6 +87,7 @@ class Equations:
         readings |= {x: state * self._dilutions[x] for x, state in self._states.items()}
         self.resolved = Rewriting(_by_symbol(readings) | shared, with_delays_resolved)
 
+        self._factors = functools.cache(lambda formula: factored(self.resolved(formula)))
         self.slopes = {
             state: self.resolved(residuals[x]) if x in residuals else self._slope(x)
             for x, state in self._states.items()
@@ -149,11 +152,6 @@ class Equations:
         size = self.network.species[name].compartment
         return f"{name}*{size}/{size}(0)"
 
-    def _production(self, name: str) -> list[Formula]:
-        """The terms of the rate at which reactions change a species' amount."""
-        species = self.network.species[name]
-        return [count * species.conversion * symbol(x) for x, count in species.changes]
-
     def _rates(self) -> dict[Formula, Formula]:
         """Of the quantities that `rateOf` reads. `delay` finds them at rest before the start."""
         formulas = self.network.formulas
@@ -167,21 +165,23 @@ class Equations:
         if name in network.rate_rules or species is None:
             return network.rate_rules.get(name, ZERO)
         growth = ZERO if species.is_amount else leaf("rate", species.compartment)
-        return (total(self._production(name)) - symbol(name) * growth) / species.volume
+        production = total(count * symbol(x) for x, count in species.changes) * species.conversion
+        return (production - symbol(name) * growth) / species.volume
 
     def _slope(self, name: str) -> Formula:
         if name in self.network.rate_rules:
             return self.resolved(self.network.rate_rules[name])
-        size = self._scales.get(name, self.network.species[name].volume)
+        species, factors = self.network.species[name], self._factors
         # Rates are usually multiplied by the size that they are divided by here, which cancels.
-        weights: dict[Formula, float] = {}
-        per_size, size = factored(self.resolved(size))
-        for weight, term in (factored(self.resolved(x)) for x in self._production(name)):
-            weights[term] = weights.get(term, 0) + (number(weight) / per_size).value
-        slope = ZERO
+        share, rest = factors(species.conversion / self._scales.get(name, species.volume))
+        weights: dict[Formula, float] = collections.defaultdict(float)
+        for reaction, count in species.changes:
+            (a, count), (b, rate) = factors(count), factors(symbol(reaction))
+            weights[rate if count is ONE else count * rate] += a * b * share
+        sides = collections.defaultdict(lambda: ([], []))  # by the size of the weight
         for term, weight in weights.items():
-            slope = slope - term * -weight if weight < 0 else slope + term * weight
-        return slope / size
+            sides[abs(weight)][weight < 0].append(term)
+        return total((total(ups) - total(downs)) * x for x, (ups, downs) in sides.items()) * rest
 
     def _firing(self, event: Event) -> Firing:
         resolved, kept, updates = self.resolved, [], {}

@@ -1,6 +1,6 @@
 """Formulas as a graph in which equal parts are one node. Nothing here recurses."""
 
-import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -120,7 +120,11 @@ def where(condition: Formula, a: Operand, b: Operand) -> Formula:
 
 
 def total(terms: Iterable[Formula]) -> Formula:
-    return functools.reduce(Formula.__add__, terms, ZERO)
+    """Summed in pairs, which rounds less, and lets a processor do several additions at once."""
+    terms = list(terms) or [ZERO]
+    while len(terms) > 1:
+        terms = [a + b for a, b in itertools.zip_longest(terms[::2], terms[1::2], fillvalue=ZERO)]
+    return terms[0]
 
 
 def apply(op: str, *operands: Operand, value: Any = None) -> Formula:
@@ -203,6 +207,8 @@ class Rewriting:
 
     def __call__(self, formula: Formula) -> Formula:
         done, definitions = self._done, self._definitions
+        if formula in done:
+            return done[formula]
 
         def operands(x: Formula) -> Sequence[Formula]:
             return () if x in done else [definitions[x]] if x in definitions else x.args

@@ -23,6 +23,7 @@ from .evaluation import guarding
 from .formulas import number
 from .outputs import Outputs
 from .simulation import simulate
+from .state import by_name
 from .system import System
 
 _MAX_PENDING = 8
@@ -108,7 +109,7 @@ class Model(eqx.Module):
         compartment `C` is replaced by its amount over the first size, under the key `S*C/C(0)`.
         """
         system = self._system()
-        return state_by_id(system, system.start(self._defaults, self._changes)[0].values)
+        return state_by_id(system, system.start(*self._values(system))[0].values)
 
     @property
     def term(self) -> ODETerm:
@@ -202,7 +203,7 @@ class Model(eqx.Module):
         if both := sorted({*amounts} & {*concentrations}):
             raise ValueError(f"{both} are in both `amounts` and `concentrations`. Choose one.")
         own = self._source.outputs(system, names, frozenset(amounts), frozenset(concentrations))
-        start = system.start(model._defaults, model._changes)
+        start = system.start(*model._values(system))
         return simulate(system, own, names, start, ts, options)
 
     def __repr__(self) -> str:
@@ -216,12 +217,15 @@ class Model(eqx.Module):
         free = self._source.network.free_parameters
         return self._source.system((*free, *sorted(self._changes.keys() - free)), max_pending)
 
+    def _values(self, system: System) -> tuple[Any, list]:
+        return self._defaults, list(map(self._changes.get, system.given))
+
     def _initial(self, names: Collection[str]) -> dict[str, Array]:
         system = self._system()
-        values = system.values(self._defaults, self._changes)
+        values = system.values(*self._values(system))
         formulas = map(system.equations.initial, names)
         known = [number(np.nan) if "unset" in x.kinds else x for x in formulas]
-        return dict(zip(names, jnp.unstack(system.constants(known, values))))
+        return by_name(names, system.constants(known, values))
 
 
 class _Field(eqx.Module):
@@ -230,7 +234,7 @@ class _Field(eqx.Module):
     def __call__(self, t: Any, y: Any, args: Any) -> dict[str, Array]:
         model = self.model if args is None else self.model.with_parameters(args)
         system = model._system()
-        values, slopes = system.values(model._defaults, model._changes), system.equations.slopes
+        values, slopes = system.values(*model._values(system)), system.equations.slopes
         require_values(slopes.values())
         state = state_from_ids(system, y, "y", values.dtype)
         at, guard = system.at(t, state, values), guarding()

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._plumbing import stop_gradient_unless
 from .delays import lags_in
 from .equations import require_values
 from .evaluation import guarding
-from .formulas import symbol
+from .formulas import Formula, symbol
 from .rounding import deciding
+from .state import picked
 from .system import System
 
 
@@ -50,28 +53,31 @@ class Outputs:
         return any(not lag.kinds.isdisjoint(("state", "discrete")) for lag in self.lags)
 
     def _earlier_times(self, ts: Array, ys: Array | None, args: Array) -> Array:
-        """A row for each lag. A negative one gives NaN, which the solve refuses."""
-        values = self._system.at(ts, ys, args)
-        lags = jnp.stack([jnp.broadcast_to(values(lag), ts.shape) for lag in self._lags])
-        return jnp.where(lags >= 0, ts - lags, jnp.nan)
+        """A column for each lag. A negative one gives NaN, which the solve refuses."""
+        lags = jax.vmap(lambda t, y: self._system.at(t, y, args).stacked(self._lags))(ts, ys)
+        return jnp.where(lags >= 0, ts[:, None] - lags, jnp.nan)
 
     def _values(
         self, ts: Array, ys: Array, args: Array, earlier: tuple[Array, Array] | None
-    ) -> list[Array]:
-        """`earlier` holds the times from `earlier_times`, and the states at those from 0 on."""
-        system, is_reached = self._system, jnp.isfinite(ts)
-        # Slots that the solve did not reach hold infinity, which must not spoil a derivative.
-        ts, ys = jnp.where(is_reached, ts, 0), jnp.where(is_reached[:, None], ys, 1)
+    ) -> Array:
+        """A column for each. `earlier` holds the `earlier_times`, and the states saved there."""
+        system, places = self._system, self._system.layout.places
+        others = [x for x in self._formulas if x.op not in ("state", "discrete")]
 
-        @functools.cache
-        def past(lag: object) -> Array:
-            assert earlier is not None
-            times, states = (x[self.lags.index(lag)] for x in earlier)  # pyright: ignore[reportArgumentType]
-            history = jax.vmap(system.before_start, (0, None))(jnp.minimum(times, 0), args)
-            is_saved = (is_reached & (times >= 0))[:, None]
-            return jnp.where(is_saved, states[:, : history.shape[1]], history)
+        def computed(t: Array, y: Array, earlier: Any) -> Array:
+            is_reached = jnp.isfinite(t)
 
-        values = system.at(ts.astype(args.dtype), ys, args, past)
-        return [
-            jnp.where(is_reached, values(x), jnp.inf).astype(args.dtype) for x in self._formulas
-        ]
+            @functools.cache
+            def past(lag: Formula) -> Array:
+                then, state = (x[self.lags.index(lag)] for x in earlier)
+                history = system.before_start(jnp.minimum(then, 0), args)
+                return jnp.where(is_reached & (then >= 0), state[: len(history)], history)
+
+            # A slot that the solve did not reach holds infinity, which must spoil no derivative.
+            t, y = stop_gradient_unless(is_reached, (t.astype(args.dtype), y))
+            values = system.at(t, y, stop_gradient_unless(is_reached, args), past)
+            return jnp.where(is_reached, values.stacked(others), jnp.inf)
+
+        parts = [ys, jax.vmap(computed)(ts, ys, earlier)] if others else [ys]
+        places = places | {x: ys.shape[1] + i for i, x in enumerate(others)}
+        return picked(parts, [places[x] for x in self._formulas])

@@ -93,8 +93,8 @@ class _Reader:
 
     def stoichiometry(self, reaction: Any, reference: Any) -> Formula:
         if self.model.getLevel() == 2:
-            formula = self.math(reference.getStoichiometryMath())
-            return formula or number(reference.getStoichiometry())
+            own = reference.getStoichiometryMath() if reference.isSetStoichiometryMath() else None
+            return self.math(own) or number(reference.getStoichiometry())
         if reference.isSetId():
             return symbol(self.quantity(reference, "Stoichiometry"))
         if reference.isSetStoichiometry():

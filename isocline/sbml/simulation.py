@@ -19,6 +19,7 @@ from ..integrate.solve_dde import solve_dde
 from ..solvers.auto import Auto
 from . import by_id
 from .outputs import Outputs
+from .state import by_name
 from .system import System
 
 _MOMENT = 1e-30  # a solve that ends at 0 must last long enough for the events there
@@ -50,10 +51,10 @@ def simulate(
     def reported(solution: Solution, times: Any = None, order: Any = None) -> Solution:
         saved, states, earlier = solution.ts, solution.ys.values, None
         if order is not None:
-            shape = len(times) + 1, len(ts)
+            shape = len(ts), 1 + times.shape[1]
             saved, states = (x[order].reshape(shape + x.shape[1:]) for x in (saved, states))
-            saved, states, earlier = saved[0], states[0], (times, states[1:])
-        ys = dict(zip(names, outputs.values(saved, states, args.values, earlier)))
+            saved, states, earlier = saved[:, 0], states[:, 0], (times, states[:, 1:])
+        ys = by_name(names, outputs.values(saved, states, args.values, earlier))
         log = _log(system, solution, has_own_events)
         return dataclasses.replace(solution, ts=saved, ys=ys, **log)
 
@@ -65,7 +66,7 @@ def simulate(
         now = jnp.asarray(ts, args.values.dtype)
         states = solve(now).ys.values if outputs.lags_read_the_state else None
         times = outputs.earlier_times(now, states, args.values)
-        every = jnp.concatenate([now, jnp.where(times < 0, 0, times).ravel()])
+        every = jnp.column_stack([now, jnp.where(times < 0, 0, times)]).ravel()
         order = jnp.argsort(every)
         rest = times, jnp.argsort(order)
         return reported(solve(every[order]), *rest)

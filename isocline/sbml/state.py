@@ -1,13 +1,15 @@
 """The parts of a model's state, which the solver sees as one vector."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .._plumbing import Named
+from .._plumbing import Named, is_tracer
 from .formulas import TIME, Formula, leaf
 
 
@@ -51,7 +53,7 @@ class Layout:
         return self.blank.like(jnp.concatenate([jnp.ravel(jnp.asarray(x, dtype)) for x in parts]))
 
     def reader(self, t: Any, y: Array | None, args: Array) -> Callable[[Formula], Any]:
-        """The values of the leaves. `y` may have leading axes."""
+        """The values of the leaves."""
 
         def read(x: Formula) -> Any:
             if x is TIME:
@@ -61,3 +63,21 @@ class Layout:
             return lax.index_in_dim(source, self.places[x], -1, keepdims=False)
 
         return read
+
+
+def picked(parts: Sequence[Array], places: Sequence[int]) -> Array:
+    """Entries of the `parts`, joined along the last axis. A run of them needs no gather."""
+    joined, first = jnp.concatenate(parts, axis=-1), places[0] if places else 0
+    if list(places) == list(range(first, first + len(places))):
+        return joined[..., first : first + len(places)]
+    return joined[..., np.array(places)]
+
+
+def by_name(names: Iterable[str], columns: Array) -> dict[str, Array]:
+    """XLA would compile a kernel for each, so arrays that are at hand are split on the host."""
+    if is_tracer(columns) or len(columns.devices()) > 1:
+        return dict(zip(names, jnp.unstack(columns, axis=-1)))
+    rows = np.ascontiguousarray(np.moveaxis(np.asarray(columns), -1, 0))
+    return dict(
+        zip(names, jax.device_put(list(rows), columns.sharding if columns.committed else None))
+    )

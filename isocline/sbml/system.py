@@ -1,7 +1,8 @@
 """A model as the functions that a solve takes: its field, start, events, delays and outputs."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from .events import Rounds
 from .formulas import ZERO, Formula, Rewriting
 from .network import Network
 from .refusals import UnsupportedSBML
-from .state import Layout, Parts
+from .state import Layout, Parts, picked
 from .switches import Switches, with_kinks_as_steps
 
 
@@ -74,17 +75,13 @@ class System:
         field = *equations.slopes.values(), *self.lags
         return [*field, *equations.history.values(), *equations.constraints, *own]
 
-    def values(self, defaults: Any, changes: Mapping[str, Any]) -> Array:
-        """Of the `given` ids, from those of the free parameters and the `changes`."""
-        dtype, places = jnp.result_type(float), {name: i for i, name in enumerate(self.given)}
-        values = jnp.pad(jnp.asarray(defaults, dtype), (0, len(places) - len(defaults)))
-        if not changes:
-            return values
-        # A gather, whose derivative is cheap where that of a scatter is not.
-        new = jnp.stack([jnp.asarray(x, dtype) for x in changes.values()])
-        sources = np.arange(len(places))
-        sources[[places[name] for name in changes]] = len(places) + np.arange(len(new))
-        return jnp.concatenate([values, new])[sources]
+    def values(self, defaults: Any, changes: Sequence[Any]) -> Array:
+        """Of the `given` ids. For each, `changes` holds a number, or None to keep its default."""
+        dtype = jnp.result_type(float)
+        new = [jnp.asarray(x, dtype) for x in changes if x is not None]
+        parts = [jnp.asarray(defaults, dtype), *([jnp.stack(new)] if new else [])]
+        places = itertools.count(len(defaults))
+        return picked(parts, [i if x is None else next(places) for i, x in enumerate(changes)])
 
     def at(self, t: Any, y: Array | None, args: Array, past: Callable | None = None) -> Values:
         """`past(lag)` gives the earlier states."""
@@ -106,7 +103,7 @@ class System:
     def constants(self, formulas: Sequence[Formula], values: Array) -> Array:
         return self.at(None, None, values).stacked(list(map(self._guard, formulas)))
 
-    def _start(self, defaults: Any, changes: Mapping[str, Any]) -> tuple[Named, Named, Array]:
+    def _start(self, defaults: Any, changes: Sequence[Any]) -> tuple[Named, Named, Array]:
         """The first state, the arguments, and the times of the known jumps."""
         require_values(self._needed)
         equations, values = self.equations, self.values(defaults, changes)
