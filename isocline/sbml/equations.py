@@ -20,6 +20,7 @@ from .formulas import (
     Circular,
     Formula,
     Rewriting,
+    apply,
     factored,
     is_constant,
     leaf,
@@ -177,11 +178,8 @@ class Equations:
         weights: dict[Formula, float] = collections.defaultdict(float)
         for reaction, count in species.changes:
             (a, count), (b, rate) = factors(count), factors(symbol(reaction))
-            weights[rate if count is ONE else count * rate] += a * b * share
-        sides = collections.defaultdict(lambda: ([], []))  # by the size of the weight
-        for term, weight in weights.items():
-            sides[abs(weight)][weight < 0].append(term)
-        return total((total(ups) - total(downs)) * x for x, (ups, downs) in sides.items()) * rest
+            weights[rate if count is rest is ONE else count * rate * rest] += a * b * share
+        return apply("sum", *weights, value=tuple(weights.values()))
 
     def _firing(self, event: Event) -> Firing:
         resolved, kept, updates = self.resolved, [], {}

@@ -1,5 +1,7 @@
 """The values of formulas, in JAX."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +17,11 @@ from .formulas import Formula, Rewriting, apply, leaf, ordered, rebuilt
 EPSILON, TINY = leaf("epsilon"), leaf("tiny")
 
 _LARGEST_PRODUCT = 64  # a whole power up to this is multiplied out
+# From here on, sums are one product with a constant matrix, which both routes treat as sparse.
+_MANY_TERMS = 512
 # Their values and slopes are finite wherever their operands are.
 _TAME = {"add", "subtract", "multiply", "negative", "abs", "minimum", "maximum", "sin", "cos"}
-_TAME |= {"tanh", "floor", "sign", "where"}
+_TAME |= {"tanh", "floor", "sign", "where", "sum"}
 
 
 class Values:
@@ -37,6 +41,8 @@ class Values:
     def stacked(self, formulas: Sequence[Formula], dtype: Any = None) -> Array:
         """A vector. Each run of plain numbers in it is one constant."""
         dtype, parts = dtype or self._dtype, []
+        if sum(len(x.args) for x in formulas if x.op == "sum") >= _MANY_TERMS:
+            return self._by_matrix(formulas)
         for formula in formulas:
             if not formula.is_number:
                 parts.append(lax.expand_dims(jnp.asarray(self(formula), dtype), [0]))
@@ -47,6 +53,19 @@ class Values:
         parts = [jnp.asarray(np.array(x, dtype)) if isinstance(x, list) else x for x in parts]
         return lax.concatenate(parts, 0) if parts else jnp.zeros(0, dtype)
 
+    def _by_matrix(self, formulas: Sequence[Formula]) -> Array:
+        rows = [zip(x.args, x.value) if x.op == "sum" else [(x, 1)] for x in formulas]
+        places: dict[Formula, int] = {}
+        entries = [
+            (i, places.setdefault(term, len(places)), weight)
+            for i, row in enumerate(rows)
+            for term, weight in row
+        ]
+        row, column, weight = zip(*entries)
+        matrix = np.zeros((len(formulas), len(places)), self._dtype)
+        np.add.at(matrix, (row, column), weight)
+        return jnp.matmul(matrix, self.stacked(list(places)), precision="highest")
+
     def _of(self, node: Formula, operands: list) -> Any:
         if node.is_number:
             return node.value
@@ -56,6 +75,9 @@ class Values:
             return self._leaf_value(node)
         if node.op == "slope":
             return _slope(*node.value, operands, self._dtype)
+        if node.op == "sum":
+            terms = (x if weight == 1 else weight * x for x, weight in zip(operands, node.value))
+            return functools.reduce(operator.add, terms)
         return _computed(node.op, operands)
 
 

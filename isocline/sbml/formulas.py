@@ -1,6 +1,6 @@
 """Formulas as a graph in which equal parts are one node. Nothing here recurses."""
 
-import itertools
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ Node = TypeVar("Node", bound=Hashable)
 RELATIONS = frozenset({"greater", "greater_equal"})
 _CONNECTIVES = frozenset({"logical_and", "logical_or", "logical_xor", "logical_not"})
 _LOGICAL = RELATIONS | _CONNECTIVES | {"isfinite"}
-_UNFOLDED = {"delay", "slope", "frozen"}  # NumPy has no such functions
+_UNFOLDED = {"delay", "slope", "frozen", "sum"}  # not NumPy's. The `value` of a sum holds weights
 
 
 class Formula:
@@ -120,11 +120,7 @@ def where(condition: Formula, a: Operand, b: Operand) -> Formula:
 
 
 def total(terms: Iterable[Formula]) -> Formula:
-    """Summed in pairs, which rounds less, and lets a processor do several additions at once."""
-    terms = list(terms) or [ZERO]
-    while len(terms) > 1:
-        terms = [a + b for a, b in itertools.zip_longest(terms[::2], terms[1::2], fillvalue=ZERO)]
-    return terms[0]
+    return functools.reduce(Formula.__add__, terms, ZERO)
 
 
 def apply(op: str, *operands: Operand, value: Any = None) -> Formula:
