@@ -95,7 +95,7 @@ $(VENV)/test $(VENV)/examples $(VENV)/lint $(VENV)/docs $(VENV)/bench: $(VENV)/c
 $(CUDA_VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
-		-e ".[cuda-compiler]" "jax$(PIN)" "pytest>=8.2" pytest-xdist optax
+		-e ".[cuda-compiler,sbml]" "jax$(PIN)" "pytest>=8.2" pytest-xdist optax
 	@touch $@
 
 $(VENV)/libtpu: $(VENV)/core

@@ -29,7 +29,6 @@ from . import (
     work_precision,
 )
 from .problems.reactions import MIN_SPECIES
-from .sbml.catalogue import FORMS
 from .settings import PROBLEM_NAMES, Settings
 from .solvers import LIBRARY_NAMES
 
@@ -98,13 +97,10 @@ def add_suite_options(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="FOLDER",
         help="a clone of Benchmark-Models-PEtab, or a folder of NAME.xml; "
-        'a model of your own needs a NAME.json such as {"end": 100, "kinks": [10, 20]}',
+        'a model of your own needs a NAME.json such as {"end": 100}',
     )
     group.add_argument(
         "--model-names", nargs="+", metavar="NAME", help="only models whose names start so"
-    )
-    group.add_argument(
-        "--forms", nargs="+", choices=FORMS, default=FORMS, help="of the field (default: all)"
     )
     group.add_argument("--grad", action="store_true", help="also the gradient and its error")
     parser.add_argument_group("the networks suite").add_argument(
@@ -142,7 +138,6 @@ def main() -> None:
             whole_curves=not (arguments.quick or arguments.targets),
             only_for=suite.TARGETS if arguments.targets else None,
             models=arguments.models,
-            forms=arguments.forms,
             model_gradients=arguments.grad,
             species=arguments.species,
         )

@@ -1,4 +1,4 @@
-"""The published suite: SBML models against libroadrunner, with the field in three forms."""
+"""The published suite: SBML models against libroadrunner."""
 
 import dataclasses
 import importlib.metadata
@@ -12,7 +12,7 @@ from .sbml import catalogue
 from .settings import PUBLISHED, Settings
 
 TITLE = "Published models"
-_PEER, _SPEED_UP = "libroadrunner", 2.5
+_OURS, _GRADIENT, _PEER, _SPEED_UP = "Isocline", "Isocline gradient", "libroadrunner", 2.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,18 +32,13 @@ class EveryProblem(Target):
         return f"{measured} on {worst}", verdict
 
 
-def _label(form: str, gradient: bool = False) -> str:
-    return f"Isocline {form}{' gradient' if gradient else ''}"
-
-
 def _short(name: str) -> str:
     """A published model goes by its first author."""
     return name.partition("_")[0] if name in catalogue.PUBLISHED else name
 
 
 TARGETS = tuple(
-    kind(tuple(map(_short, catalogue.PUBLISHED)), (_label(form),), (_PEER,), speed_up)
-    for form in catalogue.FORMS
+    kind(tuple(map(_short, catalogue.PUBLISHED)), (_OURS,), (_PEER,), speed_up)
     for kind, speed_up in ((Target, _SPEED_UP), (EveryProblem, 1))
 )
 
@@ -68,16 +63,10 @@ def measure(settings: Settings) -> Results:
         except (ValueError, RuntimeError) as reason:
             log(f"skipping {name}: {reason}")
             continue
-        species, reactions = comparison.model.stoichiometry.shape
-        row = results[name] = {
-            _PEER: {"species": species, "reactions": reactions, **comparison.peer()}
-        }
-        for form in settings.forms:
-            log(f"solving {name} in the {form} form")
-            row[_label(form)] = comparison.solve(form)
-            if settings.model_gradients:
-                log(f"differentiating {name} in the {form} form")
-                row[_label(form, gradient=True)] = comparison.gradient(form)
+        row = results[name] = {_PEER: comparison.peer(), _OURS: comparison.solve()}
+        if settings.model_gradients:
+            log(f"differentiating {name}")
+            row[_GRADIENT] = comparison.gradient()
     return results
 
 
@@ -96,22 +85,18 @@ def select(folder: Path, names: list[str] | None) -> list[catalogue.Entry]:
 def describe(results: Results) -> str:
     parts = [
         "CPU time to an error of 1e-6 at 21 times, relative to each species' peak, in float64, "
-        f"against libroadrunner {importlib.metadata.version(_PEER)}. `solve` gets no options but "
-        "the tolerances and the kinks of the inputs. The speed-up is libroadrunner's time over "
-        "Isocline's, with losses in bold. The first call is tracing and compiling, with JAX's "
-        "caches emptied."
+        f"against libroadrunner {importlib.metadata.version(_PEER)}. `model.solve` gets no options "
+        "but the tolerances. The speed-up is libroadrunner's time over Isocline's, with losses in "
+        "bold. The first call is tracing and compiling, with JAX's caches emptied.",
+        _solve_table(results),
     ]
-    measured = next(iter(results.values()))
-    for form in catalogue.FORMS:
-        if _label(form) in measured:
-            parts += [f"### The {form} form", _solve_table(results, _label(form))]
-        if _label(form, gradient=True) in measured:
-            note = (
-                "The gradient of a sum of squares in the logarithms of all parameters, at rtol "
-                "1e-6, and in brackets over one solve by libroadrunner. Its error is against that "
-                "solver's fourth-order differences in three directions, relative to its norm."
-            )
-            parts += [note, _gradient_table(results, _label(form, gradient=True))]
+    if _GRADIENT in next(iter(results.values())):
+        note = (
+            "The gradient of a sum of squares in the logarithms of all parameters, at rtol 1e-6, "
+            "and in brackets over one solve by libroadrunner. Its error is against that solver's "
+            "fourth-order differences in three directions, relative to its norm."
+        )
+        parts += [note, _gradient_table(results)]
     return "\n\n".join(parts)
 
 
@@ -119,33 +104,33 @@ def plot(results: Results, folder: Path) -> None:
     """Six rows need no picture."""
 
 
-def _solve_table(results: Results, label: str) -> str:
+def _solve_table(results: Results) -> str:
     def cells(row: dict[str, dict[str, Any]]) -> list[str]:
-        times = [_time_cell(row[side]["seconds"]) for side in (_PEER, label)]
-        speed_up = _speed_up(row, label, _PEER)
+        times = [_time_cell(row[side]["seconds"]) for side in (_PEER, _OURS)]
+        speed_up = _speed_up(row, _OURS, _PEER)
         ratio = "" if "not reached" in times else f"{speed_up:.3g}×"
-        first_call = duration_cell(row[label]["first_call_seconds"])
+        first_call = duration_cell(row[_OURS]["first_call_seconds"])
         return [*times, f"**{ratio}**" if ratio and speed_up < 1 else ratio, first_call]
 
     rows = [
-        [name, str(row[_PEER]["species"]), str(row[_PEER]["reactions"]), *cells(row)]
+        [name, str(row[_OURS]["species"]), duration_cell(row[_OURS]["load_seconds"]), *cells(row)]
         for name, row in results.items()
     ]
-    rows.append(["Geometric mean", "", "", *cells(_means(results, label))])
-    header = ["Model", "Species", "Reactions", _PEER, "Isocline", "Speed-up", "First call"]
-    losses = [name for name, row in results.items() if _speed_up(row, label, _PEER) < 1]
+    rows.append(["Geometric mean", "", "", *cells(_means(results, _OURS))])
+    header = ["Model", "Species", "Loading", _PEER, "Isocline", "Speed-up", "First call"]
+    losses = [name for name, row in results.items() if _speed_up(row, _OURS, _PEER) < 1]
     return f"{table(header, rows)}\n\nSlower on: {', '.join(losses) or 'none'}."
 
 
-def _gradient_table(results: Results, label: str) -> str:
+def _gradient_table(results: Results) -> str:
     rows = (
         [
             name,
-            _time_cell(row[label]["seconds"], row[_PEER]["seconds"]),
-            duration_cell(row[label]["first_call_seconds"]),
-            "" if row[label].get("error") is None else f"{row[label]['error']:.0e}",
+            _time_cell(row[_GRADIENT]["seconds"], row[_PEER]["seconds"]),
+            duration_cell(row[_GRADIENT]["first_call_seconds"]),
+            "" if row[_GRADIENT].get("error") is None else f"{row[_GRADIENT]['error']:.0e}",
         ]
-        for name, row in [*results.items(), ("Geometric mean", _means(results, label))]
+        for name, row in [*results.items(), ("Geometric mean", _means(results, _GRADIENT))]
     )
     return table(["Model", "Gradient", "First call", "Error"], rows)
 

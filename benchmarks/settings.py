@@ -44,7 +44,6 @@ class Settings:
     whole_curves: bool  # or only the tolerances that give errors near the target
     only_for: Sequence[Target | MemoryTarget] | None  # measure nothing that these do not need
     models: Sequence[Entry] | None  # of the published suite, which is skipped without them
-    forms: Sequence[str]  # of writing their fields
     model_gradients: bool
     species: Sequence[int]  # the sizes of the networks suite
 

@@ -21,9 +21,12 @@ ROOT = Path(__file__).parents[1]
 # The parts of each package, lowest first. A part imports only from those before it.
 LAYERS = {
     "isocline": """native _plumbing errors portability linalg paths terms nonlinear system solvers
-        integrate boundary analysis plot citations _absent _moved""".split(),
+        integrate boundary analysis plot sbml citations _absent _moved""".split(),
     "isocline.integrate": """common output controllers delays loop events setup adjoints diagnose
         route solution run diffeqsolve solve solve_dde ensembles""".split(),
+    "isocline.sbml": """refusals formulas evaluation network screening document mathml reading
+        algebraic delays equations rounding switches state agenda events system outputs by_id
+        simulation model""".split(),
 }
 
 

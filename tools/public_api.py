@@ -11,13 +11,14 @@ from typing import Any
 
 import isocline as iso
 
-MODULES = [iso, iso.errors, iso.linalg, iso.analysis, iso.plot]
+MODULES = [iso, iso.errors, iso.linalg, iso.analysis, iso.plot, iso.sbml]
 
 # The library builds these, so their constructors are not public.
 _RETURNED = (
     *(iso.Solution, iso.DenseInterpolation, iso.Tally, iso.RESULTS),
     *(iso.BackendReport, iso.BackendCheck, iso.Finding),
     *(iso.SolverError, iso.linalg.LinAlgError),
+    *(iso.sbml.Model, iso.sbml.InvalidSBML, iso.sbml.UnsupportedSBML),
     *filter(inspect.isclass, (getattr(iso.analysis, name) for name in iso.analysis.__all__)),
 )
 # Beside their arguments, these families offer only the members named. The rest serves the loop.

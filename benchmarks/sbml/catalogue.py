@@ -3,21 +3,19 @@
 A model is `NAME.xml`, with PEtab's tables as `NAME.parameters.tsv` and `NAME.conditions.tsv` if it
 has any. Unless it is one of `PUBLISHED`, `NAME.json` beside it gives the fields of its `Protocol`:
 
-    {"end": 100, "kinks": [10, 20]}
+    {"end": 100, "condition": 2}
 
 A clone of the collection at `SOURCE` can also be given as it is, for the models of `PUBLISHED`.
 """
 
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 SOURCE = "https://github.com/Benchmarking-Initiative/Benchmark-Models-PEtab"
 REVISION = "4d20850"
-FORMS = ("scalar", "summed", "grouped")
 # The collection has been laid out in both ways.
 _CLONE_LAYOUTS = (
     (
@@ -36,12 +34,11 @@ _CLONE_LAYOUTS = (
 @dataclass(frozen=True)
 class Protocol:
     end: float  # the start is at 0
-    kinks: Sequence[float] = ()  # of the model's inputs
     condition: int = 0  # the row of the table of conditions
 
     def __post_init__(self) -> None:
-        if not 0 < self.end < math.inf or not all(0 <= t <= self.end for t in self.kinks):
-            raise ValueError("`end` must be positive and finite, and `kinks` between 0 and `end`")
+        if not 0 < self.end < math.inf:
+            raise ValueError("`end` must be positive and finite")
 
 
 # Each ends at its last measurement.
@@ -51,7 +48,7 @@ PUBLISHED = {
     "Lucarelli_CellSystems2018": Protocol(600.0, condition=2),
     "SalazarCavazos_MBoC2020": Protocol(300.0, condition=3),
     "Lang_PLOSComputBiol2024": Protocol(136471.6),
-    "Chen_MSB2009": Protocol(9000.0, kinks=(1799.99, 1800.0, 2659.99, 2660.0)),
+    "Chen_MSB2009": Protocol(9000.0),
 }
 
 
@@ -71,7 +68,7 @@ class Entry(NamedTuple):
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{path.name}: {error}") from error
         if self.name not in PUBLISHED:
-            raise ValueError(f'it needs {path.name}, such as {{"end": 100, "kinks": [10, 20]}}')
+            raise ValueError(f'it needs {path.name}, such as {{"end": 100}}')
         # Without its tables it would solve, but as another problem than the targets mean.
         for table in self.parameters, self.conditions:
             if not table.exists():

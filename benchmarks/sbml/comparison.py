@@ -2,12 +2,15 @@
 
 import functools
 import math
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import libsbml
 import numpy as np
 import roadrunner
 
@@ -17,7 +20,7 @@ from .. import timing
 from ..report import log
 from ..sweeps import TARGET_ERROR
 from .catalogue import Entry
-from .model import Field, load
+from .petab import at_nominal_values
 
 _SAVED_TIMES = 21
 _TOLERANCES = (10.0 ** -np.arange(4, 12)).tolist()
@@ -35,10 +38,19 @@ class Comparison:
 
     def __init__(self, entry: Entry):
         protocol = entry.protocol()
-        self.model = load(entry, protocol.condition)
-        self._ts, self._kinks = np.linspace(0, protocol.end, _SAVED_TIMES), protocol.kinks
-        self._runner = roadrunner.RoadRunner(self.model.sbml)
-        self._runner.timeCourseSelections = self.model.species
+        document = at_nominal_values(entry, protocol.condition)
+        with tempfile.TemporaryDirectory() as folder:
+            libsbml.writeSBMLToFile(document, path := str(Path(folder) / "model.xml"))
+            self._model, self._load_seconds = _timed(lambda: isocline.sbml.load(path))
+            self._runner = roadrunner.RoadRunner(path)
+        self._ts, sizes = np.linspace(0, protocol.end, _SAVED_TIMES), self._model.compartments
+        self._p = np.array(list(self._model.parameters.values()))
+        self._volumes = {  # libroadrunner reports and integrates amounts
+            x.getId(): 1 if x.getHasOnlySubstanceUnits() else float(sizes[x.getCompartment()])
+            for x in document.getModel().getListOfSpecies()
+            if document.getModel().getAssignmentRule(x.getId()) is None
+        }
+        self._runner.timeCourseSelections = list(self._volumes)
         self._runner.integrator.maximum_num_steps = 10**6
         self._floor = 1e-4  # a guess, for the solve that finds the peaks
         self._floor = _FLOOR_SHARE * np.abs(self._theirs(1e-6)[0]).max()
@@ -50,18 +62,19 @@ class Comparison:
     def peer(self) -> dict[str, Any]:
         return {"seconds": self._time_to_target(self._theirs)}
 
-    def solve(self, form: str) -> dict[str, Any]:
-        p, ours = jnp.asarray(self.model.p), functools.partial(self._ours, self.model.field(form))
-        program, first = timing.compiled_afresh(ours, p, 1e-6, clock=time.process_time)
+    def solve(self) -> dict[str, Any]:
+        p = jnp.asarray(self._p)
+        program, first = timing.compiled_afresh(self._ours, p, 1e-6, clock=time.process_time)
         seconds = self._time_to_target(lambda rtol: _timed(lambda: program(p, rtol)))
-        return {"seconds": seconds, "first_call_seconds": first}
+        facts = {"species": len(self._volumes), "load_seconds": self._load_seconds}
+        return {"seconds": seconds, "first_call_seconds": first, **facts}
 
-    def gradient(self, form: str) -> dict[str, Any]:
+    def gradient(self) -> dict[str, Any]:
         """Of a sum of squares in the logarithms of all parameters, with its relative error."""
-        field, zero = self.model.field(form), jnp.zeros(len(self.model.p))
+        zero = jnp.zeros(len(self._p))
 
         def loss(x: jax.Array) -> jax.Array:
-            return self._loss(self._ours(field, self.model.p * jnp.exp(x), _GRADIENT_RTOL))
+            return self._loss(self._ours(self._p * jnp.exp(x), _GRADIENT_RTOL))
 
         program, first = timing.compiled_afresh(jax.grad(loss), zero, clock=time.process_time)
         try:
@@ -78,35 +91,35 @@ class Comparison:
         """Random directions, and the loss's slopes along them by libroadrunner."""
 
         def loss(x: np.ndarray) -> float:
-            return self._loss(self._theirs(_REFERENCE_RTOL, self.model.p * np.exp(x))[0])
+            return self._loss(self._theirs(_REFERENCE_RTOL, self._p * np.exp(x))[0])
 
-        directions = np.random.default_rng(1).normal(size=(_DIRECTIONS, len(self.model.p)))
+        directions = np.random.default_rng(1).normal(size=(_DIRECTIONS, len(self._p)))
         # Of fourth order: an oscillator's loss bends too sharply for the central difference.
         steps = _DIFFERENCE_STEP * directions
         rises = [8 * (loss(x) - loss(-x)) - (loss(2 * x) - loss(-2 * x)) for x in steps]
         return directions, np.array(rises) / (12 * _DIFFERENCE_STEP)
 
     def _theirs(self, rtol: float, p: np.ndarray | None = None) -> Timed:
-        runner, model = self._runner, self.model
+        runner, volumes = self._runner, self._volumes
         runner.resetAll()
         if p is not None:
-            amounts = np.asarray(model.y0(p)) * model.volumes
-            for name, value in [*zip(model.parameters, p), *zip(model.species, amounts)]:
-                runner[name] = value
-        # It integrates amounts, and leaves out the boundary species.
-        volumes = dict(zip(model.species, model.volumes))
+            values = dict(zip(self._model.parameters, p))
+            species = self._model.with_parameters(values).species
+            for name, value in (values | {x: species[x] * volumes[x] for x in volumes}).items():
+                runner[name] = float(value)
+        # It leaves out the boundary species.
         states = [name for name in runner.model.getFloatingSpeciesIds() if name in volumes]
         runner.integrator.relative_tolerance = rtol
         runner.integrator.absolute_tolerance = [
             float(rtol * self._floor * volumes[name]) for name in states
         ]
         ys, seconds = _timed(lambda: runner.simulate(times=list(self._ts)))
-        return np.array(ys) / model.volumes, seconds
+        return np.array(ys) / list(volumes.values()), seconds
 
-    def _ours(self, field: Field, p: jax.Array, rtol: float) -> jax.Array:
-        kinks = jnp.array(self._kinks, float)
-        y0, atol = self.model.y0(p), rtol * self._floor
-        return isocline.solve(field, y0, self._ts, p, rtol=rtol, atol=atol, step_ts=kinks).ys
+    def _ours(self, p: jax.Array, rtol: float) -> jax.Array:
+        values, atol = dict(zip(self._model.parameters, jnp.unstack(p))), rtol * self._floor
+        ys = self._model.solve(self._ts, values, outputs=self._volumes, rtol=rtol, atol=atol).ys
+        return jnp.stack(list(ys.values()), axis=1)
 
     def _loss(self, ys: Any) -> Any:
         return (((ys - self._data) / self._scale) ** 2).sum()
