@@ -67,8 +67,8 @@ class Agenda:
         slots = [events[e] for e in self.owners]
         kept = [f"a value of {slots[i]}" for i, _ in self.kept]
         times = [f"the time of {name}" for name in slots]
-        own = switches, switches, events, slots, times, kept, ["clock"], ["rounds"], ["fault"]
-        return Parts(quantities, *own)
+        own = quantities, switches, switches, events, slots, times, kept
+        return Parts(*own, *([name] for name in Parts._fields[len(own) :]))
 
     def _with_rules(self, formulas: Sequence[Formula | None]) -> list[Formula]:
         """The unknowns of a DAE depend on all that its rules read."""

@@ -13,6 +13,9 @@ from .refusals import InvalidSBML, UnsupportedSBML
 from .screening import attribute, screen
 
 _MOST_MESSAGES = 5
+# libSBML's search for circles takes the fourth power of a chain's length. So beyond this many
+# assignments it is shown none of their formulas, and `Equations` finds any circle.
+_FEW_ASSIGNMENTS = 100
 # None of these bears on the equations, and many published models fail them.
 _UNCHECKED = (
     libsbml.LIBSBML_CAT_UNITS_CONSISTENCY,
@@ -61,13 +64,9 @@ def prepared(text: str, path: Path) -> tuple[Any, str]:
     document.setLocationURI(f"file:{path.absolute()}")
     _require_supported(document, path.name)
     _require_no_errors(document, path.name)
-    for category in _UNCHECKED:
-        document.setConsistencyChecks(category, False)
-    document.checkConsistency()
-    _require_no_errors(document, path.name)
     if document.getModel() is None:
         raise InvalidSBML(f"{path.name} holds no model.")
-
+    _validate(document, path.name)
     if document.isPackageEnabled("comp"):
         options = libsbml.ConversionProperties()
         options.addOption("flatten comp", True)
@@ -77,6 +76,29 @@ def prepared(text: str, path: Path) -> tuple[Any, str]:
         _require_supported(document, path.name)
         text = libsbml.writeSBMLToString(document)
     return document, text
+
+
+def _validate(document: Any, name: str) -> None:
+    for category in _UNCHECKED:
+        document.setConsistencyChecks(category, False)
+    if len(_assignments(document)) > _FEW_ASSIGNMENTS:
+        blank = document.clone()
+        for assignment in _assignments(blank):
+            assignment.setMath(libsbml.parseL3Formula("0"))
+        _validate_as_set(blank, name)
+        document.setConsistencyChecks(libsbml.LIBSBML_CAT_GENERAL_CONSISTENCY, False)
+    _validate_as_set(document, name)
+
+
+def _assignments(document: Any) -> list:
+    model = document.getModel()
+    rules = (x for x in model.getListOfRules() if x.isAssignment())
+    return [*rules, *model.getListOfInitialAssignments()]
+
+
+def _validate_as_set(document: Any, name: str) -> None:
+    document.checkConsistency()
+    _require_no_errors(document, name)
 
 
 def _require_success(status: int, document: Any, name: str, task: str) -> None:

@@ -89,6 +89,8 @@ class Equations:
         self.resolved = Rewriting(_by_symbol(readings) | shared, with_delays_resolved)
 
         self._factors = functools.cache(lambda formula: factored(self.resolved(formula)))
+        for name in rules:  # so that a fault in one that only an output reads is found now
+            self.resolved(symbol(name))
         self.slopes = {
             state: self.resolved(residuals[x]) if x in residuals else self._slope(x)
             for x, state in self._states.items()

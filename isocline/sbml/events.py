@@ -101,13 +101,14 @@ class Rounds:
         switches = np.zeros(count), np.full(count, -1.0)
         queue = *[np.zeros(len(agenda.owners))] * 2, np.zeros(len(agenda.kept))
         were_true = np.array([event.was_true for event in self._events], float)
-        parts = Parts(quantities, *switches, were_true, *queue, clock=0, rounds=1, fault=0)
+        scalars = {"clock": 0, "rounds": 1, "is_astir": 1, "fault": 0}
+        parts = Parts(quantities, *switches, were_true, *queue, **scalars)
         values = self._values(jnp.zeros((), args.dtype), self._layout.joined(parts).values, args)
         return self._layout.joined(parts._replace(levels=values.stacked(self._refreshed)))
 
     def disturbed(self, t: Any, parts: Parts) -> Parts:
         """After an effect from outside the model, which may have changed anything."""
-        return _begun(t, parts._replace(crossed=jnp.full_like(parts.crossed, -1)))
+        return _begun(t, parts._replace(crossed=jnp.full_like(parts.crossed, -1), is_astir=1))
 
     def _values(self, t: Any, y: Array, args: Array) -> Values:
         return Values(self._layout.reader(jnp.asarray(t, y.dtype), y, args), y.dtype)
@@ -126,7 +127,7 @@ class Rounds:
     def _crossed(self, t: Any, y: Named, args: Named, fired: Array) -> Named:
         """The effects of the entries commute, which gives each root a derivative of its own."""
         parts, values = self._layout.split(y), self._values(t, y.values, args.values)
-        flags = iter(fired & (parts.rounds[0] < 0))  # within rounds, the next one sees to them
+        flags = iter(fired & (parts.is_astir[0] == 0))  # or else the next round sees to them
         levels, changed = [], []
         for switch in self._members:
             level, (rises, *falls) = values(switch.level), (next(flags) for _ in switch.distances)
@@ -162,7 +163,7 @@ class Rounds:
         faults = jnp.stack([overflows, is_invalid, is_random, is_endless, ~holds & ~executes])
         fault = jnp.where(jnp.any(faults), jnp.argmax(faults) + 1, parts.fault.astype(int))
         rounds = jnp.where(executes, parts.rounds + 1, -parts.rounds)
-        return layout.joined(parts._replace(rounds=rounds, fault=fault))
+        return layout.joined(parts._replace(rounds=rounds, is_astir=executes, fault=fault))
 
     def _triggered(
         self, t: Array, parts: Parts, args: Named, values: Values, slope: Array

@@ -25,6 +25,7 @@ class Parts(NamedTuple):
     kept: Any = ()  # their values from when they were triggered
     clock: Any = ()  # the time of the latest round
     rounds: Any = ()  # how many there have been at that time; negative once they are over
+    is_astir: Any = ()  # whether an effect came after the latest look at the triggers
     fault: Any = ()
 
 

@@ -166,8 +166,8 @@ def test_a_given_value_replaces_an_initial_assignment_and_reaches_the_others():
 
 
 def test_a_long_chain_of_rules():
-    rules = {f"r{i + 1}": f"r{i} + r{i} - r{i}" for i in range(400)}  # 3^400 terms, as a tree
-    own = model(parameters={"r0": 2, "x": 0}, rules=rules, rates={"x": "r400"})
+    rules = {f"r{i + 1}": f"r{i} + r{i} - r{i}" for i in range(1500)}  # 3^1500 terms, as a tree
+    own = model(parameters={"r0": 2, "x": 0}, rules=rules, rates={"x": "r1500"})
     assert slopes(own) == {"x": 2}
 
 

@@ -107,7 +107,7 @@ def test_a_compartment_that_jumps_keeps_its_amounts():
 @pytest.mark.parametrize(
     "parts",
     [
-        dict(events=[event("x > 0", x=0), event("x <= 0", fires_at_0=True, x=1)]),
+        dict(events=[event("x > 0", fires_at_0=True, x=0), event("x <= 0", x=1)]),
         pytest.param(dict(rates={"x": "piecewise(-1, x > 0, 1)"}), marks=pytest.mark.exhaustive),
     ],
 )

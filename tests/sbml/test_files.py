@@ -71,6 +71,18 @@ def test_what_is_not_a_valid_model(content, message):
         loaded(content)
 
 
+@pytest.mark.parametrize("count", [100, 101])
+def test_errors_are_found_among_few_rules_and_many(count):
+    chain = {f"r{i + 1}": f"r{i}" for i in range(count - 1)}
+    for parts, message in [
+        (dict(rules=chain | {"r0": "r2"}), "r1"),
+        (dict(rules=chain | {"r0": "absent"}), r"line \d+.*'absent'"),
+        (DECAY | dict(rules=chain | {"r0": 1}, rates={"A": 1}), r"line \d+.*'A'"),
+    ]:
+        with pytest.raises(InvalidSBML, match=message):
+            model(**parts)
+
+
 def test_what_is_not_a_file_of_text(tmp_path):
     for name, content in ("a.xml", PLAIN.encode("utf-16")), ("a.xml.gz", PLAIN.encode()):
         (tmp_path / name).write_bytes(content)
