@@ -27,6 +27,7 @@ nav:
       - solving.md
       - choosing.md
       - gradients.md
+      - sbml.md
       - bayesian.md
       - errors.md
       - events.md
@@ -56,3 +57,4 @@ nav:
       - isocline.linalg: api/isocline.linalg.md
       - isocline.analysis: api/isocline.analysis.md
       - isocline.plot: api/isocline.plot.md
+      - isocline.sbml: api/isocline.sbml.md

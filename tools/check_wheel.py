@@ -1,4 +1,4 @@
-"""Installs the wheel as a stranger would, away from the checkout, and runs the README's example."""
+"""Installs the wheel as a stranger would, away from the checkout, and runs two examples."""
 
 import os
 import re
@@ -16,6 +16,13 @@ _CHECKS = """
 assert "site-packages" in isocline.__file__, isocline.__file__
 assert abs(sol.ys[-1, 0] / 0.017866 - 1) < 1e-2, sol.ys
 assert "compiled route" in sol.explain(), sol.explain()
+"""
+# The table of the SBML example was simulated with these rates.
+_SBML_EXAMPLE = """
+import runpy, sys, numpy
+fit = runpy.run_path(sys.argv[1])
+assert "site-packages" in fit["isocline"].__file__
+assert numpy.allclose(numpy.exp(fit["best"]["x"]), [0.4, 0.1, 1.5, 0.3], rtol=0.1)
 """
 
 
@@ -44,7 +51,9 @@ def main() -> None:
         _run(python, *_PIP, "install", "--no-compile", wheel, folder=folder)
         # With nothing on the path, no compiler or linker can be found.
         _run(python, "-c", example + _CHECKS, folder=folder, PATH="")
-    print(f"{wheel.name} holds every file, and runs the README's example on its own.")
+        _run(python, *_PIP, "install", "--no-compile", f"{wheel}[sbml]", folder=folder)
+        _run(python, "-c", _SBML_EXAMPLE, ROOT / "examples" / "fit_sbml.py", folder=folder, PATH="")
+    print(f"{wheel.name} holds every file, and runs the README's example and the SBML example.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ sys.path.insert(0, str(ROOT))  # MkDocs loads this file by its path
 
 from tools import public_api, reference  # noqa: E402
 
-_EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+_EXAMPLES = sorted(x for end in ("py", "xml", "csv") for x in ROOT.glob(f"examples/*.{end}"))
 # Where files of the repository go in the site.
 _PAGES = {
     "README.md": "index.md",
@@ -24,7 +24,7 @@ _PAGES = {
 _PLACES = {
     **_PAGES,
     "examples": "examples.md",
-    **{f"examples/{path.name}": f"examples.md#{path.stem}py" for path in _EXAMPLES},
+    **{f"examples/{x.name}": f"examples.md#{x.stem}{x.suffix[1:]}" for x in _EXAMPLES},
 }
 _LINK = re.compile(r"\]\((?!\w+://|#)([^)#\s]+)(#[^)]*)?\)")
 
@@ -32,7 +32,8 @@ _LINK = re.compile(r"\]\((?!\w+://|#)([^)#\s]+)(#[^)]*)?\)")
 def on_files(files: Files, config: Any) -> Files:
     pages = {page: (ROOT / source).read_text("utf-8") for source, page in _PAGES.items()}
     pages["examples.md"] = "# Examples\n\n" + "\n".join(
-        f"## `{path.name}`\n\n```python\n{path.read_text('utf-8')}```\n" for path in _EXAMPLES
+        f"## `{path.name}`\n\n```{path.suffix[1:]}\n{path.read_text('utf-8')}```\n"
+        for path in _EXAMPLES
     )
     for module in public_api.MODULES:
         pages[f"api/{module.__name__}.md"] = reference.page(module)

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import PyTree
 
 from .._plumbing import Traced, vary_like
 from ..linalg.core.scalars import cast
 from ..system.dtypes import spread_over_state
+from ..system.flatten import ComplexField, require_no_wider
 from ..system.layout import Layout
+from ..terms.control import shapes
 from .span import Span
 
 _DOUBLE_RTOL, _SINGLE_RTOL = 1e-6, 1e-4
@@ -46,21 +47,13 @@ class Problem(eqx.Module):
     layout: Layout = eqx.field(static=True)  # of the pair of the state and the unknowns
 
 
-class _ComplexField(Exception):
-    def __init__(self, widens: list[bool]):
-        self.widens = widens  # for each leaf
-
-
 def problem_of(given: Arguments) -> Problem:
     """A real leaf of the guess whose slope is complex becomes complex."""
     try:
         return _problem_of(given)
-    except _ComplexField as found:
+    except ComplexField as found:
         leaves, structure = jax.tree.flatten(given.guess)
-        wider = [
-            cast(jnp.asarray(leaf), np.promote_types(leaf.dtype, np.complex64)) if own else leaf
-            for leaf, own in zip(leaves, found.widens)
-        ]
+        wider = map(cast, map(jnp.asarray, leaves), found.promoted_dtypes)
     return problem_of(given._replace(guess=structure.unflatten(wider)))
 
 
@@ -130,17 +123,11 @@ def _as_slope(slope: PyTree, y: PyTree) -> PyTree:
     if jax.tree.structure(slope) != structure or any(
         own.shape != state.shape for own, state in zip(leaves, states)
     ):
-
-        def shapes(tree):
-            return jax.tree.map(lambda leaf: str(np.shape(leaf)), tree)
-
         raise ValueError(
             f"`f` returned shapes {shapes(slope)}, but a state in `guess` has {shapes(y)}. Return "
             "a slope with the state's structure and shapes."
         )
-    widens = [jnp.iscomplexobj(own) and jnp.isrealobj(state) for own, state in zip(leaves, states)]
-    if any(widens):
-        raise _ComplexField(widens)
+    require_no_wider(leaves, tuple(state.dtype for state in states))
     return [
         cast(own, state.dtype) if jnp.iscomplexobj(state) else own
         for own, state in zip(leaves, states)

@@ -74,7 +74,7 @@ class Values:
         if not operands:
             return self._leaf_value(node)
         if node.op == "slope":
-            return _slope(*node.value, operands, self._dtype)
+            return _slope(node.value[0], node.value[1], operands, self._dtype)
         if node.op == "sum":
             terms = (x if weight == 1 else weight * x for x, weight in zip(operands, node.value))
             return functools.reduce(operator.add, terms)
@@ -86,7 +86,8 @@ def _computed(op: str, operands: list) -> Any:
     if op == "power" and isinstance(last, float) and last.is_integer():
         return first ** (int(last) if abs(last) <= _LARGEST_PRODUCT else last)
     if op == "frozen":  # unless a second operand is nonzero
-        return stop_gradient_unless(last != 0, first) if operands[1:] else lax.stop_gradient(first)
+        is_free = jnp.not_equal(last, 0) if operands[1:] else None
+        return lax.stop_gradient(first) if is_free is None else stop_gradient_unless(is_free, first)
     return jax.scipy.special.gamma(first) if op == "gamma" else getattr(jnp, op)(*operands)
 
 

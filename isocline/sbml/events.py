@@ -97,12 +97,10 @@ class Rounds:
         ]
 
     def first(self, quantities: Array, args: Array) -> Named:
-        agenda, count = self._agenda, len(self._members)
-        switches = np.zeros(count), np.full(count, -1.0)
-        queue = *[np.zeros(len(agenda.owners))] * 2, np.zeros(len(agenda.kept))
+        parts = self._layout.split(self._layout.blank.like(np.zeros(len(self._layout.blank.names))))
         were_true = np.array([event.was_true for event in self._events], float)
-        scalars = {"clock": 0, "rounds": 1, "is_astir": 1, "fault": 0}
-        parts = Parts(quantities, *switches, were_true, *queue, **scalars)
+        parts = parts._replace(quantities=quantities, triggers=were_true, crossed=parts.crossed - 1)
+        parts = parts._replace(rounds=1, is_astir=1)
         values = self._values(jnp.zeros((), args.dtype), self._layout.joined(parts).values, args)
         return self._layout.joined(parts._replace(levels=values.stacked(self._refreshed)))
 

@@ -87,7 +87,7 @@ _OPERATIONS: dict[str, Callable[..., Formula]] = {
     "POWER": _of("power"),
     "FUNCTION_POWER": _of("power"),
     "FUNCTION_ROOT": lambda *xs: _root(*(number(2), *xs)[-2:]),
-    "FUNCTION_ABS": abs,
+    "FUNCTION_ABS": _of("abs"),
     "FUNCTION_EXP": _of("exp"),
     "FUNCTION_LN": _of("log"),
     "FUNCTION_LOG": lambda *xs: _log(*(number(10), *xs)[-2:]),
@@ -139,7 +139,8 @@ def parsed(owner: Any, functions: Any, scope: Mapping[str, str] | None = None) -
     for i in reversed(range(len(nodes))):
         node, operands, end = nodes[i], formulas[end - counts[i] : end], end - counts[i]
         if (kind := node.getType()) == libsbml.AST_NAME:
-            formulas[i] = symbol((scope or {}).get(node.getName(), node.getName()))
+            name: str = node.getName()
+            formulas[i] = symbol((scope or {}).get(name, name))
         elif kind in _BY_TYPE:
             formulas[i] = _BY_TYPE[kind](*operands)
         elif node.isNumber():

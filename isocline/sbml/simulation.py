@@ -105,7 +105,7 @@ def _solve(system: System, y0: Named, args: Named, ts: Any, options: dict[str, A
 
 def _log(system: System, solution: Solution, has_own_events: bool) -> Mapping[str, Any]:
     """Of the user's events. The rounds of the model's own would fill it."""
-    log = dict.fromkeys(("event_ts", "event_ys", "event_masks", "event_mask"))
+    log: dict[str, Any] = dict.fromkeys(("event_ts", "event_ys", "event_masks", "event_mask"))
     if has_own_events:
         log["event_mask"] = solution.event_mask[0]
     if has_own_events and not system.events:

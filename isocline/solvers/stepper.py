@@ -144,6 +144,11 @@ class Stepper(eqx.Module):
     def start(self, system: System, t: Array, y: Array, slope: Array) -> Any:
         """The stepper's own state at a point where `y' = slope`."""
 
+    def restart(self, system: System, t: Array, y: Array, slope: Array, state: Any) -> Any:
+        """As `start`, after a discontinuity. It keeps what of its history that does not spoil."""
+        fresh = self.start(system, t, y, slope)
+        return self.history.restored(fresh, self.history.of(state), is_smooth=False)
+
     @abc.abstractmethod
     def attempt(self, system: System, span: StepSpan, y: Array, state: Any) -> StepResult:
         """Tries one step."""

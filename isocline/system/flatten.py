@@ -20,11 +20,20 @@ from .layout import Layout
 from .system import System
 
 
-class _ComplexField(Exception):
+class ComplexField(Exception):
     """The field is complex where the state is real."""
 
     def __init__(self, promoted_dtypes: list[np.dtype]):
         self.promoted_dtypes = promoted_dtypes
+
+
+def require_no_wider(slopes: list, dtypes: tuple[np.dtype, ...]) -> None:
+    """Than the leaves of the state, which have these `dtypes`."""
+    promoted = [
+        _complex_like(own) if jnp.iscomplexobj(x) else own for own, x in zip(dtypes, slopes)
+    ]
+    if tuple(promoted) != dtypes:
+        raise ComplexField(promoted)
 
 
 def flatten_system(
@@ -38,7 +47,7 @@ def flatten_system(
         if driven is not None:
             product = _flat(lambda t, y, dx: driven.product(t, y, args, dx), layout)
             system = dataclasses.replace(system, controls=driven.traced(product, layout, t0, y))
-    except _ComplexField as found:
+    except ComplexField as found:
         dtypes = jax.tree.unflatten(layout.structure, found.promoted_dtypes)
         return flatten_system(term, t0, jax.tree.map(cast, y0, dtypes), args, driven)
     return system, y
@@ -49,12 +58,7 @@ def _flat(function: Callable[..., PyTree], layout: Layout) -> Callable[..., Arra
 
     def flat(t: Array, y: Array, *others: Any) -> Array:
         slope = function(layout.time(t), layout.unflatten(fence(y)), *others)
-        promoted = [
-            _complex_like(dtype) if jnp.iscomplexobj(leaf) else dtype
-            for dtype, leaf in zip(layout.dtypes, jax.tree.leaves(slope))
-        ]
-        if tuple(promoted) != layout.dtypes:
-            raise _ComplexField(promoted)
+        require_no_wider(jax.tree.leaves(slope), layout.dtypes)
         # XLA loops over the shape of a fused result, and a flat one would hide the rows of a grid.
         shaped = jax.tree.map(lambda leaf: fence(leaf) if jnp.ndim(leaf) > 1 else leaf, slope)
         return fence(layout.flatten(shaped))

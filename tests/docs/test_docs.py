@@ -48,6 +48,11 @@ PRINTS = {
     "docs/gradients.md": [-np.exp(-1), np.exp(-1)],
     "docs/large.md": [0.17546],
     "docs/linalg.md": [-0.5],
+    "docs/sbml.md": [
+        (r"k_on = (\S+)", 0.4, 0.03),
+        (r"k_cat = (\S+)", 1.5, 0.2),
+        (r"(\S+) True", 0.8, 0.02),
+    ],
     "docs/scipy.md": ["True"],
     "docs/solving.md": [0.34599, 1.6573, 0.28357, np.exp(-0.75)],
     "docs/stochastic.md": [
@@ -133,12 +138,19 @@ def test_the_neural_cde_learns():
     assert after[0] < before[0] / 20 and after[1] > 0.95
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_parameters_of_the_sde_are_recovered():
     rows = run(ROOT / "examples" / "fit_sde.py").splitlines()[1:]
     true, found = np.array([row.split()[-2:] for row in rows], float).T
     assert len(found) == 3
     np.testing.assert_allclose(found, true, rtol=0.1)
+
+
+@pytest.mark.exhaustive  # `make wheel` runs it in CI
+def test_the_sbml_model_is_fitted_within_its_error_bars():
+    output = run(ROOT / "examples" / "fit_sbml.py")
+    found, spread = np.array(re.findall(r"= (\S+) ± (\S+)", output), float).T
+    assert all(abs(found - [0.4, 0.1, 1.5, 0.3]) < 3 * spread) and all(spread < 0.1 * found)
 
 
 @pytest.mark.thorough
@@ -149,7 +161,7 @@ def test_the_delay_is_recovered():
     np.testing.assert_allclose(found, true, rtol=0.02)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_fit_recovers_the_rates_within_its_error_bars():
     output = run(ROOT / "examples" / "fit_robertson.py")
     errors_off = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("k")]
@@ -172,7 +184,7 @@ def test_the_amplifier_meets_its_published_output():
     assert abs(found - published) < 1e-5
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_feed_of_the_reaction_diffusion_system_is_fitted(tmp_path):
     picture = tmp_path / "spots.png"
     output = run(
@@ -182,7 +194,7 @@ def test_the_feed_of_the_reaction_diffusion_system_is_fitted(tmp_path):
     assert picture.stat().st_size > 10_000
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_ball_hits_its_mark_and_then_comes_to_rest():
     output = run(ROOT / "examples" / "bouncing_ball.py")
     found, quotient = map(
@@ -221,13 +233,13 @@ def test_the_width_of_the_boundary_layer_is_found():
     assert abs(found / true - 1) < 0.02
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_pendulum_is_stabilised():
     output = run(ROOT / "examples" / "stabilise.py")
     assert "growth rate +" in output.splitlines()[0] and "Stable: True" in output
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_folds_of_the_reactor(tmp_path):
     output = run(ROOT / "examples" / "bifurcations.py", "--picture", tmp_path / "reactor.png")
     # At a fold, 14 x (1 − x) = 3 for the conversion x.
@@ -237,13 +249,13 @@ def test_the_folds_of_the_reactor(tmp_path):
     assert "Stable: True" in output and (tmp_path / "reactor.png").stat().st_size > 10_000
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_robertson_is_stiff_in_its_trace_species(tmp_path):
     output = run(ROOT / "examples" / "why_stiff.py", "--picture", tmp_path / "stiff.png")
     assert "belongs to y['B']" in output and "Use Rodas5P()" in output
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_training_on_one_device_learns():
     output = run(ROOT / "examples" / "data_parallel.py", "--steps", "40")
     before, after = map(float, re.findall(r"loss (\S+)", output))

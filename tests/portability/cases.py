@@ -4,6 +4,9 @@ A case is a function of one vector, with that vector's length. It takes `throw` 
 be lowered for an absent GPU, which a host callback cannot be.
 """
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -233,6 +236,23 @@ def stiffness(y, throw):
     return iso.analysis.stiffness(SINGULAR, solution, throw=throw)
 
 
+def from_sbml(**parts):
+    @functools.cache
+    def model():
+        from ..sbml import models  # needs libSBML
+
+        return models.model(**models.DECAY | parts)
+
+    def solve(y0, throw):
+        solution = model().solve([0.5, 1.0], {"k": y0[0], "A": y0[1]}, throw=throw)
+        return dataclasses.replace(solution, ys=solution.ys["B"])
+
+    return solve
+
+
+RESET = "A < 1 && rem(time, 2) > 0.5", 0.1, 1, False, "", {"A": "B"}
+
+
 ANALYSES = {
     "Arnoldi": (lambda y, **o: iso.analysis.spectrum(turning, 0, y, y, count=1, basis=8, **o), 12),
     "steady_state": (lambda y, **o: iso.analysis.steady_state(turning, y, y, **o), 2),
@@ -262,6 +282,7 @@ def checked(y, throw):
 
 CASES = {
     "first example": (first_example, 1),
+    "SBML events": (from_sbml(events=[RESET]), 2),
     "fixed steps": (solving(iso.Euler(), iso.ConstantStepSize(), 0.1), 3),
     "StepTo": (solving(iso.Heun(), iso.StepTo([0.0, 0.4, 1.0])), 3),
     "dense output": (dense_output, 3),
@@ -320,6 +341,10 @@ VARIANTS = {
     "blocks gradient": (gradient(solving(iso.BDF(), term=IN_BLOCKS)), 140),
     "banded Radau gradient": (gradient(solving(iso.Radau5(), term=BANDED)), 3),
     "GMRES ESDIRK gradient": (gradient(solving(iso.TRBDF2(linear_solver=GMRES))), 3),
+    "SBML gradient": (gradient(from_sbml(rules={"twice": "2 * B"})), 2),
+    "SBML events gradient": (gradient(from_sbml(events=[RESET])), 2),
+    "SBML DAE": (from_sbml(algebraic=["z^3 - A"], unknowns="z"), 2),
+    "SBML delay": (from_sbml(reactions={"R": ({"A": -1, "B": 1}, "delay(A, k)")}), 2),
     "Brownian increments": (increments, 2),
     "batched noise": (batched(noisy(iso.HalfSolver(iso.ItoMilstein()))), 3),
     "drift-implicit gradient": (gradient(noisy(iso.DriftImplicitMilstein(), *FIXED)), 2),

@@ -8,14 +8,12 @@ from jax import Array, lax
 from ..._plumbing import batch_mask, cond_any, row, select
 from ...errors import causes
 from ..controllers.base import StepDecision
+from ..loop.acceptance import unless_sliver
 from ..loop.problem import Ending, EventHandler, Problem
 from ..loop.state import LoopState, StepState, TrialStep
 from ..loop.step import next_tstop
 from ..output.recorders import Step
 from .reinit import Reinit, can_reinit, reinit, step_size_after
-
-# A step that a tstop shortened below this share of its size says nothing about the next.
-_SLIVER = 0.25
 
 
 class Resolution(NamedTuple):
@@ -138,6 +136,4 @@ def _beside_tstops(
         halves = decision.accept & (decision.h_abs < remaining) & (remaining < 2 * decision.h_abs)
         h_abs = jnp.where(halves, remaining / 2, decision.h_abs)
         return decision._replace(h_abs=lax.stop_gradient(h_abs))
-    is_sliver = jnp.abs(trial.step.segment.h) < _SLIVER * loop_state.h_abs
-    unchanged = decision._replace(h_abs=loop_state.h_abs, state=loop_state.controller_state)
-    return select(decision.accept & is_sliver, unchanged, decision)
+    return unless_sliver(loop_state, trial, decision, decision.accept)

@@ -50,8 +50,7 @@ def reinit(
             y = shifted_by(-lead, y, slope)
             slope = straight_through(slope_at(system, t, probe, y), slope)
 
-        fresh, history = solver.start(system, t, y, slope), solver.history
-        solver_state = history.restored(fresh, history.of(start.solver_state), is_smooth=False)
+        solver_state = solver.restart(system, t, y, slope, start.solver_state)
         state = start._replace(y=y, compensation=jnp.zeros_like(y), solver_state=solver_state)
         cause = jnp.where(cause == causes.NONE, cause, causes.INCONSISTENT_RESTART)
         slope = with_noise(problem, start, t, y, slope)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._plumbing import epsilon, limit
+from ..._plumbing import epsilon, limit, select
 from ...errors import causes
 from ..controllers.base import ErrorEstimate, StepDecision
 from .problem import Problem
@@ -14,6 +14,7 @@ from .state import RUNNING, LoopState, StepState, TrialStep
 _VANISHING_ROUNDINGS = 16
 _VANISHING_SHARE = 2.0**-56
 _NEARLY_VANISHED = 64  # times that step; no shrinking step passes over this range
+_SLIVER = 0.25
 
 
 def error_test(
@@ -87,3 +88,12 @@ def shortest_step(problem: Problem, step_state: StepState) -> Array:
     )
     # Below this a step times a coefficient may underflow.
     return jnp.maximum(resolution, limit(step_state.y, lambda limits: limits.tiny / limits.eps))
+
+
+def unless_sliver(
+    loop_state: LoopState, trial: TrialStep, decision: StepDecision, may_be_cut: Array
+) -> StepDecision:
+    """A step that was cut far short, to land on a given time, says nothing about the next."""
+    is_sliver = may_be_cut & (jnp.abs(trial.step.segment.h) < _SLIVER * loop_state.h_abs)
+    unchanged = decision._replace(h_abs=loop_state.h_abs, state=loop_state.controller_state)
+    return select(is_sliver, unchanged, decision)

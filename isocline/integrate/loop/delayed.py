@@ -19,6 +19,7 @@ from ..delays.breaking_points import Ends, Position, entered, next_breaking_poin
 from ..delays.equation import Delays
 from ..delays.past import OPEN, SMOOTH, Past, Rows, View
 from ..output.recorders import Segment
+from .acceptance import unless_sliver
 from .problem import Problem
 from .state import LoopState, StepState, TrialStep
 
@@ -30,7 +31,6 @@ _SHORT = 0.25
 _NEGATIVE_SHARE = 1e-3
 _MEAN_MISS = 0.25  # of an extrapolation over a step, as a share of that at its end
 _SAMPLES = 8  # of a variable delay, in a step that has been taken
-_SLIVER = 0.25  # a step that was cut to this share of its size says nothing about the next
 
 
 class Outlook(NamedTuple):
@@ -82,9 +82,9 @@ def begin(problem: Problem, loop_state: LoopState) -> tuple[StepState, Outlook, 
 
     def afresh() -> tuple[Array, Any, Array]:
         y = _with_saltation(problem, before, pieces, current.position.reached, t)
-        system, history = seeing(problem, view._replace(y=y)).system, problem.solver.history
-        fresh = problem.solver.start(system, t, y, slope_at(system, t, interval.probe, y))
-        return y, history.restored(fresh, history.of(current.solver_state), False), jnp.int32(1)
+        system = seeing(problem, view._replace(y=y)).system
+        slope = slope_at(system, t, interval.probe, y)
+        return y, problem.solver.restart(system, t, y, slope, current.solver_state), jnp.int32(1)
 
     # The slope jumps a delay after the solution does, or with the delay itself.
     if delays.may_jump or delays.lags.has_branches:
@@ -250,9 +250,7 @@ def finish(
         reached &= ~jnp.asarray(problem.events.landing(candidate).is_truncated)
     trial = trial._replace(candidate=candidate._replace(position=Position(pieces, reached, level)))
     if problem.controller.is_adaptive and not problem.solver.history.is_multistep:
-        is_sliver = jnp.any(trial.outlook.aim) & (trial.step.segment.h < _SLIVER * loop_state.h_abs)
-        unchanged = decision._replace(h_abs=loop_state.h_abs, state=loop_state.controller_state)
-        decision = select(accept & is_sliver, unchanged, decision)
+        decision = unless_sliver(loop_state, trial, decision, accept & jnp.any(trial.outlook.aim))
     return loop_state.past.with_row(loop_state.accepted, newest_row(trial), accept), trial, decision
 
 
