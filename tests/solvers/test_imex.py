@@ -8,7 +8,7 @@ from scipy.linalg import expm
 
 import isocline as iso
 
-from ..support import IMEX, close, decay, each_direction, named, sliced, solve
+from ..support import IMEX, close, decay, each_direction, named, run, sliced, solve
 
 FORCING = iso.ODETerm(lambda t, y, rate: jnp.cos(t))
 PULL = iso.ODETerm(lambda t, y, rate: -rate * (y - jnp.sin(t)))
@@ -65,3 +65,9 @@ def test_mistakes_are_named():
         iso.MultiTerm(FORCING, iso.ODETerm(decay, mass_matrix=2.0))
     with pytest.raises(ValueError, match=r"takes `MultiTerm\(explicit, implicit\)`.* has 3"):
         solve(iso.MultiTerm(FORCING, FORCING, PULL), 0.0, args=1.0, solver=iso.KenCarp4())
+
+
+@sliced("method", IMEX, thorough=["KenCarp4"])
+def test_a_single_stiff_term_keeps_long_steps_in_float32(method):
+    solution = run("robertson_long", named(method), 1e-4, np.float32)
+    assert solution.stats["num_steps"] < 1000

@@ -22,7 +22,7 @@ from .runge_kutta import ImplicitState, StepInputs
 class AbstractIMEX(AbstractESDIRK):
     """It takes `MultiTerm(explicit, implicit)`. A single term is all implicit.
 
-    A step does not end at its last stage, so each starts from the two fields themselves.
+    With two, a step does not end at its last stage, so each starts from the two fields themselves.
     """
 
     splitting = ExplicitAndImplicit()
@@ -33,10 +33,12 @@ class AbstractIMEX(AbstractESDIRK):
         return additive_tableau(self._method)
 
     def attempt(self, system: System, span: StepSpan, y: Array, state: ImplicitState) -> StepResult:
+        if not system.terms:  # a stiff field would magnify the rounding of y; a stage's slope not
+            return super().attempt(system, span, y, state)
         value = system.implicit.field(span.start, y)
         start = state._replace(slope=value, field_value=lax.stop_gradient(value))
         result = super().attempt(system, span, y, start)
-        evaluations = 1 + len(self.tableau.c) * bool(system.terms)
+        evaluations = 1 + len(self.tableau.c)
         return result._replace(stats=result.stats.with_evaluations(evaluations))
 
     def _first_slopes(self, inputs: StepInputs) -> Array:

@@ -105,7 +105,7 @@ class AbstractImplicitRungeKutta(AbstractTableauSolver, AbstractImplicitSolver):
             error=error,
             stages=k,
             state_if_accepted=ImplicitState(
-                k.vectors[-1],
+                k.vectors[len(self.tableau.c) - 1],
                 end_value,
                 predictor,
                 cache.after_step(system, Reuse.of(system), solved.newton, len(self.tableau.c) - 1),
