@@ -25,8 +25,8 @@ LAYERS = {
     "isocline.integrate": """common output controllers delays loop events setup adjoints diagnose
         route solution run diffeqsolve solve solve_dde ensembles""".split(),
     "isocline.sbml": """refusals formulas evaluation network screening document mathml reading
-        algebraic delays equations rounding switches state agenda events system outputs by_id
-        simulation model""".split(),
+        algebraic rounding delays equations switches state agenda queue rounds system outputs
+        by_id simulation model""".split(),
 }
 
 

@@ -74,10 +74,8 @@ def judge(case: Case, **options: float) -> tuple[str, str]:
         with warnings.catch_warnings(action="ignore"):
             model = isocline.sbml.load(path)
         # The suite lists compartments and parameters among these too.
-        units = {
-            f"{key}s": [x for x in settings[key] if x in model.species]
-            for key in ("amount", "concentration")
-        }
+        species = model.species
+        units = {f"{x}s": species.keys() & settings[x] for x in ("amount", "concentration")}
         ys = model.solve(ts, outputs=names, **units, **options).ys
     except (isocline.sbml.InvalidSBML, isocline.sbml.UnsupportedSBML) as refusal:
         return "refused", str(refusal)

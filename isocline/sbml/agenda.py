@@ -32,7 +32,7 @@ class Agenda:
         conflicts: Which pairs of events could not be executed in either order.
         outdates: For each event, the switches whose levels it may change.
         nested: For each switch, those whose levels it may change.
-        triggered_by: For each event, the switches in its trigger.
+        triggered_by: For each event, the switches in its trigger, padded with −1.
     """
 
     def __init__(self, equations: Equations, switches: Switches, max_pending: int):
@@ -52,10 +52,12 @@ class Agenda:
         inputs = [self._with_rules(x.node.args) for x in switches.members]
         reads, count = list(map(states_in, inputs)), len(inputs)
         self.outdates = np.zeros((len(firings), count), bool)
-        self.triggered_by = np.zeros_like(self.outdates)
         for i, firing in enumerate(firings):
             self.outdates[i] = [not own.isdisjoint(firing.updates) for own in reads]
-            self.triggered_by[i, switches.within([firing.event.trigger])] = True
+        columns = itertools.zip_longest(
+            *(switches.within([x.event.trigger]) for x in firings), fillvalue=-1
+        )
+        self.triggered_by = np.array(list(columns), int).T
         self.nested = np.zeros((count, count), bool)
         for i, own in enumerate(inputs):
             self.nested[[j for j in switches.within(own) if j != i], i] = True

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from .algebraic import determined
-from .delays import with_delays_resolved
+from .delays import resolving_delays
 from .formulas import (
     ONE,
     TIME,
@@ -73,7 +73,7 @@ class Equations:
         shared |= _by_symbol(solved)
 
         starts = {x: self._start(x, x in residuals) for x in network.values}
-        self._before = Rewriting(_by_symbol(starts) | shared, with_delays_resolved)
+        self._before = Rewriting(_by_symbol(starts) | shared, resolving_delays({}))
         self._at_zero = replacing({TIME: ZERO})
         states = {
             x: self._state(x, x in residuals) for x in network.values if x not in self.assigned
@@ -86,7 +86,10 @@ class Equations:
         self._dilutions |= {x: own / network.species[x].volume for x, own in self._scales.items()}
         readings = {x: self.initial(x) for x in states}
         readings |= {x: state * self._dilutions[x] for x, state in self._states.items()}
-        self.resolved = Rewriting(_by_symbol(readings) | shared, with_delays_resolved)
+        self.history = {
+            state: self._before(symbol(x) / self._dilutions[x]) for x, state in self._states.items()
+        }
+        self.resolved = Rewriting(_by_symbol(readings) | shared, resolving_delays(self.history))
 
         self._factors = functools.cache(lambda formula: factored(self.resolved(formula)))
         for name in rules:  # so that a fault in one that only an output reads is found now
@@ -97,9 +100,6 @@ class Equations:
             if state.op == "state"
         }
         self.unknowns = [self._states[x] for x in residuals]
-        self.history = {
-            state: self._before(symbol(x) / self._dilutions[x]) for x, state in self._states.items()
-        }
         self.labels = {state: self._label(x) for x, state in self._states.items()}
         self.firings = [self._firing(event) for event in network.events if event.assignments]
         self.constraints = list(map(self.resolved, network.constraints))

@@ -15,6 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._plumbing import as_any_array, as_integer, require_real
+from .._plumbing.arguments import warn_user
 from ..integrate.solution import Solution
 from ..terms.base import ODETerm
 from .by_id import state_by_id, state_from_ids
@@ -68,7 +69,11 @@ class _Source:
         self.network = dataclasses.replace(network, **{name: [] for name in dropped})
         cached = functools.lru_cache(_MOST_CACHED)
         self.system, self.outputs = cached(functools.partial(System, self.network)), cached(Outputs)
-        self.without = cached(lambda part: _Source(text, path, dropped | {part}))
+        self.without = cached(self._without)
+
+    def _without(self, part: str) -> "_Source":
+        has_any = bool(getattr(self.network, part))
+        return _Source(self.network.text, self.path, self.dropped | {part}) if has_any else self
 
     def __reduce__(self) -> tuple:
         return _Source, (self.network.text, self.path, self.dropped)
@@ -89,7 +94,9 @@ class Model(eqx.Module):
         """
         network = self._source.network
         changed = {x: self._changes[x] for x in network.parameters if x in self._changes}
-        return dict(zip(network.free_parameters, self._defaults)) | changed
+        values = dict(zip(network.free_parameters, self._defaults)) | changed
+        assigned = self._system().equations.assigned
+        return {name: value for name, value in values.items() if name not in assigned}
 
     @property
     def species(self) -> dict[str, Array]:
@@ -105,8 +112,8 @@ class Model(eqx.Module):
     def y0(self) -> dict[str, Array]:
         """The initial state: each quantity that a reaction, a rate rule or an event changes.
 
-        It includes the unknowns of nonlinear algebraic rules. A concentration `S` in a changing
-        compartment `C` is replaced by its amount over the first size, under the key `S*C/C(0)`.
+        It includes a guess for each unknown of a DAE. A concentration `S` in a changing compartment
+        `C` is replaced by its amount over the first size, under the key `S*C/C(0)`.
         """
         system = self._system()
         return state_by_id(system, system.start(*self._values(system))[0].values)
@@ -114,7 +121,7 @@ class Model(eqx.Module):
     @property
     def term(self) -> ODETerm:
         """The equations for a state like `y0`. Its `args` are None, or a dict of changes by id."""
-        system = self._system()
+        system = self.without_constraints()._system()
         if system.lags:
             raise ValueError(
                 "The model has a `delay`, so no `ODETerm` holds it. Use `model.solve`."
@@ -123,6 +130,11 @@ class Model(eqx.Module):
             raise ValueError(
                 "The model has events, which a term cannot hold. Use `model.solve`, or for the "
                 "equations between its events, `model.without_events().term`."
+            )
+        if system.switches.members or system.switches.jumps:
+            warn_user(
+                "The model's rates jump, and a term does not say where. A solve of it could pass "
+                "over a pulse, and its derivative miss a jump. `model.solve` locates them."
             )
         if (mass := system.mass) is not None:  # a dict is flattened in the order of its keys
             mass = mass[np.argsort(list(system.equations.labels.values()))]
@@ -223,9 +235,14 @@ class Model(eqx.Module):
     def _initial(self, names: Collection[str]) -> dict[str, Array]:
         system = self._system()
         values = system.values(*self._values(system))
-        formulas = map(system.equations.initial, names)
-        known = [number(np.nan) if "unset" in x.kinds else x for x in formulas]
-        return by_name(names, system.constants(known, values))
+        formulas, missing = map(system.equations.initial, names), number(np.nan)
+        known = [missing if "unset" in x.kinds else x for x in formulas]
+        found = by_name(names, system.constants(known, values))
+        if system.equations.unknowns:  # of a DAE, for which the file has only guesses
+            own = [name for name, x in zip(names, known) if x is not missing]
+            ys = self.without_events().without_constraints().solve([0.0], outputs=own).ys
+            found |= {name: x[0] for name, x in ys.items()}
+        return found
 
 
 class _Field(eqx.Module):

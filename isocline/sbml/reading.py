@@ -94,7 +94,9 @@ class _Reader:
     def stoichiometry(self, reaction: Any, reference: Any) -> Formula:
         if self.model.getLevel() == 2:
             own = reference.getStoichiometryMath() if reference.isSetStoichiometryMath() else None
-            return self.math(own) or number(reference.getStoichiometry())
+            return self.math(own) or number(
+                reference.getStoichiometry() / reference.getDenominator()
+            )
         if reference.isSetId():
             return symbol(self.quantity(reference, "Stoichiometry"))
         if reference.isSetStoichiometry():

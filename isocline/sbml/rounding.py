@@ -1,16 +1,18 @@
 """Comparisons and `floor` of quantities that are known only to rounding.
 
-`time >= 2` must hold at an event that was located at 2, and `time > 2` must not. So a threshold is
-moved by a bound on the rounding of what is compared, to the side that its equality asks for.
+Two sides count as equal while they differ by less than a *margin*, a few times a bound on their
+rounding. So `time >= 2` holds at an event that was located at 2, and `time > 2` only after it.
 """
 
 from .evaluation import EPSILON, TINY
 from .formulas import (
     ONE,
     RELATIONS,
+    TIME,
     ZERO,
     Formula,
     Rewriting,
+    affine,
     apply,
     ordered,
     rebuilt,
@@ -18,7 +20,7 @@ from .formulas import (
     where,
 )
 
-_ULPS = 16  # half of this must exceed what root finding takes for noise, which is 4
+_ULPS = 4  # for each side, so that two exceed what root finding takes for noise
 
 
 def moves(formula: Formula) -> bool:
@@ -30,23 +32,33 @@ def is_step(node: Formula) -> bool:
     return node.op in RELATIONS or node.op == "floor"
 
 
-def excess(node: Formula, args: list[Formula]) -> tuple[Formula, Formula]:
-    """How far a relation is from false, or the number to round down; and the margin in that."""
-    bound = total(map(_error_bound, args)) * EPSILON * _ULPS
-    margin = apply("frozen", where(apply("isfinite", bound), bound, 0)) + TINY / EPSILON
+def gap_and_margin(node: Formula, args: list[Formula]) -> tuple[Formula, Formula]:
+    """The difference of a relation's sides, or the number to round down; and its margin."""
     if node.op == "floor":
-        return args[0] + margin, margin
-    gap = args[0] - args[1]
-    gap = where(apply("isfinite", gap), gap, where(gap > 0, 1, -1))
-    return gap - margin if node.op == "greater" else gap + margin, margin
+        gap, bound = args[0], _error_bound(args[0]) * 2
+    else:
+        # Gathering the constants makes `time + 100 >= 102` the same instant as `time >= 2`.
+        line = affine(args[0] - args[1], TIME)
+        a, b = (line[0] * TIME, -line[1]) if line and line[0] is not ZERO else args
+        gap = where(apply("isfinite", a - b), a - b, where(a > b, 1, -1))
+        bound = _error_bound(a) + _error_bound(b)
+    margin = where(apply("isfinite", bound), bound, 0) * EPSILON * _ULPS
+    return gap, apply("frozen", margin) + TINY / EPSILON
+
+
+def decision(node: Formula, gap: Formula, margin: Formula) -> Formula:
+    if node.op == "floor":
+        return apply("floor", gap + margin)
+    return gap > (margin if node.op == "greater" else -margin)
 
 
 def decided(node: Formula, args: list[Formula]) -> Formula:
     """The rule of a `Rewriting` that decides each step so."""
     if not (is_step(node) and any(map(moves, args))):
         return rebuilt(node, args)
-    value = excess(node, args)[0]
-    return apply("floor", value) if node.op == "floor" else value > 0
+    gap, margin = gap_and_margin(node, args)
+    # The margin of a large number must not carry it to the next whole one.
+    return decision(node, gap, apply("minimum", margin, 0.25) if node.op == "floor" else margin)
 
 
 def deciding() -> Rewriting:
@@ -72,4 +84,6 @@ def _error_bound(formula: Formula) -> Formula:
 def _slope(node: Formula, place: int) -> Formula:
     if node.op in ("add", "subtract", "negative", "abs"):
         return ONE
+    if node.op == "multiply":
+        return abs(node.args[1 - place])
     return abs(apply("slope", *node.args, value=(node.op, place)))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._plumbing import Named, as_time_array, standard_promotion
 from ..errors import SolverError
@@ -22,7 +22,11 @@ from .outputs import Outputs
 from .state import by_name
 from .system import System
 
-_MOMENT = 1e-30  # a solve that ends at 0 must last long enough for the events there
+# The loop ends without the rounds of events at its last time. So it goes on by this share of that,
+# and a solve that ends at 0 for this moment.
+_OVERRUN_ULPS, _MOMENT = 4, 1e-30
+# The switches on a wave have no known times, and a step could pass over a whole crest of it.
+_FEWEST_STEPS = 128
 _REFUSED = ("t0", "t1", "y0", "args", "saveat", "mass_matrix", "jac", "jac_sparsity")
 
 
@@ -83,17 +87,20 @@ def _translated(system: System, options: dict[str, Any], jumps: Array) -> dict[s
     if (given := options.get("jump_ts")) is not None:
         with standard_promotion():
             options["jump_ts"] = jnp.append(as_time_array(given, "jump_ts"), jumps)
-    elif len(jumps) and (controller := options.get("stepsize_controller")) is not None:
-        options["stepsize_controller"] = ClipStepSizeController(controller, jump_ts=jumps)
-    elif len(jumps):
-        options["jump_ts"] = jumps
+    elif len(jumps) or system.rounds:  # even none, to say that no switch in time is overlooked
+        controller = options.get("stepsize_controller")
+        clipped = controller and ClipStepSizeController(controller, jump_ts=jumps)
+        options |= {"stepsize_controller": clipped} if clipped else {"jump_ts": jumps}
     return options | ({} if system.mass is None else {"mass_matrix": system.mass})
 
 
 def _solve(system: System, y0: Named, args: Named, ts: Any, options: dict[str, Any]) -> Solution:
     xp = jnp if isinstance(ts, jax.Array) else np  # times on the host keep their digits
     with standard_promotion():
-        ends = xp.stack([xp.zeros_like(ts[-1]), xp.maximum(ts[-1], _MOMENT)])
+        overrun = _OVERRUN_ULPS * float(jnp.finfo(args.values.dtype).eps) * bool(system.rounds)
+        ends = xp.stack([xp.zeros_like(ts[-1]), xp.maximum(ts[-1] * (1 + overrun), _MOMENT)])
+    if system.switches.has_waves and "stepsize_controller" not in options:
+        options.setdefault("dtmax", lax.stop_gradient(ends[1]) / _FEWEST_STEPS)
     options["saveat"] = SaveAt(ts=ts)
     if system.lags:
         own = {"delays": system.delays, "y0": y0 if system.rounds else None}

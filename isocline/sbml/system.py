@@ -15,12 +15,12 @@ from .agenda import Agenda, formulas_of
 from .delays import lags_in
 from .equations import Equations, require_values
 from .evaluation import Values, guarding
-from .events import Rounds
-from .formulas import ZERO, Formula, Rewriting
+from .formulas import ZERO, Formula
 from .network import Network
 from .refusals import UnsupportedSBML
+from .rounds import Rounds
 from .state import Layout, Parts, picked
-from .switches import Switches, with_kinks_as_steps
+from .switches import Switches
 
 
 class System:
@@ -33,7 +33,7 @@ class System:
     def __init__(self, network: Network, given: tuple[str, ...], max_pending: int):
         equations = self.equations = Equations(network, set(given))
         self.given, self.states = given, list(equations.labels)
-        slopes = list(map(Rewriting(rule=with_kinks_as_steps), equations.slopes.values()))
+        slopes = list(equations.slopes.values())
         self.lags = lags_in(slopes)
         if self.lags and equations.unknowns:
             raise UnsupportedSBML(
@@ -42,7 +42,7 @@ class System:
         watched = [*(x.event.trigger for x in equations.firings), *equations.constraints]
         if any("past" in x.kinds for x in equations.constraints):
             raise UnsupportedSBML("`delay` is not supported within a constraint.")
-        self._switches = switches = Switches([*slopes, *self.lags], watched)
+        self.switches = switches = Switches([*slopes, *self.lags], watched)
         agenda, self._guard = Agenda(equations, switches, max_pending), guarding()
         self._slopes = [self._guard(switches.in_field(x)) for x in slopes]
         lags = [self._guard(switches.in_field(x)) for x in self.lags]
@@ -107,11 +107,11 @@ class System:
         """The first state, the arguments, and the times of the known jumps."""
         require_values(self._needed)
         equations, values = self.equations, self.values(defaults, changes)
-        jumps = self.constants(self._switches.jumps, values)
-        args = jnp.concatenate([values, jumps])
+        jumps = self.constants(self.switches.jumps, values)
+        args = self.layout.arguments.like(jnp.concatenate([values, jumps]))
         y0 = self.constants([equations.at_start(equations.history[x]) for x in self.states], values)
         state = self.rounds.first(y0, args) if self.rounds else self.layout.blank.like(y0)
-        return state, self.layout.arguments.like(args), jumps
+        return state, args, jumps
 
     def _field(self, t: Any, y: Named, past: Sequence[Named] | None, args: Named) -> Named:
         earlier = {lag: own.values for lag, own in zip(self.lags, past or ())}

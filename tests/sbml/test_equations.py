@@ -1,6 +1,7 @@
 """Reactions, rules and formulas, against closed forms and NumPy."""
 
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import isocline as iso
 from isocline.sbml import evaluation
 
 from ..support import close
-from .models import DECAY, created, model, set_math
+from .models import DECAY, created, loaded, model, set_math, text
 
 TS = np.linspace(0, 2, 5)
 TIGHT = dict(rtol=1e-9, atol=1e-12)
@@ -156,6 +157,10 @@ def test_conversion_factors_and_stoichiometries_that_are_formulas():
     parts = DECAY | {"parameters": {"k": 0.5, "ten": 10}}
     assert slopes(model(**parts, edit=in_level_3), 1.0) == {"A": -15, "B": 1.5 * 4 * 0.5}
     assert slopes(model(**parts, edit=in_level_2, level=(2, 4)), 1.0) == {"A": -1.5, "B": 6}
+    half = '<cn type="rational">1<sep/>2</cn>'
+    rational = text(**parts, edit=in_level_2, level=(2, 4))
+    rational = re.sub(r"<apply>\s*<plus/>.*?</apply>", half, rational, flags=re.S)
+    assert slopes(loaded(rational)) == {"A": -1.5, "B": 0.75}
 
 
 def test_a_given_value_replaces_an_initial_assignment_and_reaches_the_others():
@@ -175,13 +180,14 @@ def test_a_long_chain_of_rules():
 def test_algebraic_rules(is_coupled):
     """A linear one is solved on loading, so an initial assignment can read it."""
     own = model(
-        parameters={"x": 0, "k": 1, "z": 1.5},
+        parameters={"x": 0, "k": 1, "z": 1.5, "offset": 0},
         rates={"x": "-k * half * 2"},
         algebraic=["x - 2 * half", "offset - 8", *["z^3 + w - 2 * x", "w - z^3"] * is_coupled],
         unknowns=["half", "offset", *"zw" * is_coupled],
         initial={"x": "offset"},
     )
     assert set(own.y0) == ({"x", "z", "w"} if is_coupled else {"x"})
+    assert "offset" not in own.parameters
     name, power = ("z", 1 / 3) if is_coupled else ("half", 1)
 
     def last(k):
@@ -191,6 +197,12 @@ def test_algebraic_rules(is_coupled):
     close(jax.jvp(last, (1.0,), (1.0,)), [value, -2 * power * value])
     if is_coupled:
         assert own.term.mass_matrix.tolist() == [0, 1, 0]  # in the order of the sorted keys
+
+
+@pytest.mark.exhaustive
+def test_the_species_of_a_dae_start_on_its_rules():
+    own = model(species={"A": 8, "Z": 1}, rates={"A": 1}, algebraic=["Z^3 - A"])
+    close(list(own.species.values()), [8, 2])
 
 
 def test_switches_in_time_become_known_jumps():
@@ -204,6 +216,8 @@ def test_switches_in_time_become_known_jumps():
 
     value, found = jax.value_and_grad(last)({"unit": 2.0, "on": 5.001})
     close([value, found["unit"], found["on"]], [2, 1, 2000])
+    with pytest.warns(UserWarning, match="rates jump"):
+        _ = own.term
 
 
 @pytest.mark.thorough
@@ -218,6 +232,41 @@ def test_pulses_that_no_list_of_times_holds():
     own = model(parameters=start, rates=rates)
     ys = own.solve([1, 100], outputs=rates, **TIGHT).ys
     close(list(ys.values()), [[1, 5], [0, 0.01], [0.25, 0], [1, 3 + 97 / 4]], atol=1e-8)
+
+
+@pytest.mark.thorough
+def test_formulas_that_end_at_their_switch():
+    rates = {
+        "x": 1,
+        "rising": "piecewise((x - 1)^n, x >= 1, 0)",
+        "falling": "piecewise((1 - x)^n, x <= 1, 0)",
+        "tooth": "(ceil(time) - time)^n",
+        "arch": "sqrt(abs(sin(pi * time)))",
+    }
+    own = model(parameters=dict.fromkeys(rates, 0) | {"n": 1.5}, rates=rates)
+    arch = 2 * math.gamma(0.75) / math.gamma(1.25) / np.sqrt(np.pi)
+    ys = own.solve([2.0], outputs=rates, **TIGHT).ys
+    close(np.ravel(list(ys.values())), [2, 0.4, 0.4, 0.8, arch])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("native", [True, False])
+def test_the_derivative_of_a_formula_that_ends_at_its_switch(native):
+    rates = {"x": 1, "y": "piecewise((edge - x)^n, x <= edge, 0)"}
+    own = model(parameters={"x": 0, "y": 0, "edge": 1, "n": 2.5}, rates=rates)
+    last = lambda p: own.solve([2.0], p, outputs=["y"], native=native, **TIGHT).ys["y"][0]  # noqa: E731
+    close(list(jax.grad(last)({"edge": 1.0, "n": 2.5}).values()), [1, -1 / 3.5**2], 1e-5)
+
+
+@pytest.mark.exhaustive
+def test_the_derivative_in_a_jump_of_the_history():
+    own = model(
+        parameters={"x": 0, "y": 0, "h": 0.5, "lag": 1.5},
+        initial={"x": "piecewise(1, time > -h, 0)"},
+        rates={"x": 0, "y": "delay(x, lag)"},
+    )
+    last = lambda p: own.solve([5.0], p, outputs=["y"]).ys["y"][0]  # noqa: E731
+    close(jax.tree.leaves(jax.value_and_grad(last)({"h": 0.5, "lag": 1.5})), [4, 1, -1])
 
 
 @pytest.mark.thorough

@@ -207,3 +207,48 @@ def test_a_batch_of_sawtooths(solver, x64):
     counts, rest = np.divmod(10 * rates, np.log(2))
     assert ys["n"][:, 0].tolist() == counts.tolist()
     close(ys["x"][:, 0], np.exp(-rest), 3e-4 if x64 else 3e-2)
+
+
+@pytest.mark.thorough
+def test_one_instant_in_several_spellings():
+    own = counters(
+        event("time + offset >= 102", priority=1, flags="late", log="10 * log + 1"),
+        event("time >= 2", priority=2, flags="late", log="10 * log + 2", stored="time"),
+        event("60 * time >= 120", whole="floor(time)"),
+        event("time - 2 * floor(time / 2) <= 0", even="even + 1"),
+        event("ceil(time / 2) == floor(time / 2)", also="also + 1"),
+        event("exp(-(time - 70)^2) > 0.5", crest=1),
+        parameters={"offset": 100},
+        rules={"has_come": "stored >= 2"},
+    )
+    expected = {"log": 21, "whole": 2, "has_come": 1, "even": 50, "also": 50, "crest": 1}
+    assert saved(own, [101.0], " ".join(expected)) == {x: [y] for x, y in expected.items()}
+
+
+@pytest.mark.thorough
+def test_short_and_late_doses_in_float32():
+    own = counters(
+        event("time >= 1200", on=1),
+        event("time >= 1200", 1 / 64, on=0),
+        event("time >= next", next="time + 24"),
+        parameters={"once": 0, "daily": 0, "next": 24, "many": 600_000},
+        rates={"once": "64 * on", "daily": "piecewise(64, rem(time, 24) < 1 / 64, 0)", "many": 0},
+        rules={"whole": "floor(many)"},
+    )
+    with jax.enable_x64(False):
+        found = saved(own, [1212.0], "once daily next whole")
+    close(list(found.values())[:2], [[1], [51]], 1e-2)
+    close(list(found.values())[2:], [[1224], [600_000]], 1e-6)
+
+
+@pytest.mark.exhaustive
+def test_derivatives_of_a_dose_with_no_delay_that_flips_a_switch_as_another_event_fires():
+    own = counters(
+        event("time >= first", other=1),
+        event("time >= second", "lag", flags="late", c="c + 1"),
+        parameters=dict(e=0, first=1, second=1, lag=0),
+        rates={"c": "-c", "e": "piecewise(1, c > 0.5, 0) - e"},
+    )
+    last = lambda p: own.solve([3.0], p, outputs=["e"], **TIGHT).ys["e"][0]  # noqa: E731
+    found = jax.jacfwd(last)({"first": 1.0, "lag": 0.0, "second": 1.0})
+    close(list(found.values()), [0, np.exp(-2), np.exp(-2)], atol=1e-8)
