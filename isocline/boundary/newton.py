@@ -138,7 +138,7 @@ def _search(
         before, after, bend = jnp.sqrt(jnp.sum(sums, axis=(1, 2)))
         has_converged = (damping == 1) & jnp.all(peaks(correction, count) <= allowed)
         is_taken = has_converged | (after <= (1 - damping / 4) * before)
-        best = jnp.nan_to_num(damping**2 * before / (2 * bend), nan=0, posinf=0)
+        best = jnp.nan_to_num(damping**2 * before / (2 * bend), posinf=0, neginf=0)
         damping = jnp.where(is_taken, damping, jnp.clip(best, damping / 10, damping / 2))
         is_going = ~is_taken & (damping >= _LEAST_DAMPING)
         return _Trial(damping, correction, is_going, is_taken, has_converged)

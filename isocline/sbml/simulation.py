@@ -24,7 +24,7 @@ from .system import System
 
 # The loop ends without the rounds of events at its last time. So it goes on by this share of that,
 # and a solve that ends at 0 for this moment.
-_OVERRUN_ULPS, _MOMENT = 4, 1e-30
+_OVERRUN, _MOMENT = {"float32": 5e-7, "float64": 5e-13}, 1e-30
 # The switches on a wave have no known times, and a step could pass over a whole crest of it.
 _FEWEST_STEPS = 128
 _REFUSED = ("t0", "t1", "y0", "args", "saveat", "mass_matrix", "jac", "jac_sparsity")
@@ -97,7 +97,7 @@ def _translated(system: System, options: dict[str, Any], jumps: Array) -> dict[s
 def _solve(system: System, y0: Named, args: Named, ts: Any, options: dict[str, Any]) -> Solution:
     xp = jnp if isinstance(ts, jax.Array) else np  # times on the host keep their digits
     with standard_promotion():
-        overrun = _OVERRUN_ULPS * float(jnp.finfo(args.values.dtype).eps) * bool(system.rounds)
+        overrun = _OVERRUN[args.values.dtype.name] if system.rounds else 0
         ends = xp.stack([xp.zeros_like(ts[-1]), xp.maximum(ts[-1] * (1 + overrun), _MOMENT)])
     if system.switches.has_waves and "stepsize_controller" not in options:
         options.setdefault("dtmax", lax.stop_gradient(ends[1]) / _FEWEST_STEPS)

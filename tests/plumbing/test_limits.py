@@ -1,5 +1,6 @@
 """A TPU's float64 has the range of float32 and 44 bits, and the program for a TPU must know it."""
 
+import ast
 import re
 import struct
 from pathlib import Path
@@ -71,6 +72,14 @@ def test_only_the_listed_files_ask_for_the_limits_of_ieee():
         "integrate/setup/arguments.py",
         "system/structure.py",
     }
+
+
+def test_no_infinity_becomes_the_largest_number_of_ieee():
+    """As `jnp.nan_to_num` makes it, unless it is given both stand-ins."""
+    for path in Path(iso.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "jnp.nan_to_num":
+                assert {own.arg for own in node.keywords} >= {"posinf", "neginf"}, path
 
 
 def test_numbers_with_the_limits_of_a_tpu(as_on_tpu):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._plumbing import cond_any, row, select, straight_through
+from ..._plumbing import cond_any, nan_to_num, row, select, straight_through
 from ...errors import causes
 from ...solvers.stepper import StepSpan, within
 from ...system.consistent_init import slope_at
@@ -154,7 +154,7 @@ def judged(problem: Problem, outlook: Outlook, trial: TrialStep) -> TrialStep:
         error = jnp.maximum(abs(error), _error_of_overlap(problem, view, trial, lags))
     if error is not None and delays.lags.reads(1):  # then the aim was taken from an extrapolation
         miss = jnp.where(reached, abs(after) / jnp.maximum(abs(after - before), abs(after)), 0)
-        miss = jnp.max(jnp.nan_to_num(miss)).astype(error.dtype)
+        miss = jnp.max(nan_to_num(miss)).astype(error.dtype)
         error = jnp.maximum(error, lax.stop_gradient(miss * abs(interpolant.increment)))
     if error is not None and not delays.are_constant:
         given = lax.stop_gradient((problem, ends, trial.step.segment, before, after, lags))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._plumbing import Traced, epsilon
+from ..._plumbing import Traced, epsilon, nan_to_num
 from ..._plumbing.arguments import warn_user
 from ...errors import causes
 from ...paths.piecewise import Piecewise
@@ -126,7 +126,7 @@ def faults_of_trees(problem: Problem) -> list[Fault]:
     resolution = resolution.astype(interval.direction.dtype)
     # Times that were summed up or rounded may fall just short.
     slack = jnp.maximum(interval.slack(interval.start.value), interval.slack(interval.end.value))
-    slack = jnp.minimum(jnp.nan_to_num(slack), resolution / 16)
+    slack = jnp.minimum(nan_to_num(slack), resolution / 16)
 
     def is_short(steps: Array) -> Array:
         return (steps > slack) & (steps < resolution - slack)
