@@ -143,9 +143,10 @@ class Rounds:
     ) -> tuple[Parts, list[Array], Array]:
         """The first three faults, and whether a firing was executed."""
         layout, queue, y = self._layout, self._queue, self._layout.joined(parts)
-        slope = self._field(*lax.stop_gradient((t, y, args))) if self._field else y
-        slope = layout.split(slope).quantities * bool(self._field)
         clock, quantities = parts.clock[0], parts.quantities
+        slope = jnp.zeros_like(quantities)
+        if self._field:
+            slope = layout.split(self._field(*lax.stop_gradient((t, y, args)))).quantities
 
         def moved(time: Array) -> Array:
             return shifted_by(straight_through(time - clock, 0 * t), quantities, slope)

@@ -252,3 +252,18 @@ def test_derivatives_of_a_dose_with_no_delay_that_flips_a_switch_as_another_even
     last = lambda p: own.solve([3.0], p, outputs=["e"], **TIGHT).ys["e"][0]  # noqa: E731
     found = jax.jacfwd(last)({"first": 1.0, "lag": 0.0, "second": 1.0})
     close(list(found.values()), [0, np.exp(-2), np.exp(-2)], atol=1e-8)
+
+
+def test_under_strict_promotion():
+    own = model(
+        **DECAY,
+        events=[event("A < 1 && rem(time, 2) > 0.5", 0.1, 1, A="B"), event("time > 3", k="2 * k")],
+        rules={"z": "piecewise(sqrt(A), A > 1, floor(time)) + delay(A, 1)"},
+        constraints=["A < 100"],
+    )
+
+    def solve(k):
+        return own.solve([1, 5], {"k": k}, outputs=["z"], nonnegative=True, jump_ts=[2]).ys["z"]
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert jax.eval_shape(solve, 1).shape == (2,)
