@@ -75,16 +75,8 @@ class Equations:
         starts = {x: self._start(x, x in residuals) for x in network.values}
         self._before = Rewriting(_by_symbol(starts) | shared, resolving_delays({}))
         self._at_zero = replacing({TIME: ZERO})
-        states = {
-            x: self._state(x, x in residuals) for x in network.values if x not in self.assigned
-        }
-        by_kind = sorted(filter(None, states.values()), key=lambda state: state.op == "discrete")
-        self._states = {state.value: state for state in by_kind}
-        diluted = [x for x in self._states if x not in residuals and self._is_diluted(x)]
-        self._scales = {x: self._scale(network.species[x].compartment, residuals) for x in diluted}
-        self._dilutions = dict.fromkeys(self._states, ONE)  # what formulas read, over the state
-        self._dilutions |= {x: own / network.species[x].volume for x, own in self._scales.items()}
-        readings = {x: self.initial(x) for x in states}
+        self._choose_states(residuals)
+        readings = {x: self.initial(x) for x in network.values if x not in self.assigned}
         readings |= {x: state * self._dilutions[x] for x, state in self._states.items()}
         self.history = {
             state: self._before(symbol(x) / self._dilutions[x]) for x, state in self._states.items()
@@ -104,6 +96,17 @@ class Equations:
         self.firings = [self._firing(event) for event in network.events if event.assignments]
         self.constraints = list(map(self.resolved, network.constraints))
         self._require_known_start(starts, shared, residuals)
+
+    def _choose_states(self, unknowns: Collection[str]) -> None:
+        network = self.network
+        free = [x for x in network.values if x not in self.assigned]
+        states = {x: self._state(x, x in unknowns) for x in free}
+        by_kind = sorted(filter(None, states.values()), key=lambda state: state.op == "discrete")
+        self._states = {state.value: state for state in by_kind}
+        diluted = [x for x in self._states if x not in unknowns and self._is_diluted(x)]
+        self._scales = {x: self._scale(network.species[x].compartment, unknowns) for x in diluted}
+        self._dilutions = dict.fromkeys(self._states, ONE)  # what formulas read, over the state
+        self._dilutions |= {x: own / network.species[x].volume for x, own in self._scales.items()}
 
     def initial(self, name: str) -> Formula:
         return self.at_start(self._before(symbol(name)))

@@ -40,8 +40,8 @@ def simulate(
 ) -> Solution:
     if refused := sorted(options.keys() & _REFUSED):
         raise TypeError(
-            f"`model.solve` takes no `{refused[0]}`. Give initial values in `parameters`, or for "
-            "full control pass `model.term` and `model.y0` to `diffeqsolve`."
+            f"`model.solve` takes no `{refused[0]}`. It starts at 0, saves the `outputs` at `ts`, "
+            "and takes initial values in `parameters`."
         )
     ts = as_time_array(ts, "ts")
     if not len(ts):
