@@ -14,6 +14,7 @@ from .formulas import (
     Rewriting,
     affine,
     apply,
+    is_constant,
     ordered,
     rebuilt,
     total,
@@ -70,13 +71,14 @@ def _error_bound(formula: Formula) -> Formula:
     bounds: dict[Formula, Formula] = {}
 
     def operands(x: Formula) -> tuple[Formula, ...]:
-        return () if is_step(x) or not moves(x) else x.args[x.op == "where" :]
+        return () if is_step(x) or is_constant(x) else x.args[x.op == "where" :]
 
     for x in ordered([formula], operands):
         if x.op == "where" and operands(x):
             bounds[x] = where(x.args[0], *(bounds[arg] for arg in operands(x)))
             continue
-        passed = (_slope(x, i) * bounds[arg] for i, arg in enumerate(operands(x)) if moves(arg))
+        varying = [(i, arg) for i, arg in enumerate(operands(x)) if not is_constant(arg)]
+        passed = (_slope(x, i) * bounds[arg] for i, arg in varying)
         bounds[x] = ZERO if is_step(x) else abs(x) + total(passed)
     return bounds[formula]
 

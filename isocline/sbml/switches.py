@@ -16,6 +16,7 @@ from .formulas import (
     Rewriting,
     affine,
     apply,
+    equal,
     is_constant,
     leaf,
     leaves,
@@ -144,8 +145,10 @@ class Switches:
         if (place := self._places.get(node)) is None:
             return rebuilt(node, args)
         level, fresh = self.members[place].level, decision(node, *gap_and_margin(node, args))
-        is_kept = (leaf("crossed", place) >= 0) | ~apply("isfinite", fresh)
-        self.refreshed[place] = where(is_kept, level, fresh)
+        is_kept = leaf("crossed", place) >= 0
+        for inner in self.within(node.args):
+            is_kept &= equal(self.refreshed[inner], self.members[inner].level)
+        self.refreshed[place] = where(is_kept | ~apply("isfinite", fresh), level, fresh)
         return _read(node, self.refreshed[place])
 
 

@@ -267,3 +267,16 @@ def test_under_strict_promotion():
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert jax.eval_shape(solve, 1).shape == (2,)
+
+
+@pytest.mark.exhaustive
+def test_switches_within_rounding_of_another_root_or_of_their_own():
+    own = counters(
+        event("time >= 3 - 4e-15", early=1),  # which takes the floor below along
+        event("rem(time, 3) < 1", thirds="thirds + 1"),
+        event("x > high - low", leaves=1),
+        event("time > 9", high=0, low=0),
+        parameters={"x": 0, "high": 7, "low": 7},
+        rates={"x": 1},
+    )
+    assert saved(own, [0.5, 4.5], "leaves thirds") == {"leaves": [1, 1], "thirds": [0, 1]}
