@@ -95,7 +95,8 @@ class SchurForm(NamedTuple):
         chosen = blocks.c != 0
         if not jnp.iscomplexobj(self.t):
             chosen &= blocks.discriminant()[0] >= 0
-        first, second = blocks.eigenvalues()
+        # Of a close pair they magnify rounding, so XLA must not compute them anew for each use.
+        first, second = lax.optimization_barrier(blocks.eigenvalues())
         return self._rotated(chosen, (first, blocks.c), blocks.d + first, blocks.d + second, True)
 
     def _rotated(
