@@ -86,7 +86,9 @@ class Approach(NamedTuple):
             # A smooth field, however stiff, is straight over so short a way and cannot stall.
             bend = jnp.abs(between - (at_near + at_far) / 2)[0]
             is_straight = bend < _STRAIGHT_SHARE * jnp.abs(at_far - at_near)[0]
-            return by_field & (by_interpolant | ~is_straight & (stalls | (far > 1)))
+            # The interpolant may even come to the root from outside the field's domain.
+            is_astray = jnp.isnan(at_near[0])
+            return is_astray | by_field & (by_interpolant | ~is_straight & (stalls | (far > 1)))
 
         ends = jnp.stack([start.value, start.plus(h).value]), jnp.stack(interpolant[:2])
         first, last = jnp.sign(rate) * jax.vmap(self._value)(*ends)
