@@ -45,7 +45,8 @@ class Agenda:
                     "within an event. The event's own delay is."
                 )
         counts = [max_pending if self._may_queue(x) else 1 for x in firings]
-        self.owners = np.repeat(np.arange(len(firings)), counts)
+        # JAX remembers how it converted an array, so int64 would not survive a change of x64.
+        self.owners = np.repeat(np.arange(len(firings), dtype=np.int32), counts)
         self.kept = [(i, j) for i, e in enumerate(self.owners) for j in range(len(firings[e].kept))]
         self.conflicts = self._conflicts()
 

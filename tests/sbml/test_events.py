@@ -254,7 +254,7 @@ def test_derivatives_of_a_dose_with_no_delay_that_flips_a_switch_as_another_even
     close(list(found.values()), [0, np.exp(-2), np.exp(-2)], atol=1e-8)
 
 
-def test_under_strict_promotion():
+def test_one_model_in_both_precisions_under_strict_promotion():
     own = model(
         **DECAY,
         events=[event("A < 1 && rem(time, 2) > 0.5", 0.1, 1, A="B"), event("time > 3", k="2 * k")],
@@ -266,7 +266,9 @@ def test_under_strict_promotion():
         return own.solve([1, 5], {"k": k}, outputs=["z"], nonnegative=True, jump_ts=[2]).ys["z"]
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert jax.eval_shape(solve, 1).shape == (2,)
+        for x64, dtype in (True, "float64"), (False, "float32"):
+            with jax.enable_x64(x64):
+                assert jax.eval_shape(solve, 1).dtype == dtype
 
 
 @pytest.mark.exhaustive
