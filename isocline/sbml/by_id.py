@@ -20,13 +20,13 @@ from .system import System
 
 def state_by_id(system: System, y: Array) -> dict[str, Array]:
     """`y` may have leading axes."""
-    labels = system.equations.labels.values()
+    labels = system.derived.labels.values()
     return by_name(labels, y[..., : len(labels)])
 
 
 def state_from_ids(system: System, given: Any, name: str, dtype: Any) -> Array:
     """The quantities of the state. Any other ids are left out."""
-    labels = list(system.equations.labels.values())
+    labels = list(system.derived.labels.values())
     if missing := [x for x in labels if not isinstance(given, Mapping) or x not in given]:
         raise ValueError(
             f"`{name}` must be a dict with each id of `model.y0`, but lacks {missing[:5]}."
@@ -45,7 +45,7 @@ def nonnegative(system: System, given: Any) -> Any:
     """True stands for the species."""
     if given is False:
         return False
-    blank, species = system.layout.blank, system.equations.network.species
+    blank, species = system.layout.blank, system.derived.network.species
     if isinstance(given, Mapping):
         given = [name for name, is_marked in given.items() if is_marked]
     ids = [x.value for x in system.states]

@@ -95,7 +95,7 @@ class Model(eqx.Module):
         network = self._source.network
         changed = {x: self._changes[x] for x in network.parameters if x in self._changes}
         values = dict(zip(network.free_parameters, self._defaults)) | changed
-        assigned = self._system().equations.assigned
+        assigned = self._system().derived.assigned
         return {name: value for name, value in values.items() if name not in assigned}
 
     @property
@@ -126,7 +126,7 @@ class Model(eqx.Module):
             raise ValueError(
                 "The model has a `delay`, so no `ODETerm` holds it. Use `model.solve`."
             )
-        if system.equations.firings:
+        if system.derived.firings:
             raise ValueError(
                 "The model has events, which a term cannot hold. Use `model.solve`, or for the "
                 "equations between its events, `model.without_events().term`."
@@ -137,7 +137,7 @@ class Model(eqx.Module):
                 "over a pulse, and its derivative miss a jump. `model.solve` locates them."
             )
         if (mass := system.mass) is not None:  # a dict is flattened in the order of its keys
-            mass = mass[np.argsort(list(system.equations.labels.values()))]
+            mass = mass[np.argsort(list(system.derived.labels.values()))]
         return ODETerm(_Field(self), mass_matrix=mass)
 
     def with_parameters(self, parameters: Mapping[str, ArrayLike]) -> "Model":
@@ -147,7 +147,7 @@ class Model(eqx.Module):
                 f"`parameters` must be a dict of values by id, not {type(parameters).__name__}."
             )
         _require_ids(parameters, self._source.network.values, "parameters", "a quantity")
-        changes, assigned = dict(self._changes), self._system().equations.assigned
+        changes, assigned = dict(self._changes), self._system().derived.assigned
         for name, value in parameters.items():
             if name in assigned:
                 raise ValueError(
@@ -235,10 +235,10 @@ class Model(eqx.Module):
     def _initial(self, names: Collection[str]) -> dict[str, Array]:
         system = self._system()
         values = system.values(*self._values(system))
-        formulas, missing = map(system.equations.initial, names), number(np.nan)
+        formulas, missing = map(system.derived.initial, names), number(np.nan)
         known = [missing if "unset" in x.kinds else x for x in formulas]
         found = by_name(names, system.constants(known, values))
-        if system.equations.unknowns:  # of a DAE, for which the file has only guesses
+        if system.derived.unknowns:  # of a DAE, for which the file has only guesses
             own = [name for name, x in zip(names, known) if x is not missing]
             ys = self.without_events().without_constraints().solve([0.0], outputs=own).ys
             found |= {name: x[0] for name, x in ys.items()}
@@ -251,11 +251,11 @@ class _Field(eqx.Module):
     def __call__(self, t: Any, y: Any, args: Any) -> dict[str, Array]:
         model = self.model if args is None else self.model.with_parameters(args)
         system = model._system()
-        values, slopes = system.values(*model._values(system)), system.equations.slopes
+        values, slopes = system.values(*model._values(system)), system.derived.slopes
         require_values(slopes.values())
         state = state_from_ids(system, y, "y", values.dtype)
         at, guard = system.at(t, state, values), guarding()
-        own = {system.equations.labels[x]: at(guard(slope)) for x, slope in slopes.items()}
+        own = {system.derived.labels[x]: at(guard(slope)) for x, slope in slopes.items()}
         return {x: jnp.asarray(own.get(x, 0), jnp.result_type(y[x], 0.0)) for x in y}
 
 

@@ -32,7 +32,7 @@ class Outputs:
         amounts: Collection[str],
         concentrations: Collection[str],
     ):
-        self._system, equations, formulas = system, system.equations, []
+        self._system, equations, formulas = system, system.derived, []
         for name in names:
             formula, species = symbol(name), equations.network.species.get(name)
             if species and name in amounts:

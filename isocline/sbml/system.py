@@ -31,7 +31,7 @@ class System:
     """
 
     def __init__(self, network: Network, given: tuple[str, ...], max_pending: int):
-        equations = self.equations = Equations(network, set(given))
+        equations = self.derived = Equations(network, set(given))
         self.given, self.states = given, list(equations.labels)
         slopes = list(equations.slopes.values())
         self.lags = lags_in(slopes)
@@ -65,12 +65,12 @@ class System:
     def mass(self) -> np.ndarray | None:
         """The diagonal of the mass matrix."""
         diagonal = np.ones(len(self.layout.blank.names))
-        diagonal[[self.layout.places[x] for x in self.equations.unknowns]] = 0
-        return diagonal if self.equations.unknowns else None
+        diagonal[[self.layout.places[x] for x in self.derived.unknowns]] = 0
+        return diagonal if self.derived.unknowns else None
 
     @functools.cached_property
     def _needed(self) -> list[Formula]:
-        equations = self.equations
+        equations = self.derived
         own = [x for firing in equations.firings for x in formulas_of(firing)]
         field = *equations.slopes.values(), *self.lags
         return [*field, *equations.history.values(), *equations.constraints, *own]
@@ -97,7 +97,7 @@ class System:
 
     def before_start(self, t: Any, args: Array) -> Array:
         """The quantities of the state, at a time up to 0."""
-        history = [self._guard(self.equations.history[x]) for x in self.states]
+        history = [self._guard(self.derived.history[x]) for x in self.states]
         return self.at(jnp.asarray(t, args.dtype), None, args).stacked(history)
 
     def constants(self, formulas: Sequence[Formula], values: Array) -> Array:
@@ -106,7 +106,7 @@ class System:
     def _start(self, defaults: Any, changes: Sequence[Any]) -> tuple[Named, Named, Array]:
         """The first state, the arguments, and the times of the known jumps."""
         require_values(self._needed)
-        equations, values = self.equations, self.values(defaults, changes)
+        equations, values = self.derived, self.values(defaults, changes)
         jumps = self.constants(self.switches.jumps, values)
         args = self.layout.arguments.like(jnp.concatenate([values, jumps]))
         y0 = self.constants([equations.at_start(equations.history[x]) for x in self.states], values)
