@@ -12,21 +12,21 @@ from jax import Array
 from jaxtyping import PyTree
 
 from .._plumbing import Named, accepted_keywords
-from ..integrate.events.event import Event, KnownTimes
+from ..integrate.events.event import Event, is_condition
 from ..terms.base import ODETerm
+from .dynamics import Dynamics
 from .state import by_name
-from .system import System
 
 
-def state_by_id(system: System, y: Array) -> dict[str, Array]:
+def state_by_id(dynamics: Dynamics, y: Array) -> dict[str, Array]:
     """`y` may have leading axes."""
-    labels = system.derived.labels.values()
+    labels = dynamics.derived.labels.values()
     return by_name(labels, y[..., : len(labels)])
 
 
-def state_from_ids(system: System, given: Any, name: str, dtype: Any) -> Array:
+def state_from_ids(dynamics: Dynamics, given: Any, name: str, dtype: Any) -> Array:
     """The quantities of the state. Any other ids are left out."""
-    labels = list(system.derived.labels.values())
+    labels = list(dynamics.derived.labels.values())
     if missing := [x for x in labels if not isinstance(given, Mapping) or x not in given]:
         raise ValueError(
             f"`{name}` must be a dict with each id of `model.y0`, but lacks {missing[:5]}."
@@ -34,36 +34,36 @@ def state_from_ids(system: System, given: Any, name: str, dtype: Any) -> Array:
     return jnp.array([jnp.asarray(given[x], dtype) for x in labels], dtype)
 
 
-def tolerance(system: System, given: Any, name: str) -> Any:
+def tolerance(dynamics: Dynamics, given: Any, name: str) -> Any:
     if given is None or not isinstance(given, Mapping) and np.ndim(given) == 0:
         return given
-    blank, own = system.layout.blank, state_from_ids(system, given, name, jnp.result_type(float))
+    blank, own = (
+        dynamics.packing.blank,
+        state_from_ids(dynamics, given, name, jnp.result_type(float)),
+    )
     return blank.like(jnp.pad(own, (0, len(blank.names) - len(own)), constant_values=1))
 
 
-def nonnegative(system: System, given: Any) -> Any:
+def nonnegative(dynamics: Dynamics, given: Any) -> Any:
     """True stands for the species."""
     if given is False:
         return False
-    blank, species = system.layout.blank, system.derived.network.species
+    blank, species = dynamics.packing.blank, dynamics.derived.network.species
     if isinstance(given, Mapping):
         given = [name for name, is_marked in given.items() if is_marked]
-    ids = [x.value for x in system.states]
+    ids = [x.value for x in dynamics.states]
     if given is not True and (not isinstance(given, Collection) or not set(given) <= set(ids)):
         raise ValueError("`nonnegative` must be True for all species, or list ids of `model.y0`.")
     mask = [x in (species if given is True else given) for x in ids]
     return blank.like(np.pad(np.array(mask, bool), (0, len(blank.names) - len(ids))))
 
 
-def events(system: System, given: PyTree) -> PyTree:
+def events(dynamics: Dynamics, given: PyTree) -> PyTree:
     """With functions that see the state and the parameters as dicts."""
 
     def adapted(kind: type, functions: PyTree) -> PyTree:
-        def is_function(node: Any) -> bool:
-            return callable(node) or isinstance(node, KnownTimes)
-
         return jax.tree.map(
-            lambda x: kind(x, system) if callable(x) else x, functions, is_leaf=is_function
+            lambda x: kind(x, dynamics) if callable(x) else x, functions, is_leaf=is_condition
         )
 
     def one(event: Any) -> Any:
@@ -77,15 +77,15 @@ def events(system: System, given: PyTree) -> PyTree:
 
 class _Adapter(eqx.Module):
     function: Callable
-    system: System = eqx.field(static=True)
+    dynamics: Dynamics = eqx.field(static=True)
 
     def called(self, t: Any, y: Named, args: Named, keywords: dict[str, Any]) -> Any:
-        parameters = by_name(self.system.given, args.values)
-        state = state_by_id(self.system, y.values)
+        parameters = by_name(self.dynamics.given, args.values)
+        state = state_by_id(self.dynamics, y.values)
         return self.function(t, state, parameters, **accepted_keywords(self.function, keywords))
 
     def replaced(self, y: Named, state: Any, name: str) -> Named:
-        own = state_from_ids(self.system, state, name, y.values.dtype)
+        own = state_from_ids(self.dynamics, state, name, y.values.dtype)
         if unknown := sorted(state.keys() - set(y.names[: len(own)])):
             raise ValueError(
                 f"`{name}` has {unknown}, which are not in `model.y0` and cannot change."
@@ -97,7 +97,7 @@ class _Condition(_Adapter):
     def __call__(self, t: Any, y: Named, args: Named, **context: Any) -> Any:
         def field(t: Any, state: Any, _: Any) -> dict[str, Array]:
             slope = context["terms"].vf(t, self.replaced(y, state, "y"), args)
-            return state_by_id(self.system, slope.values)
+            return state_by_id(self.dynamics, slope.values)
 
         return self.called(t, y, args, context | {"terms": ODETerm(field)})
 
@@ -105,5 +105,5 @@ class _Condition(_Adapter):
 class _Effect(_Adapter):
     def __call__(self, t: Any, y: Named, args: Named, fired: Array) -> Named:
         y = self.replaced(y, self.called(t, y, args, {"fired": fired}), "affect(t, y, args)")
-        layout, rounds = self.system.layout, self.system.rounds
-        return layout.joined(rounds.disturbed(t, layout.split(y))) if rounds else y
+        packing, rounds = self.dynamics.packing, self.dynamics.rounds
+        return packing.joined(rounds.disturbed(t, packing.split(y))) if rounds else y

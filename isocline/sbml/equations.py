@@ -31,14 +31,14 @@ from .formulas import (
     total,
     where,
 )
-from .network import Event, Network
+from .network import ModelEvent, Network
 from .refusals import InvalidSBML, UnsupportedSBML
 
 
 class Firing(NamedTuple):
     """An event, in formulas of the state."""
 
-    event: Event
+    event: ModelEvent
     kept: list[Formula]  # computed when it is triggered
     updates: dict[Formula, Formula]  # of states. They read `kept[i]` as the leaf ("kept", i)
 
@@ -186,7 +186,7 @@ class Equations:
             weights[rate if count is rest is ONE else count * rate * rest] += a * b * share
         return apply("sum", *weights, value=tuple(weights.values()))
 
-    def _firing(self, event: Event) -> Firing:
+    def _firing(self, event: ModelEvent) -> Firing:
         resolved, kept, updates = self.resolved, [], {}
         for name, formula in event.assignments.items():
             value = resolved(formula)

@@ -19,13 +19,14 @@ from .._plumbing.arguments import warn_user
 from ..integrate.solution import Solution
 from ..terms.base import ODETerm
 from .by_id import state_by_id, state_from_ids
+from .dynamics import Dynamics
 from .equations import require_values
 from .evaluation import guarding
 from .formulas import number
+from .network import Network
 from .outputs import Outputs
 from .simulation import simulate
 from .state import by_name
-from .system import System
 
 _MAX_PENDING = 8
 _MOST_CACHED = 32
@@ -41,10 +42,10 @@ def load(path: str | os.PathLike) -> "Model":
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"`path` must be the path of an SBML file, not {type(path).__name__}.")
     path = Path(path)
-    source = _Source(_reader()[0].text_of(path), path)
+    source = _parsed(_reader()[0].text_of(path), path)
     network = source.network
     model = Model(source, np.array([network.values[x] for x in network.free_parameters], float), {})
-    model._system()  # which refuses what only the equations show
+    model._dynamics()  # which refuses what only the equations show
     return model
 
 
@@ -59,24 +60,28 @@ def _reader() -> tuple:
 
 
 class _Source:
-    """A document, and what has been derived from it. A pickle holds only its text."""
+    """A network less its `dropped` parts, and what has been derived from it."""
 
-    def __init__(self, text: str, path: Path, dropped: frozenset[str] = frozenset()):
-        document, reading = _reader()
-        prepared, text = document.prepared(text, path)
-        network = reading.network_of(prepared.getModel(), text)
+    def __init__(self, network: Network, path: Path, dropped: frozenset[str]):
         self.path, self.dropped = path, dropped
         self.network = dataclasses.replace(network, **{name: [] for name in dropped})
         cached = functools.lru_cache(_MOST_CACHED)
-        self.system, self.outputs = cached(functools.partial(System, self.network)), cached(Outputs)
-        self.without = cached(self._without)
+        self.dynamics = cached(functools.partial(Dynamics, self.network))
+        self.outputs, self.without = cached(Outputs), cached(self._without)
 
     def _without(self, part: str) -> "_Source":
         has_any = bool(getattr(self.network, part))
-        return _Source(self.network.text, self.path, self.dropped | {part}) if has_any else self
+        return _Source(self.network, self.path, self.dropped | {part}) if has_any else self
 
     def __reduce__(self) -> tuple:
-        return _Source, (self.network.text, self.path, self.dropped)
+        """A pickle holds only the text, which later releases can read too."""
+        return _parsed, (self.network.text, self.path, self.dropped)
+
+
+def _parsed(text: str, path: Path, dropped: frozenset[str] = frozenset()) -> _Source:
+    document, reading = _reader()
+    prepared, text = document.prepared(text, path)
+    return _Source(reading.network_of(prepared.getModel(), text), path, dropped)
 
 
 class Model(eqx.Module):
@@ -95,7 +100,7 @@ class Model(eqx.Module):
         network = self._source.network
         changed = {x: self._changes[x] for x in network.parameters if x in self._changes}
         values = dict(zip(network.free_parameters, self._defaults)) | changed
-        assigned = self._system().derived.assigned
+        assigned = self._dynamics().derived.assigned
         return {name: value for name, value in values.items() if name not in assigned}
 
     @property
@@ -115,29 +120,29 @@ class Model(eqx.Module):
         It includes a guess for each unknown of a DAE. A concentration `S` in a changing compartment
         `C` is replaced by its amount over the first size, under the key `S*C/C(0)`.
         """
-        system = self._system()
-        return state_by_id(system, system.start(*self._values(system))[0].values)
+        dynamics = self._dynamics()
+        return state_by_id(dynamics, dynamics.start(*self._values(dynamics))[0].values)
 
     @property
     def term(self) -> ODETerm:
         """The equations for a state like `y0`. Its `args` are None, or a dict of changes by id."""
-        system = self.without_constraints()._system()
-        if system.lags:
+        dynamics = self.without_constraints()._dynamics()
+        if dynamics.lags:
             raise ValueError(
                 "The model has a `delay`, so no `ODETerm` holds it. Use `model.solve`."
             )
-        if system.derived.firings:
+        if dynamics.derived.firings:
             raise ValueError(
                 "The model has events, which a term cannot hold. Use `model.solve`, or for the "
                 "equations between its events, `model.without_events().term`."
             )
-        if system.switches.members or system.switches.jumps:
+        if dynamics.switches.members or dynamics.switches.jumps:
             warn_user(
                 "The model's rates jump, and a term does not say where. A solve of it could pass "
                 "over a pulse, and its derivative miss a jump. `model.solve` locates them."
             )
-        if (mass := system.mass) is not None:  # a dict is flattened in the order of its keys
-            mass = mass[np.argsort(list(system.derived.labels.values()))]
+        if (mass := dynamics.mass) is not None:  # a dict is flattened in the order of its keys
+            mass = mass[np.argsort(list(dynamics.derived.labels.values()))]
         return ODETerm(_Field(self), mass_matrix=mass)
 
     def with_parameters(self, parameters: Mapping[str, ArrayLike]) -> "Model":
@@ -147,7 +152,7 @@ class Model(eqx.Module):
                 f"`parameters` must be a dict of values by id, not {type(parameters).__name__}."
             )
         _require_ids(parameters, self._source.network.values, "parameters", "a quantity")
-        changes, assigned = dict(self._changes), self._system().derived.assigned
+        changes, assigned = dict(self._changes), self._dynamics().derived.assigned
         for name, value in parameters.items():
             if name in assigned:
                 raise ValueError(
@@ -201,8 +206,8 @@ class Model(eqx.Module):
                 state and the parameters as dicts.
         """
         model = self if parameters is None else self.with_parameters(parameters)
-        system, network = (
-            model._system(as_integer(max_pending, "max_pending")),
+        dynamics, network = (
+            model._dynamics(as_integer(max_pending, "max_pending")),
             self._source.network,
         )
         names = network.species if outputs is None else outputs
@@ -214,9 +219,9 @@ class Model(eqx.Module):
         )
         if both := sorted({*amounts} & {*concentrations}):
             raise ValueError(f"{both} are in both `amounts` and `concentrations`. Choose one.")
-        own = self._source.outputs(system, names, frozenset(amounts), frozenset(concentrations))
-        start = system.start(*model._values(system))
-        return simulate(system, own, names, start, ts, options)
+        own = self._source.outputs(dynamics, names, frozenset(amounts), frozenset(concentrations))
+        start = dynamics.start(*model._values(dynamics))
+        return simulate(dynamics, own, names, start, ts, options)
 
     def __repr__(self) -> str:
         network = self._source.network
@@ -224,21 +229,21 @@ class Model(eqx.Module):
         counts = ", ".join(f"{part}: {len(getattr(network, part))}" for part in parts)
         return f"Model({self._source.path.name}, {counts})"
 
-    def _system(self, max_pending: int = _MAX_PENDING) -> System:
+    def _dynamics(self, max_pending: int = _MAX_PENDING) -> Dynamics:
         """Sizes and initial values that were not changed are constants of its program."""
         free = self._source.network.free_parameters
-        return self._source.system((*free, *sorted(self._changes.keys() - free)), max_pending)
+        return self._source.dynamics((*free, *sorted(self._changes.keys() - free)), max_pending)
 
-    def _values(self, system: System) -> tuple[Any, list]:
-        return self._defaults, list(map(self._changes.get, system.given))
+    def _values(self, dynamics: Dynamics) -> tuple[Any, list]:
+        return self._defaults, list(map(self._changes.get, dynamics.given))
 
     def _initial(self, names: Collection[str]) -> dict[str, Array]:
-        system = self._system()
-        values = system.values(*self._values(system))
-        formulas, missing = map(system.derived.initial, names), number(np.nan)
+        dynamics = self._dynamics()
+        values = dynamics.values(*self._values(dynamics))
+        formulas, missing = map(dynamics.derived.initial, names), number(np.nan)
         known = [missing if "unset" in x.kinds else x for x in formulas]
-        found = by_name(names, system.constants(known, values))
-        if system.derived.unknowns:  # of a DAE, for which the file has only guesses
+        found = by_name(names, dynamics.constants(known, values))
+        if dynamics.derived.unknowns:  # of a DAE, for which the file has only guesses
             own = [name for name, x in zip(names, known) if x is not missing]
             ys = self.without_events().without_constraints().solve([0.0], outputs=own).ys
             found |= {name: x[0] for name, x in ys.items()}
@@ -250,12 +255,12 @@ class _Field(eqx.Module):
 
     def __call__(self, t: Any, y: Any, args: Any) -> dict[str, Array]:
         model = self.model if args is None else self.model.with_parameters(args)
-        system = model._system()
-        values, slopes = system.values(*model._values(system)), system.derived.slopes
+        dynamics = model._dynamics()
+        values, slopes = dynamics.values(*model._values(dynamics)), dynamics.derived.slopes
         require_values(slopes.values())
-        state = state_from_ids(system, y, "y", values.dtype)
-        at, guard = system.at(t, state, values), guarding()
-        own = {system.derived.labels[x]: at(guard(slope)) for x, slope in slopes.items()}
+        state = state_from_ids(dynamics, y, "y", values.dtype)
+        at, guard = dynamics.at(t, state, values), guarding()
+        own = {dynamics.derived.labels[x]: at(guard(slope)) for x, slope in slopes.items()}
         return {x: jnp.asarray(own.get(x, 0), jnp.result_type(y[x], 0.0)) for x in y}
 
 

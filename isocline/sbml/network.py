@@ -20,7 +20,7 @@ class Species(NamedTuple):
         return ONE if self.is_amount else symbol(self.compartment)
 
 
-class Event(NamedTuple):
+class ModelEvent(NamedTuple):
     name: str
     trigger: Formula
     was_true: bool  # just before the start
@@ -44,7 +44,7 @@ class Network:
     assignment_rules: dict[str, Formula]
     rate_rules: dict[str, Formula]
     algebraic_rules: list[Formula]
-    events: list[Event]
+    events: list[ModelEvent]
     constraints: list[Formula]
 
     @property

@@ -10,12 +10,12 @@ from jax import Array
 
 from .._plumbing import stop_gradient_unless
 from .delays import lags_in
+from .dynamics import Dynamics
 from .equations import require_values
 from .evaluation import guarding
 from .formulas import Formula, symbol
 from .rounding import deciding
 from .state import picked
-from .system import System
 
 
 class Outputs:
@@ -27,12 +27,12 @@ class Outputs:
 
     def __init__(
         self,
-        system: System,
+        dynamics: Dynamics,
         names: Sequence[str],
         amounts: Collection[str],
         concentrations: Collection[str],
     ):
-        self._system, equations, formulas = system, system.derived, []
+        self._dynamics, equations, formulas = dynamics, dynamics.derived, []
         for name in names:
             formula, species = symbol(name), equations.network.species.get(name)
             if species and name in amounts:
@@ -54,14 +54,14 @@ class Outputs:
 
     def _earlier_times(self, ts: Array, ys: Array | None, args: Array) -> Array:
         """A column for each lag. A negative one gives NaN, which the solve refuses."""
-        lags = jax.vmap(lambda t, y: self._system.at(t, y, args).stacked(self._lags))(ts, ys)
+        lags = jax.vmap(lambda t, y: self._dynamics.at(t, y, args).stacked(self._lags))(ts, ys)
         return jnp.where(lags >= 0, ts[:, None] - lags, jnp.nan)
 
     def _values(
         self, ts: Array, ys: Array, args: Array, earlier: tuple[Array, Array] | None
     ) -> Array:
         """A column for each. `earlier` holds the `earlier_times`, and the states saved there."""
-        system, places = self._system, self._system.layout.places
+        dynamics, places = self._dynamics, self._dynamics.packing.places
         others = [x for x in self._formulas if x.op not in ("state", "discrete")]
 
         def computed(t: Array, y: Array, earlier: Any) -> Array:
@@ -70,12 +70,12 @@ class Outputs:
             @functools.cache
             def past(lag: Formula) -> Array:
                 then, state = (x[self.lags.index(lag)] for x in earlier)
-                history = system.before_start(jnp.minimum(then, 0), args)
+                history = dynamics.before_start(jnp.minimum(then, 0), args)
                 return jnp.where(is_reached & (then >= 0), state[: len(history)], history)
 
             # A slot that the solve did not reach holds infinity, which must spoil no derivative.
             t, y = stop_gradient_unless(is_reached, (t.astype(args.dtype), y))
-            values = system.at(t, y, stop_gradient_unless(is_reached, args), past)
+            values = dynamics.at(t, y, stop_gradient_unless(is_reached, args), past)
             return jnp.where(is_reached, values.stacked(others), jnp.inf)
 
         parts = [ys, jax.vmap(computed)(ts, ys, earlier)] if others else [ys]

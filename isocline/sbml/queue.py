@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._plumbing import epsilon, stop_gradient_unless
+from .._plumbing import stop_gradient_unless
+from ..system.dtypes import time_rounding
 from .agenda import Agenda
 from .equations import Equations
 from .evaluation import Values, guarding
@@ -16,7 +17,6 @@ from .state import Parts
 from .switches import Switches
 
 _FREE, _WAITING, _DUE = 0, 1, 2
-_SAME_TIME_ULPS = 4
 
 Reader = Callable[[Formula], Any]  # of the leaves
 
@@ -142,8 +142,9 @@ class Queue:
         return self._running_counts(flags)[lasts] > 0
 
 
-def is_now(times: Array, t: Any, ulps: int = _SAME_TIME_ULPS) -> Array:
-    return jnp.abs(times - t) <= ulps * epsilon(times) * jnp.abs(t)
+def is_now(times: Array, t: Any, roundings: int = 2) -> Array:
+    """A due time is a sum of two times, each with its own rounding."""
+    return jnp.abs(times - t) <= roundings * time_rounding(jnp.asarray(t, times.dtype))
 
 
 def any_row(flags: Array, matrix: np.ndarray) -> Array:

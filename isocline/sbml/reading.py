@@ -5,7 +5,7 @@ from typing import Any
 from .._plumbing.arguments import warn_user
 from .formulas import FALSE, ONE, ZERO, Formula, number, symbol, truth
 from .mathml import parsed, parsed_number
-from .network import Event, Network, Species
+from .network import ModelEvent, Network, Species
 from .refusals import UnsupportedSBML
 
 
@@ -122,9 +122,9 @@ class _Reader:
             name += "_"
         return name
 
-    def event(self, element: Any, place: int) -> Event:
+    def event(self, element: Any, place: int) -> ModelEvent:
         trigger = element.getTrigger()
-        return Event(
+        return ModelEvent(
             name=element.getId() or f"event {place + 1}",
             trigger=truth(parsed(trigger, self.functions) or FALSE),
             was_true=trigger is None or trigger.getInitialValue(),

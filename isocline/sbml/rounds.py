@@ -24,11 +24,11 @@ from .agenda import Agenda
 from .equations import Equations
 from .evaluation import Values, guarding
 from .queue import Queue, Reader, any_row, is_now
-from .state import Layout, Parts
+from .state import Packing, Parts
 from .switches import Switches
 
 _MOST_ROUNDS = 1_000  # at one time, beside one for each event
-_CHATTER_ULPS = 128  # rounds that begin this soon after others count as theirs
+_CHATTER_ROUNDINGS = 64  # rounds that begin this soon after others count as theirs
 _FAULTS = (
     causes.TOO_MANY_PENDING,
     causes.INVALID_EVENT_FORMULA,
@@ -46,10 +46,10 @@ class Rounds:
         equations: Equations,
         switches: Switches,
         agenda: Agenda,
-        layout: Layout,
+        packing: Packing,
         field: Callable[[Any, Named, Named], Named] | None,
     ):
-        self._switches, self._agenda, self._layout, self._field = switches, agenda, layout, field
+        self._switches, self._agenda, self._packing, self._field = switches, agenda, packing, field
         self._events, guard = [firing.event for firing in equations.firings], guarding()
         self._queue = Queue(equations, switches, agenda)
         self._constraints = list(map(switches.at_event, equations.constraints))
@@ -59,7 +59,7 @@ class Rounds:
 
     def as_events(self) -> list[Event]:
         """Plain functions, by which the cache of programs knows a solve."""
-        has_delays, split = self._queue.has_delays, self._layout.split
+        has_delays, split = self._queue.has_delays, self._packing.split
 
         def distances(t: Any, y: Named, args: Named) -> Array:
             own = self._values(t, y, args).stacked(self._distances)
@@ -87,11 +87,11 @@ class Rounds:
         ]
 
     def first(self, quantities: Array, args: Named) -> Named:
-        layout = self._layout
-        parts = layout.split(layout.blank.like(np.zeros(len(layout.blank.names))))
+        packing = self._packing
+        parts = packing.split(packing.blank.like(np.zeros(len(packing.blank.names))))
         were_true = np.array([event.was_true for event in self._events], float)
         parts = parts._replace(quantities=quantities, triggers=were_true, crossed=parts.crossed - 1)
-        return layout.joined(self._refreshed(0, parts._replace(rounds=1, is_astir=1), args))
+        return packing.joined(self._refreshed(0, parts._replace(rounds=1, is_astir=1), args))
 
     def disturbed(self, t: Any, parts: Parts) -> Parts:
         """After an effect from outside the model, which may have changed anything."""
@@ -99,15 +99,15 @@ class Rounds:
 
     def _values(self, t: Any, y: Named, args: Named) -> Values:
         dtype = y.values.dtype
-        return Values(self._layout.reader(jnp.asarray(t, dtype), y.values, args.values), dtype)
+        return Values(self._packing.reader(jnp.asarray(t, dtype), y.values, args.values), dtype)
 
     def _refreshed(self, t: Any, parts: Parts, args: Named) -> Parts:
-        values = self._values(t, self._layout.joined(parts), args)
+        values = self._values(t, self._packing.joined(parts), args)
         return parts._replace(levels=values.stacked(self._switches.refreshed))
 
     def _crossed(self, t: Any, y: Named, args: Named, fired: Array) -> Named:
         """The effects of the entries commute, which gives each root a derivative of its own."""
-        parts, members = self._layout.split(y), self._switches.members
+        parts, members = self._packing.split(y), self._switches.members
         fired &= parts.is_astir == 0  # or else the next round sees to them
         changed, levels = fired[: len(members)], parts.levels
         levels = jnp.where(changed, 1 - levels, levels)
@@ -120,14 +120,14 @@ class Rounds:
             changed = changed.at[own].set(rises | falls)
         crossed = jnp.where(changed, t, parts.crossed)
         crossed = jnp.where(any_row(changed, self._agenda.nested), -1, crossed)
-        return self._layout.joined(_begun(t, parts._replace(levels=levels, crossed=crossed)))
+        return self._packing.joined(_begun(t, parts._replace(levels=levels, crossed=crossed)))
 
     def _round(self, t: Array, y: Named, args: Named) -> Named:
-        parts = self._layout.split(y)
+        parts = self._packing.split(y)
         parts = self._refreshed(
             t, parts._replace(clock=straight_through(parts.clock, t[None])), args
         )
-        values = self._values(t, self._layout.joined(parts), args)
+        values = self._values(t, self._packing.joined(parts), args)
         faults, executes = [jnp.array(False)] * 3, jnp.array(False)
         if self._events:
             parts, faults, executes = self._with_firings(t, parts, args, values)
@@ -136,23 +136,23 @@ class Rounds:
         faults = jnp.stack([*faults, is_endless, ~holds & ~executes])
         fault = jnp.where(jnp.any(faults), jnp.argmax(faults) + 1, parts.fault.astype(int))
         rounds = jnp.where(executes, parts.rounds + 1, -parts.rounds)
-        return self._layout.joined(parts._replace(rounds=rounds, is_astir=executes, fault=fault))
+        return self._packing.joined(parts._replace(rounds=rounds, is_astir=executes, fault=fault))
 
     def _with_firings(
         self, t: Array, parts: Parts, args: Named, values: Values
     ) -> tuple[Parts, list[Array], Array]:
         """The first three faults, and whether a firing was executed."""
-        layout, queue, y = self._layout, self._queue, self._layout.joined(parts)
+        packing, queue, y = self._packing, self._queue, self._packing.joined(parts)
         clock, quantities = parts.clock[0], parts.quantities
         slope = jnp.zeros_like(quantities)
         if self._field:
-            slope = layout.split(self._field(*lax.stop_gradient((t, y, args)))).quantities
+            slope = packing.split(self._field(*lax.stop_gradient((t, y, args)))).quantities
 
         def moved(time: Array) -> Array:
             return shifted_by(straight_through(time - clock, 0 * t), quantities, slope)
 
         def at(time: Array) -> Reader:
-            return layout.reader(time, jnp.append(moved(time), parts.levels), args.values)
+            return packing.reader(time, jnp.append(moved(time), parts.levels), args.values)
 
         parts, overflows, has_bad_delay = queue.triggered(parts, values, at)
         chosen, is_random, has_no_rank = queue.chosen(parts, values)
@@ -165,7 +165,7 @@ class Rounds:
 
 def _begun(t: Any, parts: Parts) -> Parts:
     """With rounds to come."""
-    count = jnp.where(is_now(parts.clock, t, _CHATTER_ULPS), 1 - parts.rounds, 1)
+    count = jnp.where(is_now(parts.clock, t, _CHATTER_ROUNDINGS), 1 - parts.rounds, 1)
     is_over = parts.rounds < 0
     return parts._replace(
         rounds=jnp.where(is_over, count, parts.rounds), clock=jnp.where(is_over, t, parts.clock)

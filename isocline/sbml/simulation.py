@@ -18,9 +18,9 @@ from ..integrate.solve import solve_with
 from ..integrate.solve_dde import solve_dde
 from ..solvers.auto import Auto
 from . import by_id
+from .dynamics import Dynamics
 from .outputs import Outputs
 from .state import by_name
-from .system import System
 
 # The loop ends without the rounds of events at its last time. So it goes on by this share of that,
 # and a solve that ends at 0 for this moment.
@@ -31,7 +31,7 @@ _REFUSED = ("t0", "t1", "y0", "args", "saveat", "mass_matrix", "jac", "jac_spars
 
 
 def simulate(
-    system: System,
+    dynamics: Dynamics,
     outputs: Outputs,
     names: Sequence[str],
     start: tuple[Named, Named, Array],
@@ -47,10 +47,10 @@ def simulate(
     if not len(ts):
         raise ValueError("`ts` is empty. Give the times to save at. The solve starts at 0.")
     (y0, args, jumps), has_own_events = start, options.get("event") is not None
-    options = _translated(system, options, jumps)
+    options = _translated(dynamics, options, jumps)
 
     def solve(times: Any) -> Solution:
-        return _solve(system, y0, args, times, dict(options))
+        return _solve(dynamics, y0, args, times, dict(options))
 
     def reported(solution: Solution, times: Any = None, order: Any = None) -> Solution:
         saved, states, earlier = solution.ts, solution.ys.values, None
@@ -59,7 +59,7 @@ def simulate(
             saved, states = (x[order].reshape(shape + x.shape[1:]) for x in (saved, states))
             saved, states, earlier = saved[:, 0], states[:, 0], (times, states[:, 1:])
         ys = by_name(names, outputs.values(saved, states, args.values, earlier))
-        log = _log(system, solution, has_own_events)
+        log = _log(dynamics, solution, has_own_events)
         return dataclasses.replace(solution, ts=saved, ys=ys, **log)
 
     rest = ()
@@ -79,43 +79,45 @@ def simulate(
         raise
 
 
-def _translated(system: System, options: dict[str, Any], jumps: Array) -> dict[str, Any]:
-    options = options | {x: by_id.tolerance(system, options.get(x), x) for x in ("rtol", "atol")}
-    options["nonnegative"] = by_id.nonnegative(system, options.get("nonnegative", False))
+def _translated(dynamics: Dynamics, options: dict[str, Any], jumps: Array) -> dict[str, Any]:
+    options = options | {x: by_id.tolerance(dynamics, options.get(x), x) for x in ("rtol", "atol")}
+    options["nonnegative"] = by_id.nonnegative(dynamics, options.get("nonnegative", False))
     # An effect of the user's comes first, so that the round which follows sees it.
-    options["event"] = by_id.events(system, options.get("event")), system.events
+    options["event"] = by_id.events(dynamics, options.get("event")), dynamics.events
     if (given := options.get("jump_ts")) is not None:
         with standard_promotion():
             options["jump_ts"] = jnp.append(as_time_array(given, "jump_ts"), jumps)
-    elif len(jumps) or system.rounds:  # even none, to say that no switch in time is overlooked
+    elif len(jumps) or dynamics.rounds:  # even none, to say that no switch in time is overlooked
         controller = options.get("stepsize_controller")
         clipped = controller and ClipStepSizeController(controller, jump_ts=jumps)
         options |= {"stepsize_controller": clipped} if clipped else {"jump_ts": jumps}
-    return options | ({} if system.mass is None else {"mass_matrix": system.mass})
+    return options | ({} if dynamics.mass is None else {"mass_matrix": dynamics.mass})
 
 
-def _solve(system: System, y0: Named, args: Named, ts: Any, options: dict[str, Any]) -> Solution:
+def _solve(
+    dynamics: Dynamics, y0: Named, args: Named, ts: Any, options: dict[str, Any]
+) -> Solution:
     xp = jnp if isinstance(ts, jax.Array) else np  # times on the host keep their digits
     with standard_promotion():
-        overrun = _OVERRUN[args.values.dtype.name] if system.rounds else 0
+        overrun = _OVERRUN[args.values.dtype.name] if dynamics.rounds else 0
         ends = xp.stack([xp.zeros_like(ts[-1]), xp.maximum(ts[-1] * (1 + overrun), _MOMENT)])
-    if system.switches.has_waves and "stepsize_controller" not in options:
+    if dynamics.switches.has_waves and "stepsize_controller" not in options:
         options.setdefault("dtmax", lax.stop_gradient(ends[1]) / _FEWEST_STEPS)
     options["saveat"] = SaveAt(ts=ts)
-    if system.lags:
-        own = {"delays": system.delays, "y0": y0 if system.rounds else None}
-        return solve_dde(system.delayed_field, system.history, ends, args, **own, **options)
+    if dynamics.lags:
+        own = {"delays": dynamics.delays, "y0": y0 if dynamics.rounds else None}
+        return solve_dde(dynamics.delayed_field, dynamics.history, ends, args, **own, **options)
     tolerances = options.pop("rtol"), options.pop("atol")
     solver = options.pop("solver", Auto())
-    return solve_with(system.field, y0, ends, args, *tolerances, solver, options)
+    return solve_with(dynamics.field, y0, ends, args, *tolerances, solver, options)
 
 
-def _log(system: System, solution: Solution, has_own_events: bool) -> Mapping[str, Any]:
+def _log(dynamics: Dynamics, solution: Solution, has_own_events: bool) -> Mapping[str, Any]:
     """Of the user's events. The rounds of the model's own would fill it."""
     log: dict[str, Any] = dict.fromkeys(("event_ts", "event_ys", "event_masks", "event_mask"))
     if has_own_events:
         log["event_mask"] = solution.event_mask[0]
-    if has_own_events and not system.events:
-        log["event_ys"] = by_id.state_by_id(system, solution.event_ys.values)
+    if has_own_events and not dynamics.events:
+        log["event_ys"] = by_id.state_by_id(dynamics, solution.event_ys.values)
         log |= {"event_ts": solution.event_ts, "event_masks": solution.event_masks[0]}
     return log

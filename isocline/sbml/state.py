@@ -29,7 +29,7 @@ class Parts(NamedTuple):
     fault: Any = ()
 
 
-class Layout:
+class Packing:
     """Where each leaf of a formula is, in the state and in the arguments."""
 
     def __init__(

@@ -122,7 +122,7 @@ def test_a_constraint():
     with pytest.raises(iso.SolverError, match=r"constraint.*t = 1.38629") as caught:
         own.solve([1.0, 2.0])
     assert caught.value.result == iso.RESULTS.check_failed
-    assert not own.without_constraints()._system().events
+    assert not own.without_constraints()._dynamics().events
 
 
 @pytest.mark.thorough

@@ -133,7 +133,7 @@ class EventSpec(eqx.Module):
             for (_, one), own in zip(events, entries)
         )
         conditions = jax.tree.map(lambda one: one.cond_fn, event, is_leaf=is_event)
-        structure = jax.tree.structure(conditions, is_leaf=_is_condition)
+        structure = jax.tree.structure(conditions, is_leaf=is_condition)
         is_limited = all(one.max_events is not None for _, one in events)
         flat = [entry for own in entries for entry in own]
         return cls(flat, saveat, structure, capacity, is_limited)
@@ -153,13 +153,13 @@ class EventSpec(eqx.Module):
         return dataclasses.replace(self, entries=entries)
 
 
-def _is_condition(node: Any) -> bool:
+def is_condition(node: Any) -> bool:
     return callable(node) or isinstance(node, KnownTimes)
 
 
 def _entries(event: Event, prefix: str) -> list[Entry]:
-    conditions, structure = jax.tree.flatten_with_path(event.cond_fn, is_leaf=_is_condition)
-    if not conditions or not all(_is_condition(leaf) for _, leaf in conditions):
+    conditions, structure = jax.tree.flatten_with_path(event.cond_fn, is_leaf=is_condition)
+    if not conditions or not all(is_condition(leaf) for _, leaf in conditions):
         raise TypeError(
             "`cond_fn` must be a function `cond_fn(t, y, args)` or a pytree of them, not "
             f"{event.cond_fn!r}. For known times, use `Event.at(ts, affect)`."

@@ -19,11 +19,11 @@ from .formulas import ZERO, Formula
 from .network import Network
 from .refusals import UnsupportedSBML
 from .rounds import Rounds
-from .state import Layout, Parts, picked
+from .state import Packing, Parts, picked
 from .switches import Switches
 
 
-class System:
+class Dynamics:
     """For the `network`, with values `given` for its free parameters and then for some other ids.
 
     The state and the arguments are each one `Named` vector. The cache of programs knows a solve by
@@ -49,7 +49,7 @@ class System:
 
         labels, has_rounds = list(equations.labels.values()), bool(watched or switches.members)
         names = agenda.names(labels) if has_rounds else Parts(labels)
-        self.layout = Layout(self.states, names, given, len(switches.jumps))
+        self.packing = Packing(self.states, names, given, len(switches.jumps))
         self.field = lambda t, y, args: self._field(t, y, None, args)
         self.delayed_field = lambda t, y, past, args: self._field(t, y, past, args)
         self.history = lambda t, args: self._history(t, args)
@@ -57,16 +57,18 @@ class System:
         self.start = jax.jit(self._start)
         slope = None if self.lags or equations.unknowns else self.field
         self.rounds = (
-            Rounds(equations, switches, agenda, self.layout, slope) if has_rounds else None
+            Rounds(equations, switches, agenda, self.packing, slope) if has_rounds else None
         )
         self.events = self.rounds.as_events() if self.rounds else []
 
     @property
     def mass(self) -> np.ndarray | None:
         """The diagonal of the mass matrix."""
-        diagonal = np.ones(len(self.layout.blank.names))
-        diagonal[[self.layout.places[x] for x in self.derived.unknowns]] = 0
-        return diagonal if self.derived.unknowns else None
+        if not self.derived.unknowns:
+            return None
+        diagonal = np.ones(len(self.packing.blank.names))
+        diagonal[[self.packing.places[x] for x in self.derived.unknowns]] = 0
+        return diagonal
 
     @functools.cached_property
     def _needed(self) -> list[Formula]:
@@ -85,13 +87,13 @@ class System:
 
     def at(self, t: Any, y: Array | None, args: Array, past: Callable | None = None) -> Values:
         """`past(lag)` gives the earlier states."""
-        read = self.layout.reader(t, y, args)
+        read = self.packing.reader(t, y, args)
 
         def leaf_value(x: Formula) -> Any:
             if x.op != "past":
                 return read(x)
             assert past is not None
-            return self.layout.reader(t, past(x.value[1]), args)(x.value[0])
+            return self.packing.reader(t, past(x.value[1]), args)(x.value[0])
 
         return Values(leaf_value, args.dtype)
 
@@ -108,9 +110,9 @@ class System:
         require_values(self._needed)
         equations, values = self.derived, self.values(defaults, changes)
         jumps = self.constants(self.switches.jumps, values)
-        args = self.layout.arguments.like(jnp.concatenate([values, jumps]))
+        args = self.packing.arguments.like(jnp.concatenate([values, jumps]))
         y0 = self.constants([equations.at_start(equations.history[x]) for x in self.states], values)
-        state = self.rounds.first(y0, args) if self.rounds else self.layout.blank.like(y0)
+        state = self.rounds.first(y0, args) if self.rounds else self.packing.blank.like(y0)
         return state, args, jumps
 
     def _field(self, t: Any, y: Named, past: Sequence[Named] | None, args: Named) -> Named:
@@ -119,7 +121,7 @@ class System:
         return y.like(values.stacked([*self._slopes, *[ZERO] * y.discrete]))
 
     def _history(self, t: Any, args: Named) -> Named:
-        blank = self.layout.blank
+        blank = self.packing.blank
         rest = len(blank.names) - len(self.states)
         return blank.like(jnp.pad(self.before_start(t, args.values), (0, rest)))
 
