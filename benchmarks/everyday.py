@@ -9,26 +9,29 @@ import numpy as np
 
 from . import plots
 from .problems.everyday import Model, make_models
-from .report import Results, log, ratio_table
+from .report import EveryProblem, Results, Target, log, ratio_table
 from .settings import EVERYDAY, Settings
 from .solvers import JAX_LIBRARIES, LIBRARY_NAMES, Run, Runner, configured
 from .sweeps import Entrant, race
 from .timing import best_times
 
 TITLE = "Everyday non-stiff models"
-TARGETS = ()
+_MODELS = make_models()
+_OURS, _PEER = (LIBRARY_NAMES[name] for name in ("isocline", "diffrax"))
+TARGETS = (
+    Target(tuple(_MODELS), (_OURS,), (_PEER,), 1.5),
+    EveryProblem(tuple(_MODELS), (_OURS,), (_PEER,), 1),
+)
 
 
 def measure(settings: Settings) -> Results:
-    if EVERYDAY not in settings.problems or settings.only_for is not None:
+    if EVERYDAY not in settings.problems:
         return {}
     libraries = {name: LIBRARY_NAMES[name] for name in JAX_LIBRARIES if name in settings.libraries}
     results: Results = {}
-    for title, model in make_models().items():
+    for title, model in _MODELS.items():
         runners = {
-            f"{label} {'Euler' if model.euler_steps else 'Tsit5'}": functools.partial(
-                _runner, model, library
-            )
+            label: functools.partial(_runner, model, library)
             for library, label in libraries.items()
         }
         if model.euler_steps:  # the same steps give the same error
@@ -48,11 +51,7 @@ def describe(results: Results) -> str:
         "In float64: Tsit5 to an error of 1e-6 of the largest value, against SciPy's DOP853, or "
         "2,000 steps of Euler's method."
     )
-    tables = [
-        ratio_table({name: row for name, row in results.items() if ours in row}, ours)
-        for ours in ("Isocline Tsit5", "Isocline Euler")
-    ]
-    return "\n\n".join([note, *tables])
+    return "\n\n".join([note, ratio_table(results, _OURS)])
 
 
 def plot(results: Results, folder: Path) -> None:

@@ -22,12 +22,14 @@ from .solvers import Solver
 
 TITLE = "Gradients"
 NEURAL_SOLVE = f"{NEURAL_ODE} (solve only)"
+_OURS, _UNCONTROLLED = ("Isocline Rodas5P", "Isocline Tsit5"), "Isocline without error control"
 TARGETS = (
     Target(("robertson",), ("Isocline Rodas5P",), ("Diffrax Kvaerno5",), 40),
     Target(("hires",), ("Isocline Rodas5P",), ("Diffrax Kvaerno5",), 40),
     Target(("lorenz",), ("Isocline Tsit5",), ("Diffrax Tsit5",), 3),
-    Target((NEURAL_ODE,), ("Isocline Tsit5",), ("Diffrax Tsit5",), 1.4),
+    Target((NEURAL_ODE,), ("Isocline Tsit5",), ("Diffrax Tsit5",), 1.5),
     Target((NEURAL_SOLVE,), ("Isocline Tsit5",), ("Diffrax Tsit5",), 1),
+    Target(("robertson", "hires", "lorenz", NEURAL_ODE), _OURS, (_UNCONTROLLED,), 1 / 1.3),
     MemoryTarget(LARGE_STATE, "Isocline Tsit5", megabytes=300),
 )
 # Both libraries' default. Diffrax sizes its checkpoints by it, so a lavish limit would be unfair.
@@ -71,7 +73,7 @@ def measure(settings: Settings) -> Results:
             variants: dict[str, dict] = {solver.label: {}}
             if solver.library == "isocline" and case.tolerances and case.differentiate:
                 adjoint = isocline.RecursiveCheckpointAdjoint(error_control=False)
-                variants[f"{solver.label}, no error control"] = {"adjoint": adjoint}
+                variants[_UNCONTROLLED] = {"adjoint": adjoint}
             for label, options in variants.items():
                 log(f"compiling {case.name} with {label}")
                 result, call = _prepare(case, solver, **options)

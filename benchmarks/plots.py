@@ -90,7 +90,7 @@ def bars(results: Results, quantity: str, path: Path, scale: str = "linear") -> 
     for position, row in enumerate(results.values()):
         height = 0.8 / len(row)
         for index, (label, result) in enumerate(row.items()):
-            library, method = label.split(maxsplit=1)
+            library, _, method = label.partition(" ")
             centre = position - 0.4 + (index + 0.5) * height
             handles[library] = axes.barh(centre, result["seconds"], height, color=_COLOURS[library])
             axes.bar_label(handles[library], [method], padding=3, fontsize=8)

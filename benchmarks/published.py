@@ -1,35 +1,19 @@
 """The published suite: SBML models against libroadrunner."""
 
-import dataclasses
 import importlib.metadata
 import importlib.util
 import statistics
 from pathlib import Path
 from typing import Any
 
-from .report import Results, Target, duration_cell, log, table
+import isocline
+
+from .report import EveryProblem, Results, Target, duration_cell, log, table
 from .sbml import catalogue
 from .settings import PUBLISHED, Settings
 
 TITLE = "Published models"
-_OURS, _GRADIENT, _PEER, _SPEED_UP = "Isocline", "Isocline gradient", "libroadrunner", 2.5
-
-
-@dataclasses.dataclass(frozen=True)
-class EveryProblem(Target):
-    """A target that holds for each problem alone, and so is judged on the worst."""
-
-    def statement(self) -> tuple[str, str]:
-        solvers, asked = super().statement()
-        return solvers, f"{asked} on each"
-
-    def verdict(self, results: Results) -> tuple[str, str]:
-        (ours,), (peer,) = self.ours, self.peers
-        if not all(ours in results.get(name, {}) for name in self.problems):
-            return "", "not measured"
-        worst = min(self.problems, key=lambda name: _speed_up(results[name], ours, peer))
-        measured, verdict = Target((worst,), self.ours, self.peers, self.speed_up).verdict(results)
-        return f"{measured} on {worst}", verdict
+_OURS, _GRADIENT, _BDF, _PEER = "Isocline", "Isocline gradient", "Isocline BDF", "libroadrunner"
 
 
 def _short(name: str) -> str:
@@ -37,9 +21,11 @@ def _short(name: str) -> str:
     return name.partition("_")[0] if name in catalogue.PUBLISHED else name
 
 
-TARGETS = tuple(
-    kind(tuple(map(_short, catalogue.PUBLISHED)), (_OURS,), (_PEER,), speed_up)
-    for kind, speed_up in ((Target, _SPEED_UP), (EveryProblem, 1))
+_MODELS = tuple(map(_short, catalogue.PUBLISHED))
+TARGETS = (
+    Target(_MODELS, (_OURS,), (_PEER,), 4),
+    EveryProblem(_MODELS, (_OURS,), (_PEER,), 1),
+    Target(_MODELS, (_GRADIENT,), (_PEER,), 1 / 4),
 )
 
 
@@ -64,6 +50,8 @@ def measure(settings: Settings) -> Results:
             log(f"skipping {name}: {reason}")
             continue
         row = results[name] = {_PEER: comparison.peer(), _OURS: comparison.solve()}
+        if settings.only_for is None:
+            row[_BDF] = comparison.solve(solver=isocline.BDF())
         if settings.model_gradients:
             log(f"differentiating {name}")
             row[_GRADIENT] = comparison.gradient()
@@ -90,6 +78,12 @@ def describe(results: Results) -> str:
         "bold. The first call is tracing and compiling, with JAX's caches emptied.",
         _solve_table(results),
     ]
+    if _BDF in next(iter(results.values())):
+        note = (
+            "The same with `solver=BDF()`, and in brackets over the default solver's time. The "
+            "errors are those at rtol 1e-6."
+        )
+        parts += [note, _bdf_table(results)]
     if _GRADIENT in next(iter(results.values())):
         note = (
             "The gradient of a sum of squares in the logarithms of all parameters, at rtol 1e-6, "
@@ -122,13 +116,25 @@ def _solve_table(results: Results) -> str:
     return f"{table(header, rows)}\n\nSlower on: {', '.join(losses) or 'none'}."
 
 
+def _bdf_table(results: Results) -> str:
+    rows = (
+        [
+            name,
+            _time_cell(row[_BDF]["seconds"], row[_OURS]["seconds"]),
+            *(_error_cell(row[side]["error"]) for side in (_BDF, _OURS)),
+        ]
+        for name, row in results.items()
+    )
+    return table(["Model", "BDF", "Its error", "The default's error"], rows)
+
+
 def _gradient_table(results: Results) -> str:
     rows = (
         [
             name,
             _time_cell(row[_GRADIENT]["seconds"], row[_PEER]["seconds"]),
             duration_cell(row[_GRADIENT]["first_call_seconds"]),
-            "" if row[_GRADIENT].get("error") is None else f"{row[_GRADIENT]['error']:.0e}",
+            _error_cell(row[_GRADIENT].get("error")),
         ]
         for name, row in [*results.items(), ("Geometric mean", _means(results, _GRADIENT))]
     )
@@ -152,6 +158,10 @@ def _speed_up(row: dict[str, dict[str, Any]], ours: str, peer: str) -> float:
     if row[ours]["seconds"] is None:
         return 0.0
     return (row[peer]["seconds"] or float("inf")) / row[ours]["seconds"]
+
+
+def _error_cell(error: float | None) -> str:
+    return "" if error is None else f"{error:.0e}"
 
 
 def _time_cell(seconds: float | None, base: float | None = None) -> str:

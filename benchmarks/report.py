@@ -19,7 +19,7 @@ Results = dict[str, dict[str, dict[str, Any]]]
 class Target:
     """`ours` should be `speed_up` times as fast as `peers`, as a geometric mean over `problems`.
 
-    On each problem, the fastest of each side counts.
+    On each problem, the fastest that ran of each side counts.
     """
 
     problems: tuple[str, ...]
@@ -35,15 +35,11 @@ class Target:
 
     def verdict(self, results: Results) -> tuple[str, str]:
         """The measured speed-up, and whether it is enough."""
-        try:
-            ours, peer = (
-                [
-                    min(results[name][label]["seconds"] or math.inf for label in side)
-                    for name in self.problems
-                ]
-                for side in (self.ours, self.peers)
-            )
-        except KeyError:
+        ours, peer = (
+            [_fastest(results.get(name, {}), side) for name in self.problems]
+            for side in (self.ours, self.peers)
+        )
+        if any(map(math.isnan, ours + peer)):
             return "", "not measured"
         if math.inf in ours:
             return "Isocline fell short", "**missed**"
@@ -51,6 +47,26 @@ class Target:
             return "the peer fell short", "no comparison"
         measured = statistics.geometric_mean(peer) / statistics.geometric_mean(ours)
         return f"{_digits(measured)}×", "met" if measured >= self.speed_up else "**missed**"
+
+
+@dataclass(frozen=True)
+class EveryProblem(Target):
+    """A target that holds for each problem alone, and so is judged on the worst."""
+
+    def statement(self) -> tuple[str, str]:
+        solvers, asked = super().statement()
+        return solvers, f"{asked} on each"
+
+    def verdict(self, results: Results) -> tuple[str, str]:
+        if (whole := super().verdict(results))[1] == "not measured":
+            return whole
+
+        def slowdown(name: str) -> float:
+            return _fastest(results[name], self.ours) / _fastest(results[name], self.peers)
+
+        worst = max(self.problems, key=slowdown)
+        measured, verdict = Target((worst,), self.ours, self.peers, self.speed_up).verdict(results)
+        return f"{measured} on {worst}", verdict
 
 
 @dataclass(frozen=True)
@@ -134,6 +150,12 @@ def table(header: list[str], rows: Iterable[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _fastest(row: dict[str, dict[str, Any]], labels: Sequence[str]) -> float:
+    """Infinite if none of `labels` reached the error, and NaN if none ran."""
+    times = (row[label]["seconds"] or math.inf for label in labels if label in row)
+    return min(times, default=math.nan)
 
 
 def _digits(value: float) -> str:

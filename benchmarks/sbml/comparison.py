@@ -24,7 +24,7 @@ from .petab import at_nominal_values
 
 _SAVED_TIMES = 21
 _TOLERANCES = (10.0 ** -np.arange(4, 12)).tolist()
-_REFERENCE_RTOL, _GRADIENT_RTOL = 1e-12, 1e-6
+_REFERENCE_RTOL, _USUAL_RTOL = 1e-12, 1e-6
 # Below this share of the largest peak, a species is held to an absolute error.
 _FLOOR_SHARE = 1e-6
 _REPEAT_SECONDS, _MAX_REPEATS = 0.3, 50
@@ -60,21 +60,21 @@ class Comparison:
         self._data = self._reference * noise
 
     def peer(self) -> dict[str, Any]:
-        return {"seconds": self._time_to_target(self._theirs)}
+        return self._measured(self._theirs)
 
-    def solve(self) -> dict[str, Any]:
-        p = jnp.asarray(self._p)
-        program, first = timing.compiled_afresh(self._ours, p, 1e-6, clock=time.process_time)
-        seconds = self._time_to_target(lambda rtol: _timed(lambda: program(p, rtol)))
+    def solve(self, **options: Any) -> dict[str, Any]:
+        p, ours = jnp.asarray(self._p), functools.partial(self._ours, **options)
+        program, first = timing.compiled_afresh(ours, p, _USUAL_RTOL, clock=time.process_time)
+        measured = self._measured(lambda rtol: _timed(lambda: program(p, rtol)))
         facts = {"species": len(self._volumes), "load_seconds": self._load_seconds}
-        return {"seconds": seconds, "first_call_seconds": first, **facts}
+        return {**measured, "first_call_seconds": first, **facts}
 
     def gradient(self) -> dict[str, Any]:
         """Of a sum of squares in the logarithms of all parameters, with its relative error."""
         zero = jnp.zeros(len(self._p))
 
         def loss(x: jax.Array) -> jax.Array:
-            return self._loss(self._ours(self._p * jnp.exp(x), _GRADIENT_RTOL))
+            return self._loss(self._ours(self._p * jnp.exp(x), _USUAL_RTOL))
 
         program, first = timing.compiled_afresh(jax.grad(loss), zero, clock=time.process_time)
         try:
@@ -116,13 +116,26 @@ class Comparison:
         ys, seconds = _timed(lambda: runner.simulate(times=list(self._ts)))
         return np.array(ys) / list(volumes.values()), seconds
 
-    def _ours(self, p: jax.Array, rtol: float) -> jax.Array:
+    def _ours(self, p: jax.Array, rtol: float, **options: Any) -> jax.Array:
         values, atol = dict(zip(self._model.parameters, jnp.unstack(p))), rtol * self._floor
-        ys = self._model.solve(self._ts, values, outputs=self._volumes, rtol=rtol, atol=atol).ys
+        ys = self._model.solve(
+            self._ts, values, outputs=self._volumes, rtol=rtol, atol=atol, **options
+        ).ys
         return jnp.stack(list(ys.values()), axis=1)
 
     def _loss(self, ys: Any) -> Any:
         return (((ys - self._data) / self._scale) ** 2).sum()
+
+    def _error(self, ys: Any) -> float:
+        return float(np.max(np.abs(np.asarray(ys) - self._reference) / self._scale))
+
+    def _measured(self, run: Callable[[float], Timed]) -> dict[str, float | None]:
+        """The time to the target, and the error at the usual tolerance."""
+        try:
+            error = self._error(run(_USUAL_RTOL)[0])
+        except RuntimeError:  # logged by the sweep
+            error = None
+        return {"seconds": self._time_to_target(run), "error": error}
 
     def _time_to_target(self, run: Callable[[float], Timed]) -> float | None:
         """Interpolated between the two tolerances whose errors lie either side of the target."""
@@ -133,7 +146,7 @@ class Comparison:
             except RuntimeError as failure:
                 log(f"failed at rtol {rtol:g}: {failure}")
                 continue
-            error = np.max(np.abs(np.asarray(ys) - self._reference) / self._scale)
+            error = self._error(ys)
             here = np.log([max(error, 1e-16), seconds])
             if error <= TARGET_ERROR:
                 points = np.array([here, here if before is None else before])
