@@ -75,11 +75,12 @@ class _Source:
 
     def __reduce__(self) -> tuple:
         """A pickle holds only the text, which later releases can read too."""
-        return _parsed, (self.network.text, self.path, self.dropped)
+        return _parsed, (self.network.text, str(self.path), self.dropped)
 
 
-def _parsed(text: str, path: Path, dropped: frozenset[str] = frozenset()) -> _Source:
-    document, reading = _reader()
+def _parsed(text: str, path: str | Path, dropped: frozenset[str] = frozenset()) -> _Source:
+    """Pickles name this function."""
+    (document, reading), path = _reader(), Path(path)
     prepared, text = document.prepared(text, path)
     return _Source(reading.network_of(prepared.getModel(), text), path, dropped)
 

@@ -1,4 +1,8 @@
-"""Objects as a user would store them. Run with a release's code, this writes its pickle."""
+"""Objects as a user would store them.
+
+Run from the root with a release's code and the oldest jax, this writes the pickle of the function
+that its argument names.
+"""
 
 import pickle
 import sys
@@ -53,6 +57,29 @@ def objects():
     }
 
 
+def objects_since_0_2():
+    path = iso.VirtualBrownianTree(0, 1, 1e-2, (), jax.random.key(0), iso.SpaceTimeLevyArea)
+    noise = iso.MultiTerm(iso.ODETerm(decay), iso.ControlTerm(lambda t, y, args: 0.5, path))
+    model = iso.sbml.load("examples/receptor.xml").with_parameters({"k_on": 2.0, "resting": 3.0})
+    return objects() | {
+        "delayed": iso.solve_dde(
+            lambda t, y, past, args: -past[0],
+            1.0,
+            [0, 2],
+            delays=[1.0],
+            saveat=iso.SaveAt(dense=True),
+            max_steps=32,
+        ),
+        "boundary": iso.solve_bvp(
+            decay, lambda ya, yb, args: yb - 1, TS, jnp.ones((3, 1)), max_nodes=32
+        ),
+        "path": path,
+        "noisy": iso.solve(noise, 1.0, TS, solver=iso.Euler(), dt0=0.5),
+        "model": model.without_events(),
+        "simulated": model.solve(TS),
+    }
+
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    sys.stdout.buffer.write(pickle.dumps(objects()))
+    sys.stdout.buffer.write(pickle.dumps(globals()[sys.argv[1]]()))

@@ -1,4 +1,4 @@
-"""What a release pickled opens, whole. The files were written by the code of commit 3849781."""
+"""What a release pickled opens, whole. The files of format 1 are from commit 3849781."""
 
 import os
 import pickle
@@ -19,13 +19,17 @@ from . import stored
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(scope="module")
-def released():
-    return pickle.loads((HERE / "objects_format_1.pickle").read_bytes())
+def opened(name):
+    return pickle.loads((HERE / f"{name}.pickle").read_bytes())
+
+
+@pytest.fixture(scope="module", params=["objects_format_1", "objects_0_2_0"])
+def released(request):
+    return opened(request.param)
 
 
 def test_a_solution_with_dense_output():
-    solution, ts = pickle.loads((HERE / "solution_format_1.pickle").read_bytes()), stored.TS
+    solution, ts = opened("solution_format_1"), stored.TS
     assert solution.explain() == "The solve succeeded."
     close([solution.ys[:, 0], solution.evaluate(0.25)[0]], [np.exp(-ts), np.exp(-0.25)], 1e-5)
     assert "3 times" in repr(solution)
@@ -58,6 +62,21 @@ def test_a_solve_goes_on_from_a_stored_one(released, name):
 
 def test_solvers_and_other_settings(released):
     assert eqx.tree_equal(released["settings"], stored.settings())
+
+
+def test_the_solutions_of_other_kinds_of_problem():
+    own = opened("objects_0_2_0")
+    close(own["delayed"].evaluate(1.5), -3 / 8, 1e-5)
+    close(own["boundary"].check().evaluate(0.25), [np.exp(0.75)], 1e-5)
+    close(own["noisy"].ys[1], 0.5 + 0.5 * own["path"].evaluate(0, 0.5), 1e-12)
+
+
+def test_an_sbml_model_and_its_solution():
+    own = opened("objects_0_2_0")
+    assert own["model"].parameters == {"k_on": 2, "k_off": 1, "k_cat": 1, "k_back": 1, "ligand": 1}
+    for solution in own["simulated"], own["model"].solve(stored.TS):
+        close(solution.ys["active"], 2 * (1 - np.exp(-3 * stored.TS)), 1e-5)
+        assert "succeeded" in solution.explain()
 
 
 def test_it_opens_before_isocline_is_imported():
