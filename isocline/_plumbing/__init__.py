@@ -32,6 +32,7 @@ from .implicit import (
     linear_solve,
     standard_promotion,
     straight_through,
+    tainted,
     transpose_of,
 )
 from .lanes import in_lanes
@@ -107,6 +108,7 @@ __all__ = [
     "tiny",
     "transpose_of",
     "straight_through",
+    "tainted",
     "unbranched_on_gpu",
     "vary",
     "vary_like",

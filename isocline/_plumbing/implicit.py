@@ -148,6 +148,11 @@ def _taint(x: Array) -> Array:
     return _taint_p.bind(x)
 
 
+def tainted(x: Array) -> Array:
+    """Zero, whose derivative is NaN for any change of `x` but none."""
+    return implicit_in(lambda _, __, change: _taint(change), x, jnp.zeros_like(x))
+
+
 def differentiated_as(function: Callable, substitute: Callable) -> Callable:
     """`function`, with the derivatives of a `substitute` that returns the same values."""
 

@@ -1,6 +1,6 @@
 """An absolute tolerance that follows the size of the state."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,9 +19,10 @@ class ScaledAtol(NamedTuple):
     least: Array
     most: Array
     moves: Array  # whether the bounds differ
+    sized: Array | None = None  # as in `Layout`
 
     def size(self, magnitude: Array) -> Array:
-        return jnp.maximum(reduce_last(lax.max, jnp.ravel(magnitude)), self.start)
+        return jnp.maximum(largest(magnitude, self.sized), self.start)
 
     def at(self, magnitude: Array) -> Array:
         """For components of this size."""
@@ -40,3 +41,9 @@ class ScaledAtol(NamedTuple):
         however short the step.
         """
         return jnp.where(y0 <= self.share * self.size(y0), jnp.inf, self.share)
+
+
+def largest(magnitude: Array, sized: Any) -> Array:
+    """Of the entries in the mask `sized`, if there is one."""
+    own = jnp.ravel(magnitude)
+    return reduce_last(lax.max, own if sized is None else jnp.where(sized, own, 0))

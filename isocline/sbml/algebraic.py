@@ -45,9 +45,8 @@ def _solution(
 
 def _matched(network: Network, rules: list[Formula]) -> list[str]:
     """A maximum matching, as in appendix B of the specification of SBML Level 3."""
-    fixed = {*network.assignment_rules, *network.rate_rules}
+    fixed = {*network.assignment_rules, *network.rate_rules, *network.set_by_events}
     fixed |= {name for name, species in network.species.items() if species.changes}
-    fixed |= {name for event in network.events for name in event.assignments}
     read = list(map(_names, rules))
     free = [x for x in network.variables if x not in fixed and any(x in own for own in read)]
     # Where there is a choice, a quantity with no value must be meant.

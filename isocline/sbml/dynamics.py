@@ -8,19 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from .._plumbing import Named
+from .._plumbing import Named, differentiated_as
+from ..system.dtypes import time_rounding
 from .agenda import Agenda, formulas_of
 from .delays import lags_in
 from .equations import Equations, require_values
-from .evaluation import Values, guarding
+from .evaluation import Values
 from .formulas import ZERO, Formula
+from .guards import guarding
 from .network import Network
+from .queue import is_now
 from .refusals import UnsupportedSBML
 from .rounds import Rounds
 from .state import Packing, Parts, picked
 from .switches import Switches
+
+_PARTING = 3  # roundings: each jump keeps one clear, and the field must see a time between
 
 
 class Dynamics:
@@ -42,14 +47,16 @@ class Dynamics:
         watched = [*(x.event.trigger for x in equations.firings), *equations.constraints]
         if any("past" in x.kinds for x in equations.constraints):
             raise UnsupportedSBML("`delay` is not supported within a constraint.")
-        self.switches = switches = Switches([*slopes, *self.lags], watched)
+        self.switches = switches = Switches(
+            [*slopes, *self.lags], watched, bool(equations.unknowns)
+        )
         agenda, self._guard = Agenda(equations, switches, max_pending), guarding()
         self._slopes = [self._guard(switches.in_field(x)) for x in slopes]
         lags = [self._guard(switches.in_field(x)) for x in self.lags]
 
         labels, has_rounds = list(equations.labels.values()), bool(watched or switches.members)
         names = agenda.names(labels) if has_rounds else Parts(labels)
-        self.packing = Packing(self.states, names, given, len(switches.jumps))
+        self.packing = Packing(self.states, names, given, len(switches.jumps), network.species)
         self.field = lambda t, y, args: self._field(t, y, None, args)
         self.delayed_field = lambda t, y, past, args: self._field(t, y, past, args)
         self.history = lambda t, args: self._history(t, args)
@@ -110,6 +117,8 @@ class Dynamics:
         require_values(self._needed)
         equations, values = self.derived, self.values(defaults, changes)
         jumps = self.constants(self.switches.jumps, values)
+        if (may_move := np.array([not x.is_number for x in self.switches.jumps])).any():
+            jumps = _parted_if_differentiated(jumps, np.flatnonzero(may_move))
         args = self.packing.arguments.like(jnp.concatenate([values, jumps]))
         y0 = self.constants([equations.at_start(equations.history[x]) for x in self.states], values)
         state = self.rounds.first(y0, args) if self.rounds else self.packing.blank.like(y0)
@@ -127,3 +136,18 @@ class Dynamics:
 
     def _delay(self, lag: Formula) -> Callable:
         return lambda t, y, args: self.at(t, y.values, args.values).stacked([lag])
+
+
+def _parted_if_differentiated(jumps: Array, places: np.ndarray) -> Array:
+    """The loop gives times that coincide one derivative, so those at `places` move off a little.
+
+    Of two that coincide the second moves further back, so that the pieces of a formula overlap.
+    """
+
+    def parted(jumps: Array) -> Array:
+        own = lax.stop_gradient(jumps[places])
+        ranks = jnp.sum(jnp.tril(is_now(own[None], own[:, None])), axis=1).astype(own.dtype)
+        shifts = jnp.where(jnp.isfinite(own), _PARTING * ranks * time_rounding(own), 0)
+        return jumps.at[places].add(-shifts)
+
+    return differentiated_as(lambda jumps: jumps, parted)(jumps)

@@ -11,17 +11,15 @@ import jax.scipy.special
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import epsilon, stop_gradient_unless, tiny
-from .formulas import Formula, Rewriting, apply, leaf, ordered, rebuilt
+from .._plumbing import epsilon, stop_gradient_unless, tainted, tiny
+from .formulas import Formula, leaf, ordered
 
 EPSILON, TINY = leaf("epsilon"), leaf("tiny")
 
 _LARGEST_PRODUCT = 64  # a whole power up to this is multiplied out
 # From here on, sums are one product with a constant matrix, which both routes treat as sparse.
 _MANY_TERMS = 512
-# Their values and slopes are finite wherever their operands are.
-_TAME = {"add", "subtract", "multiply", "negative", "abs", "minimum", "maximum", "sin", "cos"}
-_TAME |= {"tanh", "floor", "sign", "where", "sum"}
+_BASES = {"log2": 2.0, "log10": 10.0}
 
 
 class Values:
@@ -88,6 +86,11 @@ def _computed(op: str, operands: list) -> Any:
     if op == "frozen":  # unless a second operand is nonzero
         is_free = jnp.not_equal(last, 0) if operands[1:] else None
         return lax.stop_gradient(first) if is_free is None else stop_gradient_unless(is_free, first)
+    if op == "tainted":
+        return tainted(first)
+    if op in _BASES:  # JAX's is not exact at whole powers, which `floor` would show
+        whole = jnp.round(value := getattr(jnp, op)(first))
+        return value + lax.stop_gradient(jnp.where(_BASES[op] ** whole == first, whole - value, 0))
     return jax.scipy.special.gamma(first) if op == "gamma" else getattr(jnp, op)(*operands)
 
 
@@ -100,28 +103,3 @@ def _slope(op: str, place: int, operands: list, dtype: np.dtype) -> Array:
         return _computed(op, [*operands[:place], x, *operands[place + 1 :]])
 
     return jax.jvp(varied, (x,), (jnp.ones_like(x),))[1]
-
-
-def guarding() -> Rewriting:
-    """Cuts the derivatives of each branch that is not taken, where they could be NaN.
-
-    `piecewise(sqrt(x), x > 0, 0)` would otherwise give zero times infinity at x = 0.
-    """
-
-    def guarded(branch: Formula, is_taken: Formula) -> Formula:
-        done: dict[Formula, Formula] = {}  # the nodes at and above a wild one
-
-        def cut(x: Formula) -> Formula:
-            return done.get(x) or (x if x.is_number else apply("frozen", x, is_taken))
-
-        for x in ordered([branch], lambda x: () if x.op == "where" else x.args):
-            if x.args and x.op != "where" and (x.op not in _TAME or done.keys() & x.args):
-                done[x] = rebuilt(x, list(map(cut, x.args)))
-        return done.get(branch, branch)
-
-    def rule(node: Formula, args: list[Formula]) -> Formula:
-        if node.op == "where":
-            args = [args[0], guarded(args[1], args[0]), guarded(args[2], ~args[0])]
-        return rebuilt(node, args)
-
-    return Rewriting(rule=rule)

@@ -13,7 +13,8 @@ Node = TypeVar("Node", bound=Hashable)
 RELATIONS = frozenset({"greater", "greater_equal"})
 _CONNECTIVES = frozenset({"logical_and", "logical_or", "logical_xor", "logical_not"})
 _LOGICAL = RELATIONS | _CONNECTIVES | {"isfinite"}
-_UNFOLDED = {"delay", "slope", "frozen", "sum"}  # not NumPy's. The `value` of a sum holds weights
+# These are not NumPy's. The `value` of a sum holds its weights.
+_UNFOLDED = {"delay", "slope", "frozen", "tainted", "sum"}
 
 
 class Formula:

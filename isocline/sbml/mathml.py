@@ -55,6 +55,10 @@ def _quotient(a: Formula, b: Formula) -> Formula:
     return where(a / b >= 0, 1, -1) * apply("floor", abs(a / b))
 
 
+def _remainder(a: Formula, b: Formula) -> Formula:
+    return a - where(apply("isfinite", b), b, 0) * _quotient(a, b)
+
+
 def _root(degree: Formula, x: Formula) -> Formula:
     if degree is number(2):
         return apply("sqrt", x)
@@ -64,7 +68,9 @@ def _root(degree: Formula, x: Formula) -> Formula:
 
 
 def _log(base: Formula, x: Formula) -> Formula:
-    return apply("log10", x) if base is number(10) else apply("log", x) / apply("log", base)
+    if base.is_number and base.value in (2, 10):
+        return apply(f"log{base.value:g}", x)
+    return apply("log", x) / apply("log", base)
 
 
 def _rate_of(x: Formula) -> Formula:
@@ -95,7 +101,7 @@ _OPERATIONS: dict[str, Callable[..., Formula]] = {
     "FUNCTION_CEILING": _ceiling,
     "FUNCTION_FACTORIAL": lambda x: apply("gamma", x + 1),
     "FUNCTION_QUOTIENT": _quotient,
-    "FUNCTION_REM": lambda a, b: a - b * _quotient(a, b),
+    "FUNCTION_REM": _remainder,
     "FUNCTION_MIN": _folded("minimum", number(math.inf)),
     "FUNCTION_MAX": _folded("maximum", number(-math.inf)),
     "FUNCTION_PIECEWISE": _piecewise,

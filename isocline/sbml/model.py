@@ -21,8 +21,8 @@ from ..terms.base import ODETerm
 from .by_id import state_by_id, state_from_ids
 from .dynamics import Dynamics
 from .equations import require_values
-from .evaluation import guarding
 from .formulas import number
+from .guards import guarding
 from .network import Network
 from .outputs import Outputs
 from .simulation import simulate

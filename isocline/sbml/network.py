@@ -45,6 +45,7 @@ class Network:
     rate_rules: dict[str, Formula]
     algebraic_rules: list[Formula]
     events: list[ModelEvent]
+    set_by_events: set[str]  # even if the events are dropped
     constraints: list[Formula]
 
     @property

@@ -12,8 +12,8 @@ from .._plumbing import stop_gradient_unless
 from .delays import lags_in
 from .dynamics import Dynamics
 from .equations import require_values
-from .evaluation import guarding
 from .formulas import Formula, symbol
+from .guards import guarding
 from .rounding import deciding
 from .state import picked
 
@@ -53,7 +53,7 @@ class Outputs:
         return any(not lag.kinds.isdisjoint(("state", "discrete")) for lag in self.lags)
 
     def _earlier_times(self, ts: Array, ys: Array | None, args: Array) -> Array:
-        """A column for each lag. A negative one gives NaN, which the solve refuses."""
+        """A column for each lag. A negative one gives NaN, and so does what is read there."""
         lags = jax.vmap(lambda t, y: self._dynamics.at(t, y, args).stacked(self._lags))(ts, ys)
         return jnp.where(lags >= 0, ts[:, None] - lags, jnp.nan)
 
@@ -70,7 +70,8 @@ class Outputs:
             @functools.cache
             def past(lag: Formula) -> Array:
                 then, state = (x[self.lags.index(lag)] for x in earlier)
-                history = dynamics.before_start(jnp.minimum(then, 0), args)
+                history = dynamics.before_start(jnp.where(then < 0, then, 0), args)
+                history = jnp.where(jnp.isnan(then), jnp.nan, history)
                 return jnp.where(is_reached & (then >= 0), state[: len(history)], history)
 
             # A slot that the solve did not reach holds infinity, which must spoil no derivative.

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._plumbing import stop_gradient_unless
+from .._plumbing import epsilon, stop_gradient_unless
 from ..system.dtypes import time_rounding
 from .agenda import Agenda
 from .equations import Equations
-from .evaluation import Values, guarding
+from .evaluation import Values
 from .formulas import ZERO, Formula, leaf, number, replacing, where
+from .guards import guarding
+from .rounding import LATENESS
 from .state import Parts
 from .switches import Switches
 
@@ -37,6 +39,8 @@ class Queue:
         self._priorities = [prepared(event.priority or number(-np.inf)) for event in events]
         self._kept = [list(map(prepared, firing.kept)) for firing in firings]
         self._is_persistent = np.array([event.is_persistent for event in events])
+        late = {"greater": 1, "greater_equal": 0}  # the levels that hold only past equality
+        self._late_levels = np.array([late.get(x.node.op, np.nan) for x in switches.members], "f")
         updated = {state: state for state in equations.labels}
         for i, firing in enumerate(firings):
             own = replacing(
@@ -69,10 +73,12 @@ class Queue:
         takes = rises[owners] & is_free & (self._running_counts(is_free) == 1)
 
         # A firing takes the derivative of its own root's time, or else that of the clock.
-        starts = jnp.full(len(rises), now)
+        starts, is_late = jnp.full(len(rises), now), jnp.zeros(len(rises), bool)
         for column in agenda.triggered_by.T:
             crossed = parts.crossed[column]
-            starts = jnp.where((column >= 0) & is_now(crossed, now), crossed, starts)
+            is_cause = (column >= 0) & is_now(crossed, now)
+            starts = jnp.where(is_cause, crossed, starts)
+            is_late |= is_cause & (parts.levels[column] == self._late_levels[column])
 
         def of_event(i: int) -> Array:
             formulas = [self._delays[i], *self._kept[i]]
@@ -90,7 +96,9 @@ class Queue:
         lacks = rises & ~self._by_event(takes)
         takes &= jnp.isfinite(delays)[owners]  # an infinite one never ends
         slots = jnp.where(takes, _WAITING, slots)
-        times = jnp.where(takes, (starts + delays)[owners], parts.times)
+        # So `time > 1` with a delay of 1 is due at the same instant as `time > 2`.
+        stretch = jnp.where(is_late, 1 + LATENESS * epsilon(now), 1).astype(now.dtype)
+        times = jnp.where(takes, (starts + delays * stretch)[owners], parts.times)
         is_over = (slots == _WAITING) & ((times <= now) | is_now(times, now))
         parts = parts._replace(
             triggers=is_true.astype(now.dtype),

@@ -23,6 +23,9 @@ class _Reader:
             for kind in ("Compartments", "Species", "Parameters", "Reactions")
             for x in getattr(model, f"getListOf{kind}")()
         }
+        for reaction in model.getListOfReactions():
+            sides = reaction.getListOfReactants(), reaction.getListOfProducts()
+            self.ids |= {x.getId() for side in sides for x in side}
 
     def network(self, text: str) -> Network:
         model, rules = self.model, self.model.getListOfRules()
@@ -35,6 +38,7 @@ class _Reader:
             reactions[reaction.getId()] = self.rate(reaction, parameters)
         algebraic = (self.math(x) for x in rules if x.isAlgebraic())
         constraints = (parsed(x, self.functions) for x in model.getListOfConstraints())
+        events = [self.event(x, i) for i, x in enumerate(model.getListOfEvents())]
         return Network(
             text=text,
             values=self.values,
@@ -47,7 +51,8 @@ class _Reader:
             assignment_rules=self.assignments(x for x in rules if x.isAssignment()),
             rate_rules=self.assignments(x for x in rules if x.isRate()),
             algebraic_rules=list(filter(None, algebraic)),
-            events=[self.event(x, i) for i, x in enumerate(model.getListOfEvents())],
+            events=events,
+            set_by_events={name for event in events for name in event.assignments},
             constraints=list(map(truth, filter(None, constraints))),
         )
 

@@ -22,6 +22,7 @@ from .formulas import (
 )
 
 _ULPS = 4  # for each side, so that two exceed what root finding takes for noise
+LATENESS = 4 * _ULPS  # of `time > T`, in epsilons of T: two margins, each for two sides
 
 
 def moves(formula: Formula) -> bool:

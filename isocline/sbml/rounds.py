@@ -16,13 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import Named, straight_through
+from .._plumbing import Named, select, straight_through
 from ..errors import causes
 from ..integrate.events.event import Event, Failure
 from ..integrate.events.reinit import shifted_by
 from .agenda import Agenda
 from .equations import Equations
-from .evaluation import Values, guarding
+from .evaluation import Values
+from .guards import guarding
 from .queue import Queue, Reader, any_row, is_now
 from .state import Packing, Parts
 from .switches import Switches
@@ -51,7 +52,7 @@ class Rounds:
     ):
         self._switches, self._agenda, self._packing, self._field = switches, agenda, packing, field
         self._events, guard = [firing.event for firing in equations.firings], guarding()
-        self._queue = Queue(equations, switches, agenda)
+        self._queue, self._is_dae = Queue(equations, switches, agenda), bool(equations.unknowns)
         self._constraints = list(map(switches.at_event, equations.constraints))
         self._floors = [i for i, switch in enumerate(switches.members) if switch.fall]
         falls = (switches.members[i].fall for i in self._floors)
@@ -123,14 +124,17 @@ class Rounds:
         return self._packing.joined(_begun(t, parts._replace(levels=levels, crossed=crossed)))
 
     def _round(self, t: Array, y: Named, args: Named) -> Named:
-        parts = self._packing.split(y)
-        parts = self._refreshed(
-            t, parts._replace(clock=straight_through(parts.clock, t[None])), args
-        )
+        old = self._packing.split(y)
+        old = old._replace(clock=straight_through(old.clock, t[None]))
+        parts = self._refreshed(t, old, args)
         values = self._values(t, self._packing.joined(parts), args)
-        faults, executes = [jnp.array(False)] * 3, jnp.array(False)
+        no_firing = found = parts, [jnp.array(False)] * 3, jnp.array(False)
         if self._events:
-            parts, faults, executes = self._with_firings(t, parts, args, values)
+            found = self._with_firings(t, parts, args, values)
+        if self._is_dae:  # new levels outdate its unknowns, so nothing reads those in this round
+            is_outdated = jnp.any(parts.levels != old.levels)
+            found = select(is_outdated, (*no_firing[:2], is_outdated), found)
+        parts, faults, executes = found
         holds = jnp.all(values.stacked(self._constraints, bool))
         is_endless = parts.rounds[0] > _MOST_ROUNDS + len(self._events)
         faults = jnp.stack([*faults, is_endless, ~holds & ~executes])

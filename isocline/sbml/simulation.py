@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._plumbing import Named, as_time_array, standard_promotion
+from .._plumbing import Named, as_time_array, is_tracer, standard_promotion
 from ..errors import SolverError
 from ..integrate.controllers import ClipStepSizeController
 from ..integrate.output.saveat import SaveAt
@@ -46,6 +46,8 @@ def simulate(
     ts = as_time_array(ts, "ts")
     if not len(ts):
         raise ValueError("`ts` is empty. Give the times to save at. The solve starts at 0.")
+    if not is_tracer(ts) and not np.all(np.diff(np.asarray(ts), prepend=0) >= 0):
+        raise ValueError("`ts` must be sorted, and hold no NaN or negative time. Use `np.sort`.")
     (y0, args, jumps), has_own_events = start, options.get("event") is not None
     options = _translated(dynamics, options, jumps)
 
@@ -70,7 +72,7 @@ def simulate(
         now = jnp.asarray(ts, args.values.dtype)
         states = solve(now).ys.values if outputs.lags_read_the_state else None
         times = outputs.earlier_times(now, states, args.values)
-        every = jnp.column_stack([now, jnp.where(times < 0, 0, times)]).ravel()
+        every = jnp.column_stack([now, jnp.where(times >= 0, times, 0)]).ravel()
         order = jnp.argsort(every)
         rest = times, jnp.argsort(order)
         return reported(solve(every[order]), *rest)

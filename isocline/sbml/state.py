@@ -1,7 +1,7 @@
 """The parts of a model's state, which the solver sees as one vector."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,12 +33,18 @@ class Packing:
     """Where each leaf of a formula is, in the state and in the arguments."""
 
     def __init__(
-        self, states: Sequence[Formula], names: Parts, given: Sequence[str], jumps: int = 0
+        self,
+        states: Sequence[Formula],
+        names: Parts,
+        given: Sequence[str],
+        jumps: int,
+        species: Collection[str],
     ):
         self._sizes = list(map(len, names))
         flat = tuple(itertools.chain(*names))
         self.moving = sum(state.op == "state" for state in states)
-        self.blank = Named(None, flat, len(flat) - self.moving)
+        aside = tuple(i for i, x in enumerate(states[: self.moving]) if x.value not in species)
+        self.blank = Named(None, flat, len(flat) - self.moving, aside * (len(aside) < self.moving))
         self.arguments = Named(None, (*given, *(f"time of jump {i + 1}" for i in range(jumps))))
         kinds = ("level", "crossed")
         in_state = [*states, *(leaf(kind, i) for kind in kinds for i in range(len(names.levels)))]

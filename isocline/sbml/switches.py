@@ -30,7 +30,7 @@ from .refusals import UnsupportedSBML
 from .rounding import decided, decision, gap_and_margin, is_step, moves
 
 _NEVER = -1  # a time before the start
-_PARTIAL = {"sqrt", "log", "log10", "arcsin", "arccos", "arccosh", "arctanh"}
+_PARTIAL = {"sqrt", "log", "log2", "log10", "arcsin", "arccos", "arccosh", "arctanh"}
 
 
 class Switch(NamedTuple):
@@ -63,6 +63,9 @@ def _kinks(formulas: Iterable[Formula]) -> list[Formula]:
 class Switches:
     """Those in the formulas of the `field`, and in the conditions that are `watched`.
 
+    A DAE has no known jumps. Its unknowns jump with the field, and a value that is saved at that
+    very time must be on the side that the comparison asks for.
+
     Attributes:
         jumps: The times of the known jumps. The field reads `jumps[i]` as the leaf ("jump", i).
         at_event: It rewrites a formula to read the levels.
@@ -70,7 +73,7 @@ class Switches:
         has_waves: Whether a switch reads the time other than linearly.
     """
 
-    def __init__(self, field: list[Formula], watched: list[Formula]):
+    def __init__(self, field: list[Formula], watched: list[Formula], is_dae: bool):
         self.jumps: list[Formula] = []
         self.members: list[Switch] = []
         self.has_waves = False
@@ -80,7 +83,7 @@ class Switches:
         if any("past" in x.kinds for x in steps):
             raise UnsupportedSBML("`delay` is not supported within a condition, `floor` or `rem`.")
         locking = Rewriting(rule=self._locked)
-        for formula in (*watched, *(x for x in steps if not line_in_time(x))):
+        for formula in (*watched, *(x for x in steps if is_dae or not line_in_time(x))):
             locking(formula)
 
         self._in_field = Rewriting(rule=self._with_jumps)

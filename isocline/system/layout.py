@@ -62,6 +62,12 @@ class Layout:
         return self.entries - (self.structure.unflatten([None]).discrete if self.is_named else 0)
 
     @property
+    def sized(self) -> np.ndarray | None:
+        """A mask of the entries that count towards the size of the state, unless all do."""
+        aside = self.structure.unflatten([None]).aside if self.is_named else ()
+        return ~np.isin(np.arange(self.entries), aside) if aside else None
+
+    @property
     def complex_entries(self) -> np.ndarray:
         """Which entry each imaginary part belongs to."""
         return np.flatnonzero(np.repeat(np.array(self._is_complex, bool), self._sizes))

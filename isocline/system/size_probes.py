@@ -17,6 +17,7 @@ from .._plumbing import (
     spread_share,
     while_loop,
 )
+from ..nonlinear.scaled_atol import largest
 from .autodiff import linear_map
 from .system import System
 
@@ -46,7 +47,7 @@ def forced_size(system: System, t0: Array, span: Array, y: Array) -> Array:
         return nothing
 
     def size_of(value: Array) -> Array:
-        return jnp.max(jnp.abs(value))
+        return largest(jnp.abs(value), system.layout.sized)
 
     def turn(last: _Forcing) -> _Forcing:
         is_sample, following = last.turn < _TIMES, last.turn + 1

@@ -375,3 +375,20 @@ def test_the_time_of_a_jump_that_is_only_in_step_ts(method):
     right = np.exp(-0.5) + 0.5 - np.exp(-1), np.exp(-0.5) - 1
     cases = np.array([1.0, 1, -1, -1]), np.array([True, False, True, False])
     close(jax.vmap(jax.value_and_grad(final), (None, 0, 0))(0.5, *cases), right, 1e-4)
+
+
+@sliced("method", ["Tsit5", "Rodas5P"], quick=["Tsit5"])
+def test_an_event_in_a_step_that_ends_at_a_jump(method):
+    def end(times):
+        return iso.solve(
+            lambda t, y, times: (t >= times[1]) - 0.3 * y,
+            1.0,
+            [0, 3],
+            times,
+            solver=named(method),
+            event=iso.Event(lambda t, y, times: t - times[0], affect=lambda t, y, _: y + 1),
+            jump_ts=times[1:],
+        ).ys[-1]
+
+    times = np.array([(t, t + gap) for t in np.arange(0.2, 2.3, 0.1) for gap in (0, 0.01, 0.1)])
+    close(jax.vmap(jax.grad(end))(times), [0.3, -1] * np.exp(-0.3 * (3 - times)), 1e-4)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.linalg
 
 import isocline as iso
@@ -26,6 +27,7 @@ MATHML = {
     "exp(x) + ln(x) + log10(x) + log(2, x)": np.exp(X) + np.log(X) + np.log10(X) + np.log2(X),
     "abs(y) + 10 * floor(y) + 100 * ceil(y)": 2.5 - 30 - 200,
     "factorial(10 * x)": 24,
+    "floor(log10(-400 * y)) + 10 * floor(log(2, 20 * x)) + rem(x, INF)": 33.4,
     "quotient(y, 2 * x) + 10 * rem(y, 2 * x)": -3 + 10 * math.fmod(Y, 2 * X),
     "min(x, y, 0) + 10 * max(x, y, 0)": Y + 10 * X,
     "pi * exponentiale + avogadro / 1e23 + 3/4 + 2e-1": np.pi * np.e + 6.02214179 + 0.95,
@@ -285,6 +287,65 @@ def test_a_branch_that_is_not_taken_has_no_derivative():
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("native", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_derivatives_of_hill_terms_at_zero(native):
+    own = model(
+        species={"A": 0, "B": 0, "C": 0, "D": 0},
+        parameters={"K": 2, "n": 1.5, "m": 0.8, "dose": 0, "b": 3},
+        rates={
+            "A": 1,
+            "B": "1 / (1 + (K / A)^n)",
+            "C": "b + (dose / K)^m + b / (1 + (K / dose)^n)",
+            "D": "(A / K)^m",
+        },
+        rules={"root": "sqrt(max(K - b * A, 0))"},
+    )
+    names, x = ("K", "n", "m", "b"), np.array([2, 1.5, 0.8, 3])
+
+    def ends(x):
+        ys = own.solve([2.0], dict(zip(names, x)), outputs=[*"BCD", "root"], native=native).ys
+        return jnp.concatenate([ys[name] for name in (*"BCD", "root")])
+
+    def exact(K, n, m, b):
+        hill = scipy.integrate.quad(lambda t: t**n / (K**n + t**n), 0, 2, epsabs=1e-13)[0]
+        return np.array([hill, 2 * b, 2 * (2 / K) ** m / (m + 1), 0])
+
+    slopes = [(exact(*x + step) - exact(*x - step)) / 2e-4 for step in 1e-4 * np.eye(4)]
+    for mode in jax.jacfwd, jax.jacrev:
+        close(mode(ends)(x).T, slopes, 1e-4, atol=1e-7)
+
+
+def test_an_infinite_derivative_is_not_given_as_zero():
+    own = model(parameters={"dose": 0, "K": 2}, rules={"y": "sqrt(dose / K) + 1 / (1 + K / dose)"})
+    slopes = jax.grad(lambda x: own.solve([0.0], x, outputs=["y"]).ys["y"][0])(own.parameters)
+    assert np.isnan(slopes["dose"]) and slopes["K"] == 0
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("x64", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_jumps_that_coincide_keep_their_own_derivatives(x64):
+    rate = "piecewise(1, time < T, 0) + piecewise(3, time >= U, 0) + piecewise(5, time >= 1, 0)"
+    pieces = "piecewise(2, time < T, 4, time >= U)"  # which has no value in a gap
+    own = model(parameters={"A": 0, "B": 0, "T": 1, "U": 1}, rates={"A": rate, "B": pieces})
+
+    def ends(times):
+        ys = own.solve([3.0], dict(zip("TU", times)), outputs=["A", "B"]).ys
+        return jnp.concatenate([ys["A"], ys["B"]])
+
+    with jax.enable_x64(x64):
+        close(jax.jacrev(ends)(jnp.ones(2)), [[1, -3], [-2, 0]], 1e-5, atol=1e-5)
+
+
+def test_a_local_parameter_does_not_take_the_id_of_a_stoichiometry():
+    reactions = {"R": ({"A": 1}, "k", {"k": 5}), "Q": ({"B": 2}, "1")}
+    own = model(
+        species={"A": 0, "B": 0},
+        reactions=reactions,
+        edit=lambda x: x.getReaction(1).getProduct(0).setId("R_k"),
+    )
+    assert own.term.vf(0.0, own.y0, None) == {"A": 5, "B": 2}
+
+
 def test_a_delay_in_a_rate_and_its_derivative():
     own = model(parameters={"y": 1, "a": 1, "lag": 1}, rates={"y": "-delay(a * y, lag)"})
 
@@ -302,11 +363,15 @@ def test_delays_in_outputs_read_the_initial_assignments_before_the_start():
         parameters={"x": 0},
         initial={"x": "3 * time"},
         rates={"x": 1},
-        rules={"late": "delay(x + time, 1)", "later": "delay(late, x / 2)"},
+        rules={
+            "late": "delay(x + time, 1)",
+            "later": "delay(late, x / 2)",
+            "early": "delay(x, time - 1)",
+        },
     )
-    ys = own.solve(TS, outputs=["late", "later"]).ys
+    ys = own.solve(TS, outputs=["late", "later", "early"]).ys
     late = lambda t: np.where(t < 1, 4 * (t - 1), 2 * (t - 1))  # noqa: E731
-    close(list(ys.values()), [late(TS), late(TS / 2)], atol=1e-12)
+    close(list(ys.values()), [late(TS), late(TS / 2), np.where(TS < 1, np.nan, 1)], atol=1e-12)
 
 
 @pytest.mark.thorough

@@ -282,3 +282,44 @@ def test_switches_within_rounding_of_another_root_or_of_their_own():
         rates={"x": 1},
     )
     assert saved(own, [0.5, 4.5], "leaves thirds") == {"leaves": [1, 1], "thirds": [0, 1]}
+
+
+@pytest.mark.thorough
+def test_a_delay_after_a_strict_trigger_ends_as_another_strict_trigger_fires():
+    own = counters(
+        event("time > T", delay="lag", priority=1, x=1),
+        event("time > T + lag", priority=10, x=2),
+        parameters={"T": 1, "lag": 1},
+    )
+    times = np.random.default_rng(0).integers(0, 100, (40, 2)) / 10 + [0, 0.1]
+    ends = jax.vmap(lambda x: own.solve([21.0], {"T": x[0], "lag": x[1]}, outputs=["x"]).ys["x"])
+    assert np.all(ends(times) == 1)
+
+
+@pytest.mark.thorough
+def test_the_unknowns_of_a_dae_are_read_only_once_they_fit_its_switches():
+    own = counters(
+        event("y > 1.5", fires_at_0=True, wrong=1),  # y is 1, but 2 by the switch of its guess
+        event("time >= 1", k=10),
+        parameters={"y": 5, "k": 2, "at": 1, "after": 1},
+        unknowns=["y", "at", "after"],
+        algebraic=[
+            "y^3 + y - piecewise(10, y > 4, 2)",
+            "at^3 + at - piecewise(k, time >= 2, 2)",
+            "after^3 + after - piecewise(k, time > 2, 2)",
+        ],
+    )
+    expected = {"wrong": [0, 0, 0], "at": [1, 2, 2], "after": [1, 1, 2]}
+    assert saved(own, [0, 2, 3], "wrong at after") == expected
+    assert own.without_events().y0.keys() == {"y", "at", "after"}
+
+
+@pytest.mark.thorough
+def test_tiny_species_are_not_measured_against_a_compartment_or_a_clock():
+    own = model(
+        species={"A": 0, "B": 0},
+        parameters={"clock": 0},
+        rates={"A": "B", "B": "-A", "cell": 0.01, "clock": 1},
+        events=[event("time >= 0.5", A=1e-12)],
+    )
+    close(1e12 * own.solve([5.0, 10.0]).ys["A"], np.cos([4.5, 9.5]), 1e-4)

@@ -20,6 +20,8 @@ def decay():
     [
         ({"ts": []}, "`ts` is empty"),
         ({"ts": 1.0}, "`ts` must be one-dimensional"),
+        ({"ts": [2.0, 1.0]}, "`ts` must be sorted"),
+        ({"ts": [-1.0, 1.0]}, "`ts`.*negative"),
         ({"parameters": [1.0]}, "`parameters` must be a dict"),
         ({"parameters": {"kk": 1}}, r"`parameters` has 'kk'.*\['k'\]"),
         ({"parameters": {"total": 1}}, "'total', which a rule determines"),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import Traced, all_finite, cond_any, epsilon, row
+from ...solvers.stepper import within
 from ..output.recorders import Segment
 from .conditions import Conditions, rates
 from .state import margins_at
@@ -25,10 +26,20 @@ _STRAIGHT_SHARE = 0.05  # a square root bends by 0.14
 _KINK_CONTRAST, _KINK_SHARE = 64, 1e-3
 
 
+class OneSidedField(NamedTuple):
+    """The field as a step sees it, on its own side of any jumps in time at its ends."""
+
+    given: Traced
+    limits: Array | None
+
+    def __call__(self, t: Array, y: Array) -> Array:
+        return self.given(within(self.limits, t), y)
+
+
 class Approach(NamedTuple):
     conditions: Conditions
     root_index: Array
-    field: Traced | None  # None if it is not the slope
+    field: OneSidedField | None  # None if it is not the slope
     segment: Segment
     theta: Array
     y: Array

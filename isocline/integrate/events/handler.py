@@ -197,7 +197,8 @@ class ConditionHandler(TStopHandler):
         is_at_jump = is_jump(problem, current, is_at_tstop) & ~trial.is_last
 
         def truncated() -> tuple[Time, Array, Array, Array]:
-            t, y, doubt = event_time_and_state(problem, conditions, trial, info.root_index, theta)
+            root = info.root_index, theta
+            t, y, doubt = event_time_and_state(problem, conditions, current.tstop, trial, *root)
             return t, y, jnp.zeros_like(y), doubt
 
         whole = *met[:3], jnp.zeros_like(met.t.value)

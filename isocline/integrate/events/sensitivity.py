@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import (
-    Traced,
     batch_mask,
     cond_any,
     epsilon,
@@ -22,10 +21,11 @@ from ..._plumbing import (
     straight_through,
 )
 from ..common.time import Time
+from ..common.tstops import stage_limits_before
 from ..loop.problem import Problem
 from ..loop.state import TrialStep
 from ..output.recorders import Segment
-from .approach import Approach
+from .approach import Approach, OneSidedField
 from .conditions import Conditions, any_of, rates
 from .edge import is_vanishing
 
@@ -42,23 +42,30 @@ class _Root(NamedTuple):
     conditions: Conditions
     segment: Segment
     root_index: Array
-    field: Traced | None  # None if it is not the slope
+    field: OneSidedField | None  # None if it is not the slope
     error: Array  # of the step
     tolerance: Array | None  # None with fixed steps
 
 
 def event_time_and_state(
-    problem: Problem, conditions: Conditions, trial: TrialStep, root_index: Array, theta: Array
+    problem: Problem,
+    conditions: Conditions,
+    tstop: Array | None,
+    trial: TrialStep,
+    root_index: Array,
+    theta: Array,
 ) -> tuple[Time, Array, Array]:
     """The point at `theta`, which moves with the zero of the real entry `root_index`, if any.
 
-    At a tangential crossing it stays put. The third result, the *doubt*, then has a NaN derivative,
-    for whatever depends on the time of the event. Its value is zero.
+    The step is on its way to `tstop`. At a tangential crossing the point stays put. The third
+    result, the *doubt*, then has a NaN derivative, for whatever depends on the time of the event.
+    Its value is zero.
     """
     system, segment, doubt = problem.system, trial.step.segment, jnp.zeros_like(theta)
     y = segment.interpolant.value(theta.astype(segment.interpolant.y0.dtype))
     if conditions.has_real:
-        field = None if system.has_mass or system.controls is not None else system.field
+        field = OneSidedField(system.field, stage_limits_before(problem.tstops, tstop))
+        field = None if system.has_mass or system.controls is not None else field
         if not system.field.has_branches:
             field = lax.stop_gradient(field)
         accuracy = lax.stop_gradient(_accuracy(problem, trial))
@@ -97,7 +104,7 @@ def _tangent(root: _Root, found: tuple[Array, ...], change: _Root) -> tuple[Arra
     moves = is_located & is_regular & ~is_tangential
 
     is_rough = None
-    if root.field is not None and root.field.has_branches:
+    if root.field is not None and root.field.given.has_branches:
         is_rough = moves & (is_jump | approach.kinks(near))
     share = theta.astype(y.dtype)
     share = share if is_rough is None else jnp.where(is_rough, lax.stop_gradient(share), share)

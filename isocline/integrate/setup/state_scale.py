@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._plumbing import epsilon, varying_axes
-from ...nonlinear.scaled_atol import ScaledAtol
+from ...nonlinear.scaled_atol import ScaledAtol, largest
 from ...system.dtypes import spread_over_state
 from ...system.layout import Layout
 from ...system.size_probes import forced_size, resolution
@@ -40,8 +40,8 @@ def scaled_to_state(
     rtol, share = lax.stop_gradient(
         [spread_over_state(getattr(controller, x), x, system.layout, y0) for x in ("rtol", "atol")]
     )
-    magnitude = system.layout.magnitude(y0)
-    start = jnp.max(magnitude) + forced_size(frozen, t0, span, y0)
+    magnitude, sized = system.layout.magnitude(y0), system.layout.sized
+    start = largest(magnitude, sized) + forced_size(frozen, t0, span, y0)
     own = _own_sizes(system.layout, magnitude)
     # No component that starts far below the others is lost in the tolerance from the outset.
     is_trace = (own > _LEAST_SIZE) & (rtol * own < share * jnp.minimum(start, 1))
@@ -50,7 +50,9 @@ def scaled_to_state(
     least = resolution(frozen, t0, jnp.abs(span), y0, least, share)
     moves = start < _SETTLED_SIZE
     most = jnp.where(moves, jnp.maximum(most, least), least)
-    scaled = ScaledAtol(share, start, least, most, moves)
+    scaled = ScaledAtol(
+        share, start, least, most, moves, None if sized is None else jnp.asarray(sized)
+    )
 
     newton = system.newton and dataclasses.replace(system.newton, scaled_atol=scaled)
     terms = tuple(dataclasses.replace(term, newton=newton) for term in system.terms)
@@ -71,10 +73,10 @@ def _own_sizes(layout: Layout, magnitude: Array) -> Array:
     for size, leaves in itertools.groupby(filter(None, map(math.prod, layout.shapes))):
         end = first + size * len(list(leaves))
         own = magnitude[first:end].reshape(-1, size)
-        largest = jnp.max(own, axis=1, keepdims=True)
-        rounding = _ZERO_ULPS * epsilon(own) * jnp.minimum(largest, 1)
+        top = jnp.max(own, axis=1, keepdims=True)
+        rounding = _ZERO_ULPS * epsilon(own) * jnp.minimum(top, 1)
         are_quantities = size <= _MOST_QUANTITIES or layout.is_named
-        parts.append(jnp.where((own > rounding) & are_quantities, own, largest).ravel())
+        parts.append(jnp.where((own > rounding) & are_quantities, own, top).ravel())
         first = end
     sizes = jnp.concatenate(parts) if parts else magnitude
     return sizes[layout.owners] if layout.complex_entries.size else sizes
