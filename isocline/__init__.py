@@ -108,7 +108,7 @@ from .terms.control import ControlTerm, DiagonalControlTerm
 from .terms.langevin import UnderdampedLangevinDiffusionTerm, UnderdampedLangevinDriftTerm
 from .terms.multi import MultiTerm
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ALIGN",
