@@ -24,9 +24,9 @@ LAYERS = {
         integrate boundary analysis plot sbml citations _absent _moved""".split(),
     "isocline.integrate": """common output controllers delays loop events setup adjoints diagnose
         route solution run diffeqsolve solve solve_dde ensembles""".split(),
-    "isocline.sbml": """refusals formulas evaluation network screening document mathml reading
-        algebraic rounding delays equations switches state agenda queue rounds system outputs
-        by_id simulation model""".split(),
+    "isocline.sbml": """refusals formulas guards evaluation network screening document mathml
+        reading algebraic rounding delays equations switches state agenda queue rounds dynamics
+        outputs by_id simulation model""".split(),
 }
 
 

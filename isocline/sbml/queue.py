@@ -40,7 +40,7 @@ class Queue:
         self._kept = [list(map(prepared, firing.kept)) for firing in firings]
         self._is_persistent = np.array([event.is_persistent for event in events])
         late = {"greater": 1, "greater_equal": 0}  # the levels that hold only past equality
-        self._late_levels = np.array([late.get(x.node.op, np.nan) for x in switches.members], "f")
+        self._late_levels = np.array([late.get(x.node.op, np.nan) for x in switches.members])
         updated = {state: state for state in equations.labels}
         for i, firing in enumerate(firings):
             own = replacing(
@@ -78,7 +78,9 @@ class Queue:
             crossed = parts.crossed[column]
             is_cause = (column >= 0) & is_now(crossed, now)
             starts = jnp.where(is_cause, crossed, starts)
-            is_late |= is_cause & (parts.levels[column] == self._late_levels[column])
+            is_late |= is_cause & (
+                parts.levels[column] == self._late_levels[column].astype(now.dtype)
+            )
 
         def of_event(i: int) -> Array:
             formulas = [self._delays[i], *self._kept[i]]

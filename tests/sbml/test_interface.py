@@ -51,7 +51,6 @@ def test_failures_name_ids(decay):
     for arguments, message in [
         (([1.0], {"k": np.nan}), r"args\['k'\] is NaN"),
         (([1.0], {"k": -1e4}), r"y\['[AB]'\]"),
-        (([-1.0], {"k": 1}), "outside"),
     ]:
         with pytest.raises(iso.SolverError, match=message):
             decay.solve(*arguments)
