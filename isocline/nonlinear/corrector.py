@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from .._plumbing import cond_any, while_loop
+from .._plumbing import cond_any, standard_promotion, while_loop
 from .newton import (
     Bounds,
     Convergence,
@@ -67,7 +67,8 @@ class Corrector(SimplifiedNewton):
             return new, evaluations + 1
 
         start = Iterate.first(guess, wanted), jnp.int32(0)
-        end, evaluations = while_loop(lambda carry: carry[0].is_going, iterate, start, y)
+        with standard_promotion():
+            end, evaluations = while_loop(lambda carry: carry[0].is_going, iterate, start, y)
         return end.slopes, end.outcome, evaluations
 
     def _is_near(self, own: Iterate) -> Array:

@@ -14,7 +14,10 @@ from .support import FORMS, assert_agrees, awkward, sample
 def indices(count, length, dtype, seed=0):
     rng = np.random.default_rng(seed)
     near = rng.integers(-length - 1, length + 2, count).astype(dtype)
-    return np.where(rng.random(count) < 0.3, rng.choice(awkward(dtype), count), near)
+    far = rng.choice(awkward(dtype), count)
+    if dtype == "int64":  # JAX's gather may keep only the low 32 bits of a negative index
+        far = np.maximum(far, -(2**31))
+    return np.where(rng.random(count) < 0.3, far, near)
 
 
 def windows(x, starts):
@@ -50,8 +53,9 @@ def gathers(x, i):
 
 
 def scatters(x, i):
-    names = {"c": "add subtract", "b": "add multiply min max"}
+    names = {"c": "add subtract", "b": "max min"}  # JAX adds no booleans
     names = names.get(x.dtype.kind, "add subtract multiply min max").split()
+    first = names[0]
     axes = lax.ScatterDimensionNumbers((1, 2), (), (0, 1))
     blocks = jnp.resize(x, (len(i) // 2, *((n + 1) // 2 for n in x.shape)))
     rows, results = jnp.resize(i, (len(x), 2)), {}
@@ -61,9 +65,11 @@ def scatters(x, i):
             x.at[i].set(x[0], mode=mode),
             x.at[i[0], i[1]].set(x[0, 0], mode=mode),
             *(getattr(x.at[:, i], name)(jnp.resize(x, len(i)), mode=mode) for name in names),
-            lax.scatter_add(x, i.reshape(-1, 2), blocks, axes, mode=mode),
-            jax.vmap(lambda row, k, mode=mode: row.at[k].add(row[0], mode=mode))(x, rows),
-            x.at[i[:0]].add(x[0], mode=mode),
+            getattr(lax, f"scatter_{first}")(x, i.reshape(-1, 2), blocks, axes, mode=mode),
+            jax.vmap(lambda row, k, mode=mode: getattr(row.at[k], first)(row[0], mode=mode))(
+                x, rows
+            ),
+            getattr(x.at[i[:0]], first)(x[0], mode=mode),
         ]
     return results
 

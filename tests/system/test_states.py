@@ -276,7 +276,7 @@ def test_integer_times_keep_their_digits_through_jit_without_x64():
     np.testing.assert_allclose(ys, np.tile(np.exp(-seconds / 60), (3, 1)), rtol=1e-3)
 
 
-@sliced("method", EVERY_FAMILY, quick=["Bosh3"])
+@sliced("method", EVERY_FAMILY, quick=["Bosh3"], thorough=["BDF"])
 @pytest.mark.parametrize("start", [np.complex64, pytest.param(float, marks=pytest.mark.exhaustive)])
 def test_a_complex_state_under_strict_promotion(method, start):
     def field(t, y, args):
