@@ -34,6 +34,8 @@ from .hessenberg import portable_hessenberg
 from .reordering import eigenvalues, reordered, selection
 from .sylvester import solve_sylvester
 
+_SPLITS = 8  # a pair that is this near to defective is one cluster
+
 
 def schur(
     a: ArrayLike,
@@ -149,7 +151,9 @@ def _separated(t: Array, count: Array, method: Method) -> tuple[Array, Array]:
     of_span = largest(where((rows >= count) & (columns < count), speeds, 0))
     fastest = jnp.maximum(of_span, 1) * epsilon(t) ** (-1 / 3)
     values = eigenvalues(t)
-    is_joined = ~is_below | ~(speeds < fastest) | (values[:, None] == values)
+    # Rounding splits a defective pair with the coupling c by about √(εc).
+    is_split = size(values[:, None] - values) <= _SPLITS * jnp.sqrt(epsilon(t) * size(t.T))
+    is_joined = ~is_below | ~(speeds < fastest) | is_split
     reach = jnp.max(jnp.where(is_joined, rows, 0), axis=0, initial=0)
     is_last = (lax.cummax(reach) == places) | (places == count - 1)
     clusters = jnp.cumsum(shifted(is_last, -1))
