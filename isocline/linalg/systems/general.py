@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._plumbing import one_of
+from ..._plumbing import one_of, vary_like
 from ..core import failures
 from ..core.arguments import as_array, as_matrix, as_pair, as_right_side, as_square
 from ..core.matrices import (
@@ -112,7 +112,7 @@ class _SolveFactorised(Solve):
     def factorise(self, *arrays: Array) -> tuple[LU, Array]:
         triangles, piv = arrays
         n = len(triangles)
-        swaps = jnp.clip(piv, 0, max(n - 1, 0)).astype(jnp.int32)
+        swaps = vary_like(jnp.clip(piv, 0, max(n - 1, 0)).astype(jnp.int32), triangles)
         factors = LU(
             triangles, swaps, lax.linalg.lu_pivots_to_permutation(swaps, n), diagonal(triangles)
         )
