@@ -151,7 +151,9 @@ class Case:
         if self.steps == "adaptive":
             return min(200 * 10**lost * self.tolerance ** (1 - 1 / (order + 1) / 2), 0.2)
         order = min(order, 2 if "BDF" in self.solver else 3)
-        return min(max(3 * 10**lost * (3 / _STEPS) ** order, 1e-4 * 10**lost), 0.2)
+        # BDF takes a step of order 1 at the start, and again after each of up to four resets.
+        starts = 5 if "BDF" in self.solver and self.family == "resetting" else 1
+        return min(max(3 * starts * 10**lost * (3 / _STEPS) ** order, 1e-4 * 10**lost), 0.2)
 
 
 _STEPS = 200
